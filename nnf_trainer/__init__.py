@@ -1,0 +1,1 @@
+"""A training compiler for PyTorch."""

@@ -1,0 +1,48 @@
+"""What every back end offers. Each has a function `build(graph, options) -> Executable`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    fed: tuple[str, ...] = ()  # the inputs that each call passes; all others are bound
+    fusion_level: int = 3
+    block_fusion: bool = True
+    source_files: int | None = None  # None leaves the number to the back end
+    fresh_results: bool = True
+    workdir: Path | None = None
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """One kernel, library call or loop of a program, for `explain`."""
+
+    kind: str
+    summary: str
+    origins: tuple[str, ...]
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    steps: tuple[StepReport, ...]
+    arena_bytes: int
+
+
+class Executable(Protocol):
+    """A graph, ready to run. Tensors are contiguous and of the graph's types: the caller sees to that."""
+
+    def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Points the inputs that are not fed at these tensors. Updates are written into them in place."""
+
+    def __call__(self, fed: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Runs once and returns the outputs. A failed check or call raises, with no state written."""
+
+    def report(self, fed: Sequence[torch.Tensor]) -> Report:
+        """Runs and times each step. That writes state, so bind scratch copies first."""

@@ -1,0 +1,1 @@
+"""The tensor graph: its nodes, gradients, rewrites and reference interpreter."""

@@ -1,0 +1,132 @@
+"""Ops that stay whole through autodiff, which gives them stable gradients, and their expansions.
+
+A back end may hand a composite to a library. Whatever it leaves is expanded into primitives.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from . import convolution, ops
+from .ir import Node, apply, make, rewrite
+
+
+def _like(op: str, x: Node, **attrs: object) -> Node:
+    """A composite with the type of `x`, computed in at least single precision."""
+    wide = ops.widened(x)
+    return ops.cast(make(op, (wide,), x.shape, wide.dtype, **attrs), x.dtype) if x.size else x
+
+
+def relu(x: Node) -> Node:
+    return make("relu", (x,), x.shape, x.dtype)
+
+
+def gelu(x: Node) -> Node:
+    """The exact form, with erf."""
+    return _like("gelu", x)
+
+
+def softmax(x: Node, axis: int) -> Node:
+    return _like("softmax", x, axis=axis % x.rank)
+
+
+def log_softmax(x: Node, axis: int) -> Node:
+    return _like("log_softmax", x, axis=axis % x.rank)
+
+
+def normalize(x: Node, axes: Sequence[int], eps: float) -> Node:
+    """(x - mean) / sqrt(variance + eps): the core of layer, batch, group and instance norm."""
+    return _like("normalize", x, axes=tuple(sorted(axis % x.rank for axis in axes)), eps=eps)
+
+
+def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+    """The mean and biased variance. Beside a `normalize` of the same axes they cost nothing."""
+    mean = ops.mean(x, axes)
+    return mean, ops.mean((x - mean) * (x - mean), axes)
+
+
+def inverse_deviation(x: Node, axes: Sequence[int], eps: float) -> Node:
+    return 1 / apply("sqrt", moments(x, axes)[1] + eps)
+
+
+def arg_extreme(op: str, x: Node, axis: int, last: bool = False) -> Node:
+    """Where the first "max" or "min" along `axis` is, as int64 with the axis kept. NaN beats any number."""
+    hit = apply("eq", x, ops.reduce(op, x, [axis])) | apply("ne", x, x)
+    candidates = ops.where(hit, ops.positions(x.shape, axis), -1 if last else x.shape[axis])
+    return ops.cast(ops.reduce("max" if last else "min", candidates, [axis]), torch.int64)
+
+
+def attention(q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: bool) -> Node:
+    """softmax(q k' * scale + bias) v, over equal batch axes. A row that is wholly masked gives zeros."""
+    inputs = (q, k, v) if bias is None else (q, k, v, bias)
+    return make("attention", inputs, (*q.shape[:-1], v.shape[-1]), q.dtype, scale=scale, causal=causal)
+
+
+def attention_weights(q: Node, k: Node, bias: Node | None, scale: float, causal: bool) -> Node:
+    scores = ops.widened(ops.matmul(q, ops.transpose(k))) * scale
+    if causal:
+        square = scores.shape[-2:]
+        scores = ops.where(ops.positions(square, 1) <= ops.positions(square, 0), scores, -math.inf)
+    if bias is None:
+        return softmax(scores, -1)
+    scores = scores + ops.widened(bias)
+    return ops.where(apply("eq", ops.reduce("max", scores, [-1]), -math.inf), 0, softmax(scores, -1))
+
+
+def _expand_attention(q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: bool) -> Node:
+    return ops.matmul(ops.cast(attention_weights(q, k, bias, scale, causal), v.dtype), v)
+
+
+def _expand_attention_grad(
+    g: Node, q: Node, k: Node, v: Node, bias: Node | None = None, *, of: int, scale: float, causal: bool
+) -> Node:
+    """The gradient of q, k or v for `of` 0, 1 or 2, and of the scores for 3."""
+    weights = attention_weights(q, k, bias, scale, causal)
+    if of == 2:
+        return ops.matmul(ops.transpose(ops.cast(weights, g.dtype)), g)
+    spread = ops.widened(ops.matmul(g, ops.transpose(v)))
+    scores = weights * (spread - ops.reduce("sum", spread * weights, [-1]))
+    if of == 3:
+        return ops.cast(scores, g.dtype)
+    scores = ops.cast(scores * scale, g.dtype)
+    return ops.matmul(scores, k) if of == 0 else ops.matmul(ops.transpose(scores), q)
+
+
+def normal_cdf(x: Node) -> Node:
+    return (apply("erf", x * math.sqrt(0.5)) + 1) * 0.5
+
+
+def _expand_softmax(x: Node, axis: int) -> Node:
+    powers = apply("exp", x - ops.reduce("max", x, [axis]))
+    return powers * (1 / ops.reduce("sum", powers, [axis]))
+
+
+def _expand_log_softmax(x: Node, axis: int) -> Node:
+    shifted = x - ops.reduce("max", x, [axis])
+    return shifted - apply("log", ops.reduce("sum", apply("exp", shifted), [axis]))
+
+
+# Each takes the node's inputs, and its attributes as keywords.
+EXPANSIONS: dict[str, Callable[..., Node]] = {
+    "stop_gradient": lambda x: x,
+    "relu": lambda x: apply("maximum", x, 0),
+    "gelu": lambda x: x * normal_cdf(x),
+    "softmax": _expand_softmax,
+    "log_softmax": _expand_log_softmax,
+    "normalize": lambda x, axes, eps: (x - ops.mean(x, axes)) * inverse_deviation(x, axes, eps),
+    "attention": _expand_attention,
+    "attention_grad": _expand_attention_grad,
+    **convolution.EXPANSIONS,
+}
+
+
+def expand(node: Node) -> Node | None:
+    """A rewrite rule that leaves only primitives."""
+    if node.op == "get" and node.inputs[0].op == "custom_gradient":
+        return node.inputs[0].inputs[node.attrs["position"]]
+    if node.op not in EXPANSIONS:
+        return None
+    expansion = EXPANSIONS[node.op](*node.inputs, **node.attrs)  # may use other composites
+    sources = {*node.inputs, *(x for view in node.inputs for x in view.inputs)}
+    return rewrite([expansion], expand, stop=sources)[0]

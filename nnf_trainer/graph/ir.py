@@ -1,0 +1,326 @@
+"""The graph: immutable, interned nodes with static shapes.
+
+Building the same op on the same inputs twice returns the same `Node`, so `is` means "provably equal"
+and common subexpressions never arise. Build nodes with `ops` and `composites`, which check their types.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+Shape = tuple[int, ...]
+Scalar = bool | int | float
+
+FLOAT_MAPS = frozenset(
+    {"exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "round", "pow"}
+)
+# On integers `div` truncates, and `div` and `rem` by zero give zero. `rem` has the dividend's sign.
+# `maximum` and `minimum` propagate NaN.
+ARITHMETIC = frozenset({"neg", "abs", "add", "sub", "mul", "div", "rem", "maximum", "minimum"})
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+BITWISE = frozenset({"and", "or", "xor", "mix"})  # `mix` is a bijective hash of an int32
+MAPS = FLOAT_MAPS | ARITHMETIC | COMPARISONS | BITWISE | {"where", "cast"}
+VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "window"})
+REDUCTIONS = frozenset({"sum", "max", "min"})
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class Node:
+    """One value of a graph. Operators broadcast, and Python numbers take the other operand's dtype."""
+
+    __slots__ = ("__weakref__", "attrs", "dtype", "inputs", "op", "origin", "serial", "shape")
+    op: str
+    inputs: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    shape: Shape
+    dtype: torch.dtype
+    origin: str  # the module that first needed this value; for reports only
+    serial: int  # greater than that of every input
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        """The same op on other inputs of the same types."""
+        if tuple(inputs) == self.inputs:
+            return self
+        return make(self.op, inputs, self.shape, self.dtype, **self.attrs)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {type_name(self.shape, self.dtype)}>"
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    def __invert__(self) -> Node:
+        return apply("xor", self, True if self.dtype == torch.bool else -1)
+
+    def __add__(self, other: Operand) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Scalar) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Node:
+        return apply("div", other, self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return apply("le", other, self)
+
+    def __and__(self, other: Operand) -> Node:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Node:
+        return apply("xor", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Node | Scalar
+
+
+@dataclass(frozen=True)
+class Body:
+    """A closed function of `param` nodes: the step of a scan, or a custom backward."""
+
+    params: tuple[Node, ...]
+    results: tuple[Node, ...]
+
+    def __call__(self, *arguments: Node) -> list[Node]:
+        return substitute(self.results, dict(zip(self.params, arguments, strict=True)))
+
+
+@dataclass(frozen=True)
+class Data:
+    """The contents of a constant, compared by its bytes."""
+
+    digest: str
+    tensor: torch.Tensor = field(compare=False, repr=False)
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Data:
+        tensor = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return Data(hashlib.sha256(tensor.view(-1).view(torch.uint8).numpy().data).hexdigest(), tensor)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a call's input in its arguments."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """Unless the scalar `holds` is true, the step raises `error(message)` and writes no state."""
+
+    holds: Node
+    error: type[Exception]
+    message: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A pure function of its inputs. `updates` gives the next value of the inputs that are state."""
+
+    inputs: Mapping[str, Node]
+    outputs: Mapping[str, Node]
+    updates: Mapping[str, Node] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*(check.holds for check in self.checks), *self.outputs.values(), *self.updates.values()]
+
+    def with_roots(self, roots: Iterable[Node]) -> Graph:
+        new = iter(roots)
+        checks = tuple(dict.fromkeys(replace(check, holds=next(new)) for check in self.checks))
+        outputs = {name: next(new) for name in self.outputs}
+        return Graph(self.inputs, outputs, {name: next(new) for name in self.updates}, checks)
+
+    def rewritten(self, rule: Rule) -> Graph:
+        return self.with_roots(rewrite(self.roots, rule))
+
+
+_interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+_serials = itertools.count()
+_origin = ContextVar("origin", default="")
+
+
+@contextmanager
+def originating(origin: str) -> Iterator[None]:
+    """Attributes the nodes built inside to the module named `origin`."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def exact_key(value: Any) -> Any:
+    """A key that tells 0.0 from -0.0 and 1 from 1.0, and takes NaN to equal itself."""
+    if isinstance(value, tuple):
+        return tuple(map(exact_key, value))
+    return repr(value) if isinstance(value, float | bool) else value
+
+
+def make(op: str, inputs: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, **attrs: Any) -> Node:
+    key = (op, tuple(x.serial for x in inputs), tuple(shape), dtype, exact_key(tuple(sorted(attrs.items()))))
+    with _interning:
+        node = _interned.get(key)
+        if node is None:
+            node = _interned[key] = Node()
+            node.op, node.inputs, node.attrs = op, tuple(inputs), attrs
+            node.shape, node.dtype = tuple(shape), dtype
+            node.origin, node.serial = _origin.get(), next(_serials)
+        return node
+
+
+def full(shape: Sequence[int], value: Scalar, dtype: torch.dtype) -> Node:
+    if dtype.is_floating_point:
+        value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
+    else:
+        value = torch.tensor(int(value), device="cpu").to(dtype).item()
+    return make("full", (), shape, dtype, value=value)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        raise ValueError(f"cannot reshape {x.shape} to {tuple(shape)}")
+    if x.op == "reshape":
+        x = x.inputs[0]
+    if x.op == "full":
+        return make("full", (), shape, x.dtype, **x.attrs)
+    return x if x.shape == tuple(shape) else make("reshape", (x,), shape, x.dtype)
+
+
+def broadcast(x: Node, shape: Sequence[int]) -> Node:
+    """Repeats axes of size one, after adding leading ones as NumPy does."""
+    if x.shape == tuple(shape):
+        return x
+    if broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
+        raise ValueError(f"cannot broadcast {x.shape} to {tuple(shape)}")
+    if x.op == "full":
+        return make("full", (), shape, x.dtype, **x.attrs)
+    x = x.inputs[0] if x.op == "broadcast" else x
+    x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+    return x if x.shape == tuple(shape) else make("broadcast", (x,), shape, x.dtype)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    columns = [set(sizes) - {1} for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in columns):
+        raise ValueError(f"shapes {shapes} do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in reversed(columns))
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    """A pointwise op. There is no type promotion: operands, a condition aside, share one dtype."""
+    condition, values = (operands[:1], operands[1:]) if op == "where" else ((), operands)
+    dtypes = {x.dtype for x in values if isinstance(x, Node)}
+    if op not in MAPS or len(dtypes) != 1:
+        raise TypeError(f"{op} cannot be applied to {operands}")
+    (dtype,) = dtypes
+    if (op in FLOAT_MAPS and not dtype.is_floating_point) or (op in BITWISE and dtype.is_floating_point):
+        raise TypeError(f"{op} is not defined on {dtype}")
+    if op in ARITHMETIC and dtype == torch.bool:
+        raise TypeError(f"{op} is not defined on {dtype}")
+    nodes = [x if isinstance(x, Node) else full((), x, dtype) for x in (*condition, *values)]
+    shape = nodes[0].shape
+    if any(x.shape != shape for x in nodes):
+        shape = broadcast_shapes(*(x.shape for x in nodes))
+    return make(op, [broadcast(x, shape) for x in nodes], shape, torch.bool if op in COMPARISONS else dtype)
+
+
+def toposort(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """Every node that the roots need, inputs first. Nodes in `stop` are neither listed nor entered."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((x, False) for x in reversed(node.inputs))
+    return order
+
+
+def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """The distinct users of each of `nodes`, which are in topological order."""
+    users: dict[Node, list[Node]] = {}
+    for node in nodes:
+        users[node] = []
+        for x in dict.fromkeys(node.inputs):
+            users.setdefault(x, []).append(node)
+    return users
+
+
+Rule = Callable[[Node], Node | None]
+
+
+def rewrite(roots: Sequence[Node], rule: Rule, stop: Container[Node] = ()) -> list[Node]:
+    """Offers each node, with its inputs already rewritten, to `rule`. Scan bodies are rewritten too."""
+    new: dict[Node, Node] = {}
+    for node in toposort(roots, stop):
+        with originating(node.origin):
+            rebuilt = node.with_inputs([new.get(x, x) for x in node.inputs])
+            if node.op == "scan":
+                body = node.attrs["body"]
+                attrs = {**node.attrs, "body": Body(body.params, tuple(rewrite(body.results, rule)))}
+                rebuilt = make("scan", rebuilt.inputs, node.shape, node.dtype, **attrs)
+            new[node] = rule(rebuilt) or rebuilt
+    return [new.get(root, root) for root in roots]
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    new = dict(replacements)
+    for node in toposort(roots, stop=replacements):
+        with originating(node.origin):
+            new[node] = node.with_inputs([new[x] for x in node.inputs])
+    return [new[root] for root in roots]
+
+
+def type_name(shape: Shape, dtype: torch.dtype) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

@@ -1,0 +1,341 @@
+"""Constructors for the primitives, and small helpers over them. Axes may be negative.
+
+Pointwise ops are `apply(name, ...)`, for the names in `ir.MAPS`, or `Node`'s operators.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .ir import (
+    HALVES,
+    Body,
+    Data,
+    Node,
+    Operand,
+    Scalar,
+    Shape,
+    apply,
+    broadcast,
+    broadcast_shapes,
+    full,
+    make,
+    reshape,
+    substitute,
+    toposort,
+)
+
+Type = tuple[Shape, torch.dtype]
+
+
+def placeholder(name: str, shape: Sequence[int], dtype: torch.dtype) -> Node:
+    return make("input", (), shape, dtype, name=name)
+
+
+def param(position: int, shape: Sequence[int], dtype: torch.dtype) -> Node:
+    """An argument of a `Body`."""
+    return make("param", (), shape, dtype, position=position)
+
+
+def constant(tensor: torch.Tensor) -> Node:
+    if tensor.numel() <= 1:
+        return full(tensor.shape, tensor.item() if tensor.numel() else 0, tensor.dtype)
+    return make("constant", (), tensor.shape, tensor.dtype, data=Data.of(tensor))
+
+
+def zeros_like(x: Node) -> Node:
+    return full(x.shape, 0, x.dtype)
+
+
+def iota(size: int, dtype: torch.dtype = torch.int64) -> Node:
+    return make("iota", (), (size,), dtype)
+
+
+def positions(shape: Shape, axis: int, dtype: torch.dtype = torch.int32) -> Node:
+    """Each element's position along `axis`."""
+    column = reshape(iota(shape[axis], dtype), resized((1,) * len(shape), axis, shape[axis]))
+    return broadcast(column, shape)
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    return x if x.dtype == dtype else make("cast", (x,), x.shape, dtype)
+
+
+def widened(x: Node) -> Node:
+    """Half precision as float32, in which PyTorch computes on it."""
+    return cast(x, torch.float32) if x.dtype in HALVES else x
+
+
+def where(condition: Node, a: Operand, b: Operand) -> Node:
+    if condition.dtype != torch.bool:
+        raise TypeError(f"a condition must be bool, not {condition.dtype}")
+    return apply("where", condition, a, b)
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with the size at `axis` replaced by `sizes`."""
+    axis %= len(shape)
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def unsqueeze(x: Node, axis: int) -> Node:
+    axis %= x.rank + 1
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    order = [axis % x.rank for axis in order]
+    if sorted(order) != list(range(x.rank)):
+        raise ValueError(f"{order} is not a permutation of the axes of {x}")
+    shape = [x.shape[axis] for axis in order]
+    if x.op == "permute":
+        return permute(x.inputs[0], [x.attrs["order"][axis] for axis in order])
+    if x.op == "full":
+        return reshape(x, shape)
+    return x if order == sorted(order) else make("permute", (x,), shape, x.dtype, order=tuple(order))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    order = list(range(x.rank))
+    order.insert(destination % x.rank, order.pop(source))
+    return permute(x, order)
+
+
+def transpose(x: Node) -> Node:
+    """Swaps the last two axes."""
+    return move_axis(x, -1, -2)
+
+
+def narrow(x: Node, axis: int, start: int, size: int, step: int = 1) -> Node:
+    """`size` elements along `axis`, from `start`. The step may be negative."""
+    axis %= x.rank
+    shape, step = resized(x.shape, axis, size), step if size > 1 else 1
+    if size == 0:
+        return full(shape, 0, x.dtype)
+    if size < 0 or not (0 <= start < x.shape[axis] and 0 <= start + (size - 1) * step < x.shape[axis]):
+        raise ValueError(f"{size} elements from {start} in steps of {step} leave axis {axis} of {x}")
+    if shape == x.shape and step == 1:
+        return x
+    if x.op == "full":
+        return make("full", (), shape, x.dtype, **x.attrs)
+    if x.op == "slice" and x.attrs["axis"] == axis:
+        first, stride = x.attrs["start"], x.attrs["step"]
+        return narrow(x.inputs[0], axis, first + start * stride, size, step * stride)
+    return make("slice", (x,), shape, x.dtype, axis=axis, start=start, step=step)
+
+
+def select(x: Node, axis: int, position: int) -> Node:
+    return reshape(narrow(x, axis, position % x.shape[axis], 1), resized(x.shape, axis))
+
+
+def flip(x: Node, axis: int) -> Node:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def window(x: Node, axis: int, size: int, stride: int = 1, dilation: int = 1) -> Node:
+    """Sliding windows: `axis` becomes two, of which the first counts windows and the second their taps."""
+    axis %= x.rank
+    count = (x.shape[axis] - dilation * (size - 1) - 1) // stride + 1
+    if count < 1:
+        raise ValueError(f"a window of {size} does not fit axis {axis} of {x}")
+    shape = resized(x.shape, axis, count, size)
+    if size == 1:
+        return reshape(narrow(x, axis, 0, count, stride), shape)
+    if count == 1 or (stride == size and dilation == 1):
+        return reshape(narrow(x, axis, 0, count * size, dilation), shape)
+    return make("window", (x,), shape, x.dtype, axis=axis, stride=stride, dilation=dilation)
+
+
+def concat(pieces: Sequence[Node], axis: int) -> Node:
+    axis %= pieces[0].rank
+    if len({(resized(x.shape, axis), x.dtype) for x in pieces}) != 1:
+        raise ValueError(f"cannot concatenate {pieces} along axis {axis}")
+    pieces = [x for x in pieces if x.shape[axis]] or pieces[:1]
+    shape = resized(pieces[0].shape, axis, sum(x.shape[axis] for x in pieces))
+    return pieces[0] if len(pieces) == 1 else make("concat", pieces, shape, pieces[0].dtype, axis=axis)
+
+
+def stack(pieces: Sequence[Node], axis: int = 0) -> Node:
+    return concat([unsqueeze(x, axis) for x in pieces], axis)
+
+
+def pad(x: Node, axis: int, before: int, after: int, value: Scalar = 0) -> Node:
+    """Negative amounts cut."""
+    low, high = (full(resized(x.shape, axis, max(n, 0)), value, x.dtype) for n in (before, after))
+    start, size = max(-before, 0), x.shape[axis] + before + after
+    if before <= 0 and start + size <= x.shape[axis]:
+        return narrow(x, axis, start, size)
+    return narrow(concat([low, x, high], axis), axis, start, size)
+
+
+def lowest(dtype: torch.dtype) -> Scalar:
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def highest(dtype: torch.dtype) -> Scalar:
+    return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def identity_of(reduction: str, dtype: torch.dtype) -> Scalar:
+    return 0 if reduction == "sum" else lowest(dtype) if reduction == "max" else highest(dtype)
+
+
+def reduce(op: str, x: Node, axes: Sequence[int] | None = None, keepdims: bool = True) -> Node:
+    """`op` is "sum", "max" or "min", over all axes by default. Tied extremes share the gradient."""
+    if x.dtype == torch.bool:
+        return cast(reduce(op, cast(x, torch.int32), axes, keepdims), torch.bool)
+    chosen = set(range(x.rank)) if axes is None else {axis % x.rank for axis in axes}
+    shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
+    if x.size == 0:
+        x = full(shape, identity_of(op, x.dtype), x.dtype)
+    elif wide := tuple(axis for axis in sorted(chosen) if x.shape[axis] > 1):
+        x = make(op, (x,), shape, x.dtype, axes=wide)
+    return x if keepdims else reshape(x, [size for axis, size in enumerate(shape) if axis not in chosen])
+
+
+def mean(x: Node, axes: Sequence[int] | None = None, keepdims: bool = True) -> Node:
+    count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
+    return cast(reduce("sum", widened(x), axes, keepdims) / count, x.dtype)
+
+
+def every(condition: Node) -> Node:
+    """A scalar: whether all elements are true."""
+    return ~reduce("sum", ~condition, keepdims=False)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """NumPy's matmul. The primitive itself takes matrices with equal batch axes."""
+    if a.rank == 1:
+        product = matmul(unsqueeze(a, 0), b)
+        return reshape(product, resized(product.shape, -2 if b.rank > 1 else -1))
+    if b.rank == 1:
+        return reshape(matmul(a, unsqueeze(b, 1)), a.shape[:-1])
+    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+        raise ValueError(f"cannot multiply {a} by {b}")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if a.size == 0 or b.size == 0:
+        return full(shape, 0, a.dtype)
+    if not a.dtype.is_floating_point:
+        return reduce("sum", unsqueeze(a, -1) * unsqueeze(b, -3), [-2], keepdims=False)
+    if batch and math.prod(b.shape[:-2]) == 1:
+        rows = reshape(a, (a.size // a.shape[-1], a.shape[-1]))
+        return reshape(matmul(rows, reshape(b, b.shape[-2:])), shape)
+    return make("matmul", [broadcast(x, batch + x.shape[-2:]) for x in (a, b)], shape, a.dtype)
+
+
+def gather(x: Node, index: Node, axis: int) -> Node:
+    """`torch.gather`, with `index` broadcast over the other axes of `x`.
+
+    Positions are clamped to the axis, so that no kernel reads out of bounds. Report bad ones with a `Check`.
+    """
+    axis %= x.rank
+    index = broadcast(index, resized(x.shape, axis, index.shape[axis]))
+    return make("gather", (x, index), index.shape, x.dtype, axis=axis)
+
+
+def take(x: Node, index: Node, axis: int) -> Node:
+    """`numpy.take`: `axis` is replaced by the axes of `index`. Positions are clamped."""
+    column = reshape(index, resized((1,) * x.rank, axis, index.size))
+    return reshape(gather(x, column, axis), resized(x.shape, axis, *index.shape))
+
+
+def scatter_add(base: Node, index: Node, values: Node, axis: int) -> Node:
+    """`torch.scatter_add`, where `values` spans the other axes of `base`. Positions are clamped."""
+    if resized(values.shape, axis) != resized(base.shape, axis) or values.dtype != base.dtype:
+        raise ValueError(f"cannot scatter {values} into {base} along axis {axis}")
+    if values.size == 0:
+        return base
+    inputs = (base, broadcast(index, values.shape), values)
+    return make("scatter_add", inputs, base.shape, base.dtype, axis=axis % base.rank)
+
+
+def uniform(seed: Node, stream: int, shape: Shape) -> Node:
+    """float32 draws from [0, 1). `seed` is int32[2], and each random op of a graph has its own stream."""
+    salt = apply("mix", full((), stream + 1, torch.int32))
+    first = apply("mix", select(seed, 0, 0) ^ salt)
+    second = apply("mix", select(seed, 0, 1) ^ first)
+    counter = reshape(iota(math.prod(shape), torch.int32), shape)
+    bits = apply("mix", apply("mix", counter ^ first) ^ second)
+    return cast(bits & 0xFFFFFF, torch.float32) * 2.0**-24
+
+
+def stop_gradient(x: Node) -> Node:
+    if x.op in ("full", "constant", "stop_gradient") or not x.dtype.is_floating_point:
+        return x
+    return make("stop_gradient", (x,), x.shape, x.dtype)
+
+
+def _several(op: str, inputs: Sequence[Node], types: Sequence[Type], **attrs: Any) -> list[Node]:
+    """A node with several results has no type of its own, and is read through `get` nodes."""
+    source = make(op, inputs, (), torch.bool, types=tuple(types), **attrs)
+    return [result(source, i) for i in range(len(types))]
+
+
+def result(source: Node, position: int) -> Node:
+    return make("get", (source,), *source.attrs["types"][position], position=position)
+
+
+def call(
+    target: str | Callable[..., Any],
+    inputs: Sequence[Node],
+    types: Sequence[Type],
+    args: tuple[Any, ...],
+    kwargs: tuple[tuple[str, Any], ...] = (),
+    *,
+    fallible: bool = True,
+) -> list[Node]:
+    """A call into torch, which has no gradient. Its results are the tensors that it returns, flattened.
+
+    `target` is an op's name, such as "aten.cumsum.default", or a hashable function. It must not write to its
+    arguments, in which lists are tuples and `Slot(i)` is `inputs[i]`. It runs on the device of the step:
+    a `device` keyword is replaced by that. No state is written until every `fallible` call has returned.
+    """
+    return _several("call", inputs, types, target=target, args=args, kwargs=kwargs, fallible=fallible)
+
+
+def custom_gradient(
+    values: Sequence[Node], sources: Sequence[Node], saved: Sequence[Node], backward: Body
+) -> list[Node]:
+    """`values`, differentiated by `backward(*saved, *cotangents of values)`: one gradient for each source."""
+    types = [(x.shape, x.dtype) for x in values]
+    return _several("custom_gradient", [*values, *sources, *saved], types, backward=backward)
+
+
+def scan(
+    step: Callable[[list[Node], list[Node]], Sequence[Node]],
+    initial: Sequence[Node],
+    sequences: Sequence[Node],
+    length: int,
+    reverse: bool = False,
+) -> list[Node]:
+    """Runs `step(carries, items)` along the first axis of `sequences`. Scans do not nest.
+
+    `step` returns the next carries and then any other values, and may use nodes from outside. Each result
+    is stacked by position in the sequence. A carry's stack has one more entry, its initial value: that comes
+    first, or last when `reverse`.
+    """
+    params = [param(i, x.shape, x.dtype) for i, x in enumerate(initial)]
+    params += [param(len(initial) + i, x.shape[1:], x.dtype) for i, x in enumerate(sequences)]
+    results = list(step(params[: len(initial)], params[len(initial) :]))
+    varying = set(params)
+    outside: dict[Node, None] = {}
+    for node in toposort(results):
+        if any(x in varying for x in node.inputs):
+            varying.add(node)
+            outside.update((x, None) for x in node.inputs if x not in varying)
+    outside.update((x, None) for x in results if x not in varying)
+    # Broadcasts stay inside, so that what is hoisted is never larger than its source.
+    invariants = list(dict.fromkeys(x.inputs[0] if x.op == "broadcast" else x for x in outside))
+    invariants = [x for x in invariants if x.op != "full"]
+    lifted = {x: param(len(params) + i, x.shape, x.dtype) for i, x in enumerate(invariants)}
+    body = Body((*params, *lifted.values()), tuple(substitute(results, lifted)))
+    types = [((length + (i < len(initial)), *x.shape), x.dtype) for i, x in enumerate(results)]
+    counts = {"carries": len(initial), "sequences": len(sequences), "length": length}
+    return _several("scan", [*initial, *sequences, *invariants], types, body=body, reverse=reverse, **counts)
