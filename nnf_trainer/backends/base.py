@@ -38,6 +38,8 @@ class Report:
 class Executable(Protocol):
     """A graph, ready to run. Tensors are contiguous and of the graph's types: the caller sees to that."""
 
+    interruptible: bool  # whether Python runs, and so may handle a signal, in the middle of a step
+
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Points the inputs that are not fed at these tensors. Updates are written into them in place."""
 

@@ -74,7 +74,9 @@ def attention_weights(q: Node, k: Node, bias: Node | None, scale: float, causal:
     return ops.where(apply("eq", ops.reduce("max", scores, [-1]), -math.inf), 0, softmax(scores, -1))
 
 
-def _expand_attention(q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: bool) -> Node:
+def _expand_attention(
+    q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: bool
+) -> Node:
     return ops.matmul(ops.cast(attention_weights(q, k, bias, scale, causal), v.dtype), v)
 
 

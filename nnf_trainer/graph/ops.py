@@ -10,7 +10,10 @@ from typing import Any
 import torch
 
 from .ir import (
+    ARITHMETIC,
+    COMPARISONS,
     HALVES,
+    VIEWS,
     Body,
     Data,
     Node,
@@ -331,6 +334,9 @@ def scan(
             varying.add(node)
             outside.update((x, None) for x in node.inputs if x not in varying)
     outside.update((x, None) for x in results if x not in varying)
+    # The gradient reads costly values back, so they are results too. One that nothing reads is never stored.
+    asked = len(results)
+    results += [x for x in toposort(results) if x in varying and x not in results and _worth_keeping(x)]
     # Broadcasts stay inside, so that what is hoisted is never larger than its source.
     invariants = list(dict.fromkeys(x.inputs[0] if x.op == "broadcast" else x for x in outside))
     invariants = [x for x in invariants if x.op != "full"]
@@ -338,4 +344,10 @@ def scan(
     body = Body((*params, *lifted.values()), tuple(substitute(results, lifted)))
     types = [((length + (i < len(initial)), *x.shape), x.dtype) for i, x in enumerate(results)]
     counts = {"carries": len(initial), "sequences": len(sequences), "length": length}
-    return _several("scan", [*initial, *sequences, *invariants], types, body=body, reverse=reverse, **counts)
+    inputs = [*initial, *sequences, *invariants]
+    return _several("scan", inputs, types, body=body, reverse=reverse, **counts)[:asked]
+
+
+def _worth_keeping(x: Node) -> bool:
+    cheap = VIEWS | ARITHMETIC | COMPARISONS | {"where", "cast", "param", "stop_gradient"}
+    return x.op not in cheap and "types" not in x.attrs

@@ -1,0 +1,45 @@
+"""Runs a `call` node's target on real tensors."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .ir import Slot
+
+
+def _filled(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(template, Slot):
+        return tensors[template.position]
+    return [_filled(item, tensors) for item in template] if isinstance(template, tuple) else template
+
+
+def _tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, tuple | list):
+        for item in result:
+            yield from _tensors_in(item)
+
+
+def name_of(target: str | Callable[..., Any]) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+
+
+def prepare(
+    attrs: Mapping[str, Any], tensors: Sequence[torch.Tensor], device: torch.device
+) -> Callable[[], list[torch.Tensor]]:
+    """The call with these attributes on these inputs, ready to be made any number of times."""
+    target = attrs["target"]
+    if isinstance(target, str):
+        target = functools.reduce(getattr, target.split("."), torch.ops)
+    args = _filled(attrs["args"], tensors)
+    kwargs = {key: device if key == "device" else _filled(value, tensors) for key, value in attrs["kwargs"]}
+
+    def run() -> list[torch.Tensor]:
+        # The graph has its casts spelled out, so a caller's autocast must not add more.
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return list(_tensors_in(target(*args, **kwargs)))
+
+    return run

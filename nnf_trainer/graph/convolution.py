@@ -1,0 +1,267 @@
+"""Convolution and pooling, as matmuls and reductions over sliding windows.
+
+The public functions take PyTorch's layouts. Inside, activations are channels-last, and `simplify` cancels
+the permutes between one layer and the next, so that the layout is chosen once for the whole graph.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from . import ops
+from .ir import Node, Scalar, Shape, make
+
+Padding = Sequence[int | tuple[int, int]]  # for each spatial axis, one amount or (before, after)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A convolution, apart from its data. `source` is channels-last, and `weight` is in PyTorch's layout."""
+
+    source: Shape
+    weight: Shape
+    stride: Shape
+    padding: tuple[tuple[int, int], ...]
+    dilation: Shape
+    groups: int
+
+    @property
+    def taps(self) -> Shape:
+        return self.weight[2:]
+
+    @property
+    def result(self) -> Shape:
+        axes = zip(self.source[1:-1], self.taps, self.stride, self.padding, self.dilation)
+        sizes = [(n + sum(pad) - d * (k - 1) - 1) // s + 1 for n, k, s, pad, d in axes]
+        return (self.source[0], *sizes, self.weight[0])
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups > 1 and self.weight[:2] == (self.groups, 1)
+
+
+def _pairs(padding: Padding) -> tuple[tuple[int, int], ...]:
+    return tuple((pad, pad) if isinstance(pad, int) else (pad[0], pad[1]) for pad in padding)
+
+
+def conv(
+    x: Node, w: Node, stride: Sequence[int], padding: Padding, dilation: Sequence[int], groups: int
+) -> Node:
+    """`torch.convolution` with no bias, in any number of spatial axes."""
+    if x.dtype != w.dtype or x.shape[1] != w.shape[1] * groups:
+        raise ValueError(f"cannot convolve {x} with {w} in {groups} groups")
+    x = ops.move_axis(x, 1, -1)
+    geometry = Geometry(x.shape, w.shape, tuple(stride), _pairs(padding), tuple(dilation), groups)
+    if x.size == 0:
+        return ops.move_axis(ops.full(geometry.result, 0, x.dtype), -1, 1)
+    return ops.move_axis(convolve(x, w, geometry), -1, 1)
+
+
+def conv_transpose(
+    x: Node,
+    w: Node,
+    stride: Sequence[int],
+    padding: Padding,
+    dilation: Sequence[int],
+    groups: int,
+    output_padding: Sequence[int],
+) -> Node:
+    axes = zip(x.shape[2:], w.shape[2:], stride, _pairs(padding), dilation, output_padding)
+    sizes = [(n - 1) * s + d * (k - 1) + 1 - sum(pad) + extra for n, k, s, pad, d, extra in axes]
+    source = (x.shape[0], *sizes, w.shape[1] * groups)
+    geometry = Geometry(source, w.shape, tuple(stride), _pairs(padding), tuple(dilation), groups)
+    x = ops.move_axis(x, 1, -1)
+    for axis in range(1, x.rank - 1):  # an output padding of a whole stride makes room for another window
+        x = ops.pad(x, axis, 0, geometry.result[axis] - x.shape[axis])
+    return ops.move_axis(input_gradient(x, w, geometry), -1, 1)
+
+
+def convolve(x: Node, w: Node, geometry: Geometry) -> Node:
+    return make("conv", (x, w), geometry.result, x.dtype, geometry=geometry)
+
+
+def input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
+    return make("conv_input_grad", (g, w), geometry.source, g.dtype, geometry=geometry)
+
+
+def weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
+    return make("conv_weight_grad", (g, x), geometry.weight, g.dtype, geometry=geometry)
+
+
+def _windows(
+    x: Node,
+    taps: Sequence[int],
+    stride: Sequence[int],
+    padding: Padding,
+    dilation: Sequence[int],
+    fill: Scalar,
+) -> Node:
+    """[batch, *spatial, channels] as [batch, *windows, *taps, channels]."""
+    rank = len(taps)
+    for axis, (before, after) in reversed(list(enumerate(_pairs(padding)))):
+        x = ops.pad(x, 1 + axis, before, after, fill)
+    for axis in reversed(range(rank)):
+        x = ops.window(x, 1 + axis, taps[axis], stride[axis], dilation[axis])
+    return ops.permute(x, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1])
+
+
+def windows(
+    x: Node,
+    taps: Sequence[int],
+    stride: Sequence[int],
+    padding: Padding,
+    dilation: Sequence[int],
+    fill: Scalar = 0,
+) -> Node:
+    """[batch, channels, *spatial] as [batch, channels, *windows, *taps], padded with `fill`."""
+    return ops.move_axis(_windows(ops.move_axis(x, 1, -1), taps, stride, padding, dilation, fill), -1, 1)
+
+
+def max_pool(
+    x: Node, taps: Sequence[int], stride: Sequence[int], padding: Padding, dilation: Sequence[int]
+) -> Node:
+    """The first maximum of each window takes the gradient. For `ceil_mode`, pad more at the end."""
+    rank = len(taps)
+    tiles = _windows(ops.move_axis(x, 1, -1), taps, stride, padding, dilation, ops.lowest(x.dtype))
+    outer, channels = tiles.shape[: 1 + rank], tiles.shape[-1]
+    tiles = ops.reshape(tiles, (*outer, math.prod(taps), channels))
+    best = make("first_max", (tiles,), (*outer, 1, channels), x.dtype, axis=1 + rank)
+    return ops.move_axis(ops.reshape(best, (*outer, channels)), -1, 1)
+
+
+def fold(g: Node, axis: int, length: int, stride: int, dilation: int) -> Node:
+    """The transpose of `ops.window`: each of `length` positions sums the taps that read it."""
+    count, size = g.shape[axis : axis + 2]
+    readers: list[list[int]] = [[] for _ in range(length)]
+    for flat in range(count * size):
+        readers[flat // size * stride + flat % size * dilation].append(flat)
+    most = max(map(len, readers))
+    table = torch.tensor([row + [-1] * (most - len(row)) for row in readers], dtype=torch.int32, device="cpu")
+    index = ops.constant(table)
+    taps = ops.take(ops.reshape(g, (*g.shape[:axis], count * size, *g.shape[axis + 2 :])), index, axis)
+    present = ops.reshape(index, (length, most) + (1,) * (g.rank - axis - 2)) >= 0
+    return ops.reduce("sum", ops.where(present, taps, 0), [axis + 1], keepdims=False)
+
+
+def _live_taps(geometry: Geometry) -> tuple[Geometry, list[int]]:
+    """Drops the outer taps that only ever see padding. Also gives the first tap kept on each axis."""
+    firsts, sizes, padding = [], [], []
+    for axis, (before, after) in enumerate(geometry.padding):
+        taps, step = geometry.taps[axis], geometry.dilation[axis]
+        reach = (geometry.result[1 + axis] - 1) * geometry.stride[axis]
+        live = [k for k in range(taps) if -reach <= k * step - before < geometry.source[1 + axis]] or [0]
+        firsts.append(live[0])
+        sizes.append(len(live))
+        padding.append((before - live[0] * step, after - (taps - 1 - live[-1]) * step))
+    weight = (*geometry.weight[:2], *sizes)
+    return Geometry(
+        geometry.source, weight, geometry.stride, tuple(padding), geometry.dilation, geometry.groups
+    ), firsts
+
+
+def _trimmed(w: Node, geometry: Geometry) -> tuple[Node, Geometry]:
+    geometry, firsts = _live_taps(geometry)
+    for axis, (first, size) in enumerate(zip(firsts, geometry.taps), start=2):
+        w = ops.narrow(w, axis, first, size)
+    return w, geometry
+
+
+def _patches(x: Node, geometry: Geometry) -> Node:
+    """[pixels, taps, groups, channels of a group]."""
+    tiles = _windows(x, geometry.taps, geometry.stride, geometry.padding, geometry.dilation, 0)
+    pixels = math.prod(geometry.result[:-1])
+    return ops.reshape(tiles, (pixels, math.prod(geometry.taps), geometry.groups, geometry.weight[1]))
+
+
+def _matrices(x: Node, order: Sequence[int]) -> Node:
+    """Permutes four axes, then merges the last two. A batch of one is dropped."""
+    x = ops.permute(x, order)
+    return _unbatched(ops.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3])))
+
+
+def _unbatched(x: Node) -> Node:
+    return ops.reshape(x, x.shape[1:]) if x.shape[0] == 1 else x
+
+
+def _filters(w: Node, groups: int) -> Node:
+    """[groups, outputs of a group, channels of a group, taps]."""
+    return ops.reshape(w, (groups, w.shape[0] // groups, w.shape[1], math.prod(w.shape[2:])))
+
+
+def _by_group(y: Node, groups: int) -> Node:
+    """[groups, pixels, channels of a group]."""
+    split = ops.reshape(y, (y.size // y.shape[-1], groups, y.shape[-1] // groups))
+    return _unbatched(ops.permute(split, [1, 0, 2]))
+
+
+def _expand_conv(x: Node, w: Node, geometry: Geometry) -> Node:
+    w, geometry = _trimmed(w, geometry)
+    patches, filters = _patches(x, geometry), _filters(w, geometry.groups)
+    if geometry.depthwise:
+        products = ops.widened(patches) * ops.widened(ops.permute(filters, [1, 3, 0, 2]))
+        return ops.reshape(ops.cast(ops.reduce("sum", products, [1]), x.dtype), geometry.result)
+    y = ops.matmul(_matrices(patches, [2, 0, 1, 3]), ops.transpose(_matrices(filters, [0, 1, 3, 2])))
+    return ops.reshape(ops.move_axis(y, 0, -2) if y.rank == 3 else y, geometry.result)
+
+
+def _expand_weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
+    live, firsts = _live_taps(geometry)
+    patches = _patches(x, live)
+    pixels, taps, groups, channels = patches.shape
+    outputs = live.weight[0]
+    if live.depthwise:
+        products = ops.widened(patches) * ops.widened(ops.reshape(g, (pixels, 1, groups, 1)))
+        dw = ops.permute(ops.cast(ops.reduce("sum", products, [0]), g.dtype), [2, 0, 3, 1])
+    elif pixels > 2 * outputs:  # channels and taps must swap places: do that to the smaller matrix
+        dw = ops.matmul(ops.transpose(_by_group(g, groups)), _matrices(patches, [2, 0, 1, 3]))
+        dw = ops.transpose(ops.reshape(dw, (outputs, taps, channels)))
+    else:
+        dw = ops.matmul(ops.transpose(_by_group(g, groups)), _matrices(patches, [2, 0, 3, 1]))
+    dw = ops.reshape(dw, live.weight)
+    for axis, first in enumerate(firsts, start=2):
+        dw = ops.pad(dw, axis, first, geometry.weight[axis] - first - dw.shape[axis])
+    return dw
+
+
+def _expand_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
+    w, geometry = _trimmed(w, geometry)
+    rank, groups = len(geometry.taps), geometry.groups
+    if max(geometry.stride) == 1 and (geometry.depthwise or geometry.weight[1] >= 16):
+        return _flipped_convolution(g, w, geometry)
+    filters = _filters(w, groups)
+    if geometry.depthwise:
+        tiles = ops.reshape(g, (g.size // groups, 1, groups, 1)) * ops.permute(filters, [1, 3, 0, 2])
+    else:
+        tiles = ops.matmul(_by_group(g, groups), _matrices(filters, [0, 1, 3, 2]))
+        tiles = ops.reshape(tiles, (groups, tiles.shape[-2], filters.shape[3], filters.shape[2]))
+        tiles = ops.permute(tiles, [1, 2, 0, 3])
+    tiles = ops.reshape(tiles, (*geometry.result[:-1], *geometry.taps, geometry.source[-1]))
+    dx = ops.permute(tiles, [0, *(a for axis in range(1, rank + 1) for a in (axis, axis + rank)), -1])
+    for axis, (before, after) in enumerate(geometry.padding):
+        length = geometry.source[1 + axis] + before + after
+        dx = fold(dx, 1 + axis, length, geometry.stride[axis], geometry.dilation[axis])
+        dx = ops.pad(dx, 1 + axis, -before, -after)
+    return dx
+
+
+def _flipped_convolution(g: Node, w: Node, geometry: Geometry) -> Node:
+    """At stride one the input's gradient is a convolution too, and needs no folding."""
+    filters = ops.permute(_filters(w, geometry.groups), [0, 2, 1, 3])
+    flipped = ops.reshape(ops.flip(filters, 3), (geometry.source[-1], filters.shape[2], *geometry.taps))
+    spans = [d * (k - 1) for k, d in zip(geometry.taps, geometry.dilation)]
+    padding = tuple((span - before, span - after) for span, (before, after) in zip(spans, geometry.padding))
+    return _expand_conv(
+        g,
+        flipped,
+        Geometry(g.shape, flipped.shape, geometry.stride, padding, geometry.dilation, geometry.groups),
+    )
+
+
+EXPANSIONS: dict[str, Callable[..., Node]] = {
+    "conv": _expand_conv,
+    "conv_input_grad": _expand_input_gradient,
+    "conv_weight_grad": _expand_weight_gradient,
+    "first_max": lambda x, axis: ops.reduce("max", x, [axis]),
+}

@@ -1,0 +1,171 @@
+"""One derivative rule for each op. Ties and edges follow PyTorch.
+
+A rule takes the cotangent `g`, the node `y` and its inputs, and gives one cotangent for each input,
+or `None` where nothing flows.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from . import composites, convolution, ops
+from .ir import Node, apply, make
+
+
+@dataclass(frozen=True)
+class Region:
+    """A cotangent that is zero outside one range of an axis."""
+
+    value: Node
+    axis: int
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.value.shape[self.axis]
+
+
+Cotangents = Sequence[Node | Region | None]
+
+
+def _sum_to(g: Node, shape: Sequence[int]) -> Node:
+    g = ops.reduce("sum", g, [axis for axis in range(g.rank - len(shape))], keepdims=False)
+    return ops.reduce("sum", g, [axis for axis, size in enumerate(shape) if size == 1])
+
+
+def _pow(g: Node, y: Node, base: Node, power: Node) -> Cotangents:
+    of_base = ops.where(apply("eq", power, 0), 0, g * (power * apply("pow", base, power - 1)))
+    return of_base, g * ops.where(apply("eq", base, 0) & (power >= 0), 0, y * apply("log", base))
+
+
+def _truncated(x: Node) -> Node:
+    return ops.where(x < 0, -apply("floor", -x), apply("floor", x))
+
+
+def _larger(g: Node, a: Node, b: Node) -> Cotangents:
+    shared = ops.where(apply("eq", a, b), g * 0.5, g)
+    return ops.where(a < b, 0, shared), ops.where(b < a, 0, shared)
+
+
+def _extreme(g: Node, y: Node, x: Node) -> Cotangents:
+    hit = ops.cast(apply("eq", x, y), g.dtype)
+    return (g / ops.reduce("sum", hit, y.attrs["axes"]) * hit,)
+
+
+def _slice(g: Node, y: Node, x: Node) -> Cotangents:
+    axis, start, step = (y.attrs[key] for key in ("axis", "start", "step"))
+    count = y.shape[axis]
+    if step < 0:
+        g, start, step = ops.flip(g, axis), start + (count - 1) * step, -step
+    if step > 1:
+        spaced = ops.pad(ops.unsqueeze(g, axis + 1), axis + 1, 0, step - 1)
+        g = ops.reshape(spaced, ops.resized(g.shape, axis, count * step))
+        g = ops.narrow(g, axis, 0, min(count * step, x.shape[axis] - start))
+    return (Region(g, axis, start),)
+
+
+def _window(g: Node, y: Node, x: Node) -> Cotangents:
+    axis = y.attrs["axis"]
+    return (convolution.fold(g, axis, x.shape[axis], y.attrs["stride"], y.attrs["dilation"]),)
+
+
+def _concat(g: Node, y: Node, *pieces: Node) -> Cotangents:
+    axis, start, parts = y.attrs["axis"], 0, []
+    for piece in pieces:
+        parts.append(ops.narrow(g, axis, start, piece.shape[axis]))
+        start += piece.shape[axis]
+    return parts
+
+
+def _spread(g: Node, index: Node, x: Node, axis: int) -> Node:
+    """`g` at the one position of each row of `x` that `index` names, and zero elsewhere."""
+    return ops.where(apply("eq", ops.positions(x.shape, axis, index.dtype), index), g, 0)
+
+
+def _gather(g: Node, y: Node, x: Node, index: Node) -> Cotangents:
+    axis = y.attrs["axis"]
+    if y.shape[axis] == 1:
+        return _spread(g, apply("minimum", apply("maximum", index, 0), x.shape[axis] - 1), x, axis), None
+    return ops.scatter_add(ops.zeros_like(x), index, g, axis), None
+
+
+def _first_max(g: Node, y: Node, x: Node) -> Cotangents:
+    axis = y.attrs["axis"]
+    return (_spread(g, composites.arg_extreme("max", x, axis).inputs[0], x, axis),)
+
+
+def _gelu(g: Node, y: Node, x: Node) -> Cotangents:
+    density = apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return (g * (composites.normal_cdf(x) + x * density),)
+
+
+def _normalize(g: Node, y: Node, x: Node) -> Cotangents:
+    axes = y.attrs["axes"]
+    scale = composites.inverse_deviation(x, axes, y.attrs["eps"])
+    return ((g - ops.mean(g, axes) - y * ops.mean(g * y, axes)) * scale,)
+
+
+def _attention(g: Node, y: Node, *inputs: Node) -> Cotangents:
+    q, k = inputs[:2]
+    shapes = [*(x.shape for x in inputs[:3]), (*q.shape[:-1], k.shape[-2])]
+    parts = [
+        make("attention_grad", (g, *inputs), shapes[i], g.dtype, of=i, **y.attrs) for i in range(len(inputs))
+    ]
+    return [ops.cast(_sum_to(part, x.shape), x.dtype) for part, x in zip(parts, inputs)]
+
+
+def _conv(g: Node, y: Node, x: Node, w: Node) -> Cotangents:
+    return convolution.input_gradient(g, w, **y.attrs), convolution.weight_gradient(g, x, **y.attrs)
+
+
+def _conv_transpose(g: Node, y: Node, x: Node, w: Node) -> Cotangents:
+    return convolution.convolve(g, w, **y.attrs), convolution.weight_gradient(x, g, **y.attrs)
+
+
+RULES: dict[str, Callable[..., Cotangents]] = {
+    "neg": lambda g, y, x: (-g,),
+    "abs": lambda g, y, x: (g * (ops.cast(x > 0, g.dtype) - ops.cast(x < 0, g.dtype)),),
+    "exp": lambda g, y, x: (g * y,),
+    "expm1": lambda g, y, x: (g * (y + 1),),
+    "log": lambda g, y, x: (g / x,),
+    "log1p": lambda g, y, x: (g / (x + 1),),
+    "sqrt": lambda g, y, x: (g / (2 * y),),
+    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "sigmoid": lambda g, y, x: (g * (1 - y) * y,),
+    "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi) * apply("exp", -(x * x))),),
+    "sin": lambda g, y, x: (g * apply("cos", x),),
+    "cos": lambda g, y, x: (-g * apply("sin", x),),
+    "floor": lambda g, y, x: (ops.zeros_like(x),),
+    "round": lambda g, y, x: (ops.zeros_like(x),),
+    "add": lambda g, y, a, b: (g, g),
+    "sub": lambda g, y, a, b: (g, -g),
+    "mul": lambda g, y, a, b: (g * b, g * a),
+    "div": lambda g, y, a, b: (g / b, -g * (y / b)),
+    "rem": lambda g, y, a, b: (g, -g * _truncated(a / b)),
+    "pow": _pow,
+    "maximum": lambda g, y, a, b: _larger(g, a, b),
+    "minimum": lambda g, y, a, b: _larger(g, b, a),
+    "where": lambda g, y, c, a, b: (None, ops.where(c, g, 0), ops.where(c, 0, g)),
+    "cast": lambda g, y, x: (ops.cast(g, x.dtype),),
+    "reshape": lambda g, y, x: (ops.reshape(g, x.shape),),
+    "permute": lambda g, y, x: (ops.permute(g, ops.inverse(y.attrs["order"])),),
+    "broadcast": lambda g, y, x: (_sum_to(g, x.shape),),
+    "slice": _slice,
+    "window": _window,
+    "concat": _concat,
+    "sum": lambda g, y, x: (ops.broadcast(g, x.shape),),
+    "max": _extreme,
+    "min": _extreme,
+    "matmul": lambda g, y, a, b: (ops.matmul(g, ops.transpose(b)), ops.matmul(ops.transpose(a), g)),
+    "gather": _gather,
+    "scatter_add": lambda g, y, base, index, values: (g, None, ops.gather(g, index, y.attrs["axis"])),
+    "relu": lambda g, y, x: (ops.where(y <= 0, 0, g),),
+    "gelu": _gelu,
+    "softmax": lambda g, y, x: (y * (g - ops.reduce("sum", g * y, [y.attrs["axis"]])),),
+    "log_softmax": lambda g, y, x: (g - apply("exp", y) * ops.reduce("sum", g, [y.attrs["axis"]]),),
+    "normalize": _normalize,
+    "first_max": _first_max,
+    "attention": _attention,
+    "conv": _conv,
+    "conv_input_grad": _conv_transpose,
+}

@@ -1,0 +1,132 @@
+"""Runs a graph op by op in PyTorch: the oracle for generated code, and the constant folder."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import calls, composites, ops
+from .ir import FLOAT_MAPS, Body, Node, rewrite, toposort
+
+MIX_FACTORS = (0x7FEB352D, 0x846CA68B)  # with shifts of 16, 15 and 16: Chris Wellons's lowbias32
+
+
+def _mix(x: Tensor) -> Tensor:
+    bits = x.long() & 0xFFFFFFFF
+    for shift, factor in zip((16, 15), MIX_FACTORS):
+        bits = ((bits ^ (bits >> shift)) * factor) & 0xFFFFFFFF
+    return (bits ^ (bits >> 16)).int()
+
+
+def _division(op: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: op(a, b) if a.is_floating_point() else op(a, b.where(b != 0, 1)).where(b != 0, 0)
+
+
+def _slice(node: Node, x: Tensor) -> Tensor:
+    axis, start, step = (node.attrs[key] for key in ("axis", "start", "step"))
+    if step == 1:
+        return x.narrow(axis, start, node.shape[axis])
+    return x.index_select(axis, start + step * torch.arange(node.shape[axis], device=x.device))
+
+
+def _window(node: Node, x: Tensor) -> Tensor:
+    axis, stride, dilation = (node.attrs[key] for key in ("axis", "stride", "dilation"))
+    span = dilation * (node.shape[axis + 1] - 1) + 1
+    return x.unfold(axis, span, stride)[..., ::dilation].movedim(-1, axis + 1)
+
+
+def _clamped(node: Node, x: Tensor, index: Tensor) -> tuple[int, Tensor]:
+    axis = node.attrs["axis"]
+    return axis, index.long().clamp(0, x.shape[axis] - 1)
+
+
+_MAPS: dict[str, Callable[..., Tensor]] = {
+    **{op: getattr(torch, op) for op in FLOAT_MAPS},
+    **{op: getattr(torch, op) for op in ("neg", "abs", "add", "sub", "mul", "maximum", "minimum")},
+    **{op: getattr(torch, op) for op in ("lt", "le", "eq", "ne", "where")},
+    **{op: getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor")},
+    "div": _division(lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")),
+    "rem": _division(torch.fmod),
+    "mix": _mix,
+}
+
+_RULES: dict[str, Callable[..., Tensor]] = {
+    "cast": lambda node, x: x.to(node.dtype),
+    "reshape": lambda node, x: x.reshape(node.shape),
+    "permute": lambda node, x: x.permute(node.attrs["order"]),
+    "broadcast": lambda node, x: x.expand(node.shape),
+    "slice": _slice,
+    "window": _window,
+    "concat": lambda node, *pieces: torch.cat(pieces, node.attrs["axis"]),
+    "sum": lambda node, x: x.sum(node.attrs["axes"], keepdim=True, dtype=node.dtype),
+    "max": lambda node, x: x.amax(node.attrs["axes"], keepdim=True),
+    "min": lambda node, x: x.amin(node.attrs["axes"], keepdim=True),
+    "matmul": lambda node, a, b: a @ b,
+    "gather": lambda node, x, index: x.gather(*_clamped(node, x, index)),
+    "scatter_add": lambda node, x, index, values: x.scatter_add(*_clamped(node, x, index), values),
+    "get": lambda node, results: results[node.attrs["position"]],
+}
+
+
+def _scan(node: Node, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    body: Body = node.attrs["body"]
+    count, reverse = node.attrs["carries"], node.attrs["reverse"]
+    carries = operands[:count]
+    sequences = operands[count : count + node.attrs["sequences"]]
+    invariants = operands[count + len(sequences) :]
+    stacks = [[carries[i]] if i < count else [] for i in range(len(body.results))]
+    for t in range(node.attrs["length"])[:: -1 if reverse else 1]:
+        arguments = [*carries, *(sequence[t] for sequence in sequences), *invariants]
+        results = run(body.results, dict(zip(body.params, arguments)), device)
+        carries = results[:count]
+        for stack, value in zip(stacks, results):
+            stack.append(value)
+    return [torch.stack(stack[::-1] if reverse else stack) for stack in stacks]
+
+
+def _value(node: Node, operands: list[Any], device: torch.device) -> Any:
+    match node.op:
+        case "full":
+            return torch.tensor(node.attrs["value"], dtype=node.dtype, device=device).expand(node.shape)
+        case "iota":
+            return torch.arange(node.size, device=device).to(node.dtype)
+        case "constant":
+            return node.attrs["data"].tensor.to(device)
+        case "input":
+            raise KeyError(f"no value was given for the input {node.attrs['name']!r}")
+        case "call":
+            return calls.prepare(node.attrs, [x.contiguous() for x in operands], device)()
+        case "scan":
+            return _scan(node, operands, device)
+        case op if op in _MAPS:
+            return _MAPS[op](*operands)
+    return _RULES[node.op](node, *operands)
+
+
+def run(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> list[Tensor]:
+    """Evaluates a graph of primitives, keeping each value only until its last use."""
+    values = dict(given)
+    nodes = toposort(roots, stop=given)
+    uses = collections.Counter([*roots, *(x for node in nodes for x in node.inputs)])
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        for node in nodes:
+            values[node] = _value(node, [values[x] for x in node.inputs], device)
+            for x in node.inputs:
+                uses[x] -= 1
+                if not uses[x]:
+                    del values[x]
+    return [values[root] for root in roots]
+
+
+def evaluate(
+    roots: Sequence[Node], given: Mapping[Node, Tensor] | None = None, device: torch.device | str = "cpu"
+) -> list[Tensor]:
+    """The values of `roots`. They may share memory with each other and with what was given."""
+    return run(rewrite(roots, composites.expand), given or {}, torch.device(device))
+
+
+def folded(node: Node) -> Node:
+    """A node that depends on no input, as a constant."""
+    return ops.constant(evaluate([node])[0])
