@@ -1,0 +1,270 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from ...graph import ops
+from ...graph.ir import Node, Slot, apply, broadcast, broadcast_shapes, full
+from .context import Context, is_static, known, rounded_once, torch_dtype, with_gradient_of
+
+
+def _call(name: str, *operands: Node) -> Node:
+    """A pointwise ATen op that has no primitive. It passes no gradient."""
+    shape = broadcast_shapes(*(x.shape for x in operands))
+    inputs = [ops.stop_gradient(broadcast(x, shape)) for x in operands]
+    slots = tuple(Slot(i) for i in range(len(inputs)))
+    return ops.call(name, inputs, [(shape, inputs[0].dtype)], slots, fallible=False)[0]
+
+
+def _inverse_function(name: str, x: Node, slope: Callable[[Node], Node]) -> Node:
+    return with_gradient_of(_call(f"aten.{name}.default", x), x * slope(ops.stop_gradient(x)))
+
+
+def Add(ctx: Context, a: Node, b: Node) -> Node:
+    return a + b
+
+
+def Sub(ctx: Context, a: Node, b: Node) -> Node:
+    return a - b
+
+
+def Mul(ctx: Context, a: Node, b: Node) -> Node:
+    return a * b
+
+
+def Div(ctx: Context, a: Node, b: Node) -> Node:
+    return a / b
+
+
+def Mod(ctx: Context, a: Node, b: Node, *, fmod: int = 0) -> Node:
+    rest = apply("rem", a, b)
+    if fmod:
+        return rest
+    return ops.where(apply("ne", rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def Pow(ctx: Context, x: Node, y: Node) -> Node:
+    if y.size == 1 and y.rank <= x.rank and is_static(y):
+        exponent, wide = known(y).item(), ops.widened(x)
+        if exponent in (1, 2, 3):
+            return ops.cast(functools.reduce(Node.__mul__, [wide] * int(exponent)), x.dtype)
+        if exponent in (0.5, -0.5) and x.dtype.is_floating_point:
+            root = apply("sqrt", wide)
+            return ops.cast(root if exponent > 0 else 1 / root, x.dtype)
+    if not x.dtype.is_floating_point and not y.dtype.is_floating_point:
+        return _call("aten.pow.Tensor_Tensor", x, ops.cast(y, x.dtype))
+    dtype = ops.widened(x).dtype if x.dtype.is_floating_point else torch.float64
+    return ops.cast(apply("pow", ops.cast(x, dtype), ops.cast(y, dtype)), x.dtype)
+
+
+def Sum(ctx: Context, *terms: Node) -> Node:
+    return functools.reduce(Node.__add__, terms)
+
+
+def Mean(ctx: Context, *terms: Node) -> Node:
+    return Sum(ctx, *terms) / len(terms)
+
+
+def Max(ctx: Context, *operands: Node) -> Node:
+    return functools.reduce(functools.partial(apply, "maximum"), operands)
+
+
+def Min(ctx: Context, *operands: Node) -> Node:
+    return functools.reduce(functools.partial(apply, "minimum"), operands)
+
+
+@functools.cache
+def _clamp_passes_gradient_at_bounds() -> bool:
+    """Older releases of torch pass all of it. Newer ones pass none, or half where the bound is a tensor."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0] == 1)
+
+
+def _bounded(op: str, x: Node, bound: Node) -> Node:
+    value = apply(op, x, bound)
+    low, high = (x, bound) if op == "maximum" else (bound, x)
+    if _clamp_passes_gradient_at_bounds():
+        surrogate = ops.where(low < high, bound, x)
+    elif bound.op == "full":
+        surrogate = ops.where(low <= high, bound, x)
+    else:
+        return value
+    keeps_nan = bound.op == "full" and not math.isnan(bound.attrs["value"])
+    return surrogate if keeps_nan else with_gradient_of(value, surrogate)
+
+
+def Clip(ctx: Context, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    x = x if low is None else _bounded("maximum", x, low)
+    return x if high is None else _bounded("minimum", x, high)
+
+
+def Neg(ctx: Context, x: Node) -> Node:
+    return -x
+
+
+def Abs(ctx: Context, x: Node) -> Node:
+    return apply("abs", x)
+
+
+def Sign(ctx: Context, x: Node) -> Node:
+    return ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+
+
+def Floor(ctx: Context, x: Node) -> Node:
+    return apply("floor", x)
+
+
+def Ceil(ctx: Context, x: Node) -> Node:
+    return -apply("floor", -x)
+
+
+def Round(ctx: Context, x: Node) -> Node:
+    return apply("round", x)
+
+
+def Reciprocal(ctx: Context, x: Node) -> Node:
+    return 1 / x
+
+
+def Sqrt(ctx: Context, x: Node) -> Node:
+    return apply("sqrt", x)
+
+
+def Exp(ctx: Context, x: Node) -> Node:
+    return apply("exp", x)
+
+
+def Expm1(ctx: Context, x: Node) -> Node:
+    return apply("expm1", x)
+
+
+def Log(ctx: Context, x: Node) -> Node:
+    return apply("log", x)
+
+
+def Log1p(ctx: Context, x: Node) -> Node:
+    return apply("log1p", x)
+
+
+def Erf(ctx: Context, x: Node) -> Node:
+    return apply("erf", x)
+
+
+def Sin(ctx: Context, x: Node) -> Node:
+    return apply("sin", x)
+
+
+def Cos(ctx: Context, x: Node) -> Node:
+    return apply("cos", x)
+
+
+@rounded_once
+def Tan(ctx: Context, x: Node) -> Node:
+    return apply("sin", x) / apply("cos", x)
+
+
+@rounded_once
+def Sinh(ctx: Context, x: Node) -> Node:
+    return (apply("expm1", x) - apply("expm1", -x)) * 0.5
+
+
+@rounded_once
+def Cosh(ctx: Context, x: Node) -> Node:
+    return (apply("exp", x) + apply("exp", -x)) * 0.5
+
+
+def Asin(ctx: Context, x: Node) -> Node:
+    return _inverse_function("asin", x, lambda x: 1 / apply("sqrt", 1 - x * x))
+
+
+def Acos(ctx: Context, x: Node) -> Node:
+    return _inverse_function("acos", x, lambda x: -1 / apply("sqrt", 1 - x * x))
+
+
+def Atan(ctx: Context, x: Node) -> Node:
+    return _inverse_function("atan", x, lambda x: 1 / (x * x + 1))
+
+
+def Asinh(ctx: Context, x: Node) -> Node:
+    return _inverse_function("asinh", x, lambda x: 1 / apply("sqrt", x * x + 1))
+
+
+def Acosh(ctx: Context, x: Node) -> Node:
+    return _inverse_function("acosh", x, lambda x: 1 / apply("sqrt", x * x - 1))
+
+
+@rounded_once
+def Atanh(ctx: Context, x: Node) -> Node:
+    return (apply("log1p", x) - apply("log1p", -x)) * 0.5
+
+
+def Equal(ctx: Context, a: Node, b: Node) -> Node:
+    return apply("eq", a, b)
+
+
+def Less(ctx: Context, a: Node, b: Node) -> Node:
+    return a < b
+
+
+def LessOrEqual(ctx: Context, a: Node, b: Node) -> Node:
+    return a <= b
+
+
+def Greater(ctx: Context, a: Node, b: Node) -> Node:
+    return a > b
+
+
+def GreaterOrEqual(ctx: Context, a: Node, b: Node) -> Node:
+    return a >= b
+
+
+def IsNaN(ctx: Context, x: Node) -> Node:
+    return apply("ne", x, x)
+
+
+def IsInf(ctx: Context, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    if detect_negative and detect_positive:
+        return apply("eq", apply("abs", x), math.inf)
+    if detect_negative or detect_positive:
+        return apply("eq", x, math.inf if detect_positive else -math.inf)
+    return full(x.shape, False, torch.bool)
+
+
+def Not(ctx: Context, x: Node) -> Node:
+    return ~x
+
+
+def And(ctx: Context, a: Node, b: Node) -> Node:
+    return a & b
+
+
+def Or(ctx: Context, a: Node, b: Node) -> Node:
+    return a | b
+
+
+def Xor(ctx: Context, a: Node, b: Node) -> Node:
+    return a ^ b
+
+
+BitwiseNot, BitwiseAnd, BitwiseOr, BitwiseXor = Not, And, Or, Xor
+
+
+def BitShift(ctx: Context, x: Node, y: Node, *, direction: str) -> Node:
+    return _call(f"aten.bitwise_{'left' if direction == 'LEFT' else 'right'}_shift.Tensor", x, y)
+
+
+def Where(ctx: Context, condition: Node, a: Node, b: Node) -> Node:
+    return ops.where(condition, a, b)
+
+
+def Cast(ctx: Context, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
+    """The other attributes concern 8-bit floats only."""
+    return ops.cast(x, torch_dtype(to))
+
+
+def CastLike(ctx: Context, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
+    return ops.cast(x, like.dtype)

@@ -1,0 +1,179 @@
+"""Matrix products, and attention."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from ...graph import composites, ops
+from ...graph.ir import Node, apply, broadcast, reshape
+from .context import Context
+from .indexing import Gather
+
+Labels = list[str]
+
+
+def MatMul(ctx: Context, a: Node, b: Node) -> Node:
+    return ops.matmul(a, b)
+
+
+def Gemm(
+    ctx: Context,
+    a: Node,
+    b: Node,
+    c: Node | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Node:
+    a, b = (ops.transpose(x) if swap and x.rank > 1 else x for x, swap in ((a, transA), (b, transB)))
+    y = ops.matmul(a, b)
+    y = y if alpha == 1 else y * alpha
+    if c is None or beta == 0:
+        return y
+    return y + (c if beta == 1 else c * beta)
+
+
+def _labels(term: str, spread: int) -> Labels:
+    """The axes under an ellipsis are labelled by their distance from its end, so that they broadcast."""
+    before, dots, after = term.partition("...")
+    return [*before, *(f".{i}" for i in range(spread if dots else 0, 0, -1)), *after]
+
+
+def _diagonals(x: Node, labels: Labels) -> tuple[Node, Labels]:
+    """Merges axes that share a label."""
+    for label, count in Counter(labels).items():
+        for _ in range(count - 1):
+            first = labels.index(label)
+            second = labels.index(label, first + 1)
+            size, rest = x.shape[first], [axis for axis in range(x.rank) if axis not in (first, second)]
+            square = reshape(
+                ops.permute(x, [*rest, first, second]), [*(x.shape[axis] for axis in rest), size**2]
+            )
+            x, labels = ops.narrow(square, -1, 0, size, size + 1), [*(labels[axis] for axis in rest), label]
+    return x, labels
+
+
+def _sum_out(x: Node, labels: Labels, kept: Sequence[str]) -> tuple[Node, Labels]:
+    axes = [axis for axis, label in enumerate(labels) if label not in kept]
+    return ops.reduce("sum", x, axes, keepdims=False), [label for label in labels if label in kept]
+
+
+def _contract(a: Node, left: Labels, b: Node, right: Labels, kept: Labels) -> tuple[Node, Labels]:
+    """One matmul that sums over every label that is not `kept`."""
+    (a, left), (b, right) = _sum_out(a, left, kept + right), _sum_out(b, right, kept + left)
+    sizes = dict(zip(left, a.shape))
+    sizes |= {label: size for label, size in zip(right, b.shape) if sizes.get(label, 1) == 1}
+    batch = [label for label in left if label in right and label in kept]
+    inner = [label for label in left if label not in kept]
+    rows, columns = (
+        [label for label in left if label not in right],
+        [label for label in right if label not in left],
+    )
+
+    def matrices(x: Node, labels: Labels, first: Labels, second: Labels) -> Node:
+        x = broadcast(x, [sizes[label] for label in labels])
+        x = ops.permute(x, [labels.index(label) for label in batch + first + second])
+        sides = (math.prod(sizes[label] for label in group) for group in (first, second))
+        return reshape(x, [*x.shape[: len(batch)], *sides])
+
+    a, b = matrices(a, left, rows, inner), matrices(b, right, inner, columns)
+    labels = batch + rows + columns
+    return reshape(ops.matmul(a, b) if inner else a * b, [sizes[label] for label in labels]), labels
+
+
+def Einsum(ctx: Context, *operands: Node, equation: str) -> Node:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    spreads = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
+    if not arrow:
+        output = "..." + "".join(
+            sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
+        )
+    wanted = _labels(output, max(spreads))
+    (x, labels), *rest = [_diagonals(x, _labels(term, n)) for x, term, n in zip(operands, terms, spreads)]
+    for done, (y, other) in enumerate(rest, 1):
+        later = [label for _, waiting in rest[done:] for label in waiting]
+        x, labels = _contract(x, labels, y, other, wanted + later)
+    x, labels = _sum_out(x, labels, wanted)
+    return ops.permute(x, [labels.index(label) for label in wanted])
+
+
+def _split_heads(x: Node, heads: int) -> Node:
+    """From (batch, time, heads * size) to (batch, heads, time, size)."""
+    return ops.move_axis(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+
+
+def _merge_heads(x: Node) -> Node:
+    batch, heads, length, size = x.shape
+    return reshape(ops.move_axis(x, 1, 2), (batch, length, heads * size))
+
+
+def _repeat_heads(x: Node, heads: int) -> Node:
+    repeated = broadcast(ops.unsqueeze(x, 2), ops.resized(x.shape, 1, x.shape[1], heads // x.shape[1]))
+    return reshape(repeated, ops.resized(x.shape, 1, heads))
+
+
+def Attention(
+    ctx: Context,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None = None,
+    past_key: Node | None = None,
+    past_value: Node | None = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    qk_matmul_output_mode: int = 0,
+) -> list[Node]:
+    merged = q.rank == 3
+    if merged:
+        q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    if past_key and past_value:
+        k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
+    square = (q.shape[2], k.shape[2])
+    zero = ops.zeros_like(ops.positions(square, 0, q.dtype))
+    if mask and mask.dtype == torch.bool:
+        mask = ops.where(mask, ops.zeros_like(ops.cast(mask, q.dtype)), -math.inf)
+    bias = mask and ops.pad(ops.cast(mask, q.dtype), -1, 0, k.shape[2] - mask.shape[-1], -math.inf)
+    if is_causal and past_key:
+        visible = ops.positions(square, 1) <= ops.positions(square, 0) + past_key.shape[2]
+        bias = ops.where(visible, bias or zero, -math.inf)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    keys, values = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])
+    if softcap:
+        # The capped scores go in as the bias, and the product of q and k counts for nothing.
+        capped = apply("tanh", ops.matmul(q, ops.transpose(keys)) * (scale / softcap)) * softcap
+        bias, scale = capped + (bias or zero), 0.0
+    y = composites.attention(q, keys, values, bias, scale, bool(is_causal) and not past_key)
+    return [_merge_heads(y) if merged else y, k, v]
+
+
+def RotaryEmbedding(
+    ctx: Context,
+    x: Node,
+    cos: Node,
+    sin: Node,
+    positions: Node | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Node:
+    heads = _split_heads(x, num_heads) if x.rank == 3 else x
+    half = (rotary_embedding_dim or heads.shape[-1]) // 2
+    cos, sin = (ops.unsqueeze(Gather(ctx, y, positions) if positions else y, 1) for y in (cos, sin))
+    starts, step = ((0, 1), 2) if interleaved else ((0, half), 1)
+    real, imaginary = (ops.narrow(heads, -1, start, half, step) for start in starts)
+    pairs = ops.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], -1 if interleaved else -2)
+    rest = ops.narrow(heads, -1, 2 * half, heads.shape[-1] - 2 * half)
+    y = ops.concat([reshape(pairs, ops.resized(heads.shape, -1, 2 * half)), rest], -1)
+    return _merge_heads(y) if x.rank == 3 else y

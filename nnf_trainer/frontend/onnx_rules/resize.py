@@ -1,0 +1,117 @@
+"""Resampling, one axis at a time: each output is a weighted sum of a few inputs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ...errors import UnsupportedError
+from ...graph import ops
+from ...graph.ir import Node, broadcast, reshape
+from .context import Context, ints, known
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _coordinates(mode: str, old: int, new: int, scale: float) -> np.ndarray:
+    """Where in the input each output lies."""
+    outputs = np.arange(new, dtype=np.float64)
+    centres = (outputs + 0.5) / scale - 0.5
+    match mode:
+        case "half_pixel":
+            return centres
+        case "pytorch_half_pixel":
+            return centres if new > 1 else outputs
+        case "half_pixel_symmetric":
+            return centres + old / 2 * (1 - new / (scale * old))
+        case "tf_half_pixel_for_nn":
+            return centres + 0.5
+        case "align_corners":
+            return outputs * (old - 1) / max(new - 1, 1)
+        case "asymmetric":
+            return outputs / scale
+    raise UnsupportedError(f"coordinate_transformation_mode={mode!r} is not supported")
+
+
+def _cubic(d: np.ndarray, a: float) -> np.ndarray:
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
+    return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+def _pick(x: Node, axis: int, sources: np.ndarray) -> Node:
+    old = x.shape[axis]
+    sources = sources.clip(0, old - 1).astype(np.int32)
+    repeats = len(sources) // old
+    if np.array_equal(sources, np.arange(old).repeat(repeats)):
+        repeated = broadcast(ops.unsqueeze(x, axis + 1), ops.resized(x.shape, axis, old, repeats))
+        return reshape(repeated, ops.resized(x.shape, axis, len(sources)))
+    return ops.take(x, ops.constant(torch.from_numpy(sources)), axis)
+
+
+def _blend(x: Node, axis: int, taps: np.ndarray, weights: np.ndarray) -> Node:
+    wide = ops.widened(x) if x.dtype.is_floating_point else ops.cast(x, torch.float32)
+    weights = weights / weights.sum(1, keepdims=True)
+    column = (len(weights), *(1,) * (x.rank - axis - 1))
+    terms = [
+        _pick(wide, axis, sources) * reshape(ops.constant(torch.from_numpy(share).to(wide.dtype)), column)
+        for sources, share in zip(taps.T, weights.T)
+        if share.any()
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def _targets(
+    olds: list[int], scales: Node | None, sizes: Node | None, policy: str
+) -> list[tuple[int, float]]:
+    """The new size and the scale of each resized axis."""
+    if scales is not None and scales.size:
+        return [(int(np.float32(s) * np.float32(old)), s) for s, old in zip(known(scales).tolist(), olds)]
+    news = ints(sizes or ())
+    ratios = [new / old for new, old in zip(news, olds, strict=True)]
+    if policy == "stretch":
+        return list(zip(news, ratios))
+    ratio = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(int(ratio * old + 0.5), ratio) for old in olds]
+
+
+def Resize(
+    ctx: Context,
+    x: Node,
+    roi: Node | None = None,
+    scales: Node | None = None,
+    sizes: Node | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Node:
+    chosen = [axis % x.rank for axis in axes or range(x.rank)]
+    targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    y = x
+    for axis, (new, scale) in zip(chosen, targets, strict=True):
+        old = x.shape[axis]
+        if new == old and scale == 1:
+            continue
+        coordinates = _coordinates(coordinate_transformation_mode, old, new, scale)
+        if mode == "nearest":
+            y = _pick(y, axis, _ROUNDINGS[nearest_mode](coordinates))
+            continue
+        squeeze = min(scale, 1) if antialias else 1
+        reach = math.ceil((1 if mode == "linear" else 2) / squeeze)
+        taps = np.floor(coordinates)[:, None] + np.arange(1 - reach, reach + 1)
+        distances = np.abs(taps - coordinates[:, None]) * squeeze
+        weights = np.maximum(1 - distances, 0) if mode == "linear" else _cubic(distances, cubic_coeff_a)
+        y = _blend(y, axis, taps, weights * ((taps >= 0) & (taps < old)) if exclude_outside else weights)
+    return ops.cast(y, x.dtype)
