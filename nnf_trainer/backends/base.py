@@ -1,9 +1,9 @@
 """What every back end offers. Each has a function `build(graph, options) -> Executable`."""
 
+import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -35,16 +35,32 @@ class Report:
     arena_bytes: int
 
 
-class Executable(Protocol):
+class Executable(abc.ABC):
     """A graph, ready to run. Tensors are contiguous and of the graph's types: the caller sees to that."""
 
-    interruptible: bool  # whether Python runs, and so may handle a signal, in the middle of a step
+    interruptible = True  # whether Python runs, and so may handle a signal, in the middle of a step
+    completed = 0  # how many steps the last `repeat` applied
 
+    @abc.abstractmethod
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Points the inputs that are not fed at these tensors. Updates are written into them in place."""
 
+    @abc.abstractmethod
     def __call__(self, fed: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Runs once and returns the outputs. A failed check or call raises, with no state written."""
 
+    @abc.abstractmethod
     def report(self, fed: Sequence[torch.Tensor]) -> Report:
         """Runs and times each step. That writes state, so bind scratch copies first."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Blocks until the device is done, and raises any failure that is not yet reported."""
+
+    def repeat(self, fed: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
+        """Runs `count` times. Each fed tensor and each result has a first axis of that size."""
+        results: list[list[torch.Tensor]] = []
+        self.completed = 0
+        for step in range(count):
+            results.append([x.clone() for x in self([x[step] for x in fed])])
+            self.completed += 1
+        return [torch.stack(column) for column in zip(*results)]

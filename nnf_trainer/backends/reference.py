@@ -7,12 +7,10 @@ import torch
 
 from ..graph import composites, interpreter
 from ..graph.ir import Graph
-from .base import Options, Report, StepReport
+from .base import Executable, Options, Report, StepReport
 
 
-class Interpreted:
-    interruptible = True
-
+class Interpreted(Executable):
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph = graph.rewritten(composites.expand)
         self._options = options

@@ -10,12 +10,13 @@ from .ir import MAPS, REDUCTIONS, VIEWS, Node, apply, make, originating, toposor
 
 _ROWWISE = {"relu", "gelu", "softmax", "log_softmax", "normalize", "first_max", "stop_gradient"}
 _BY_ATTRIBUTES = _ROWWISE | REDUCTIONS | {"slice", "window", "concat", "gather"}
+_MOST_SUMMANDS = 64  # sums can share terms, so there may be exponentially many
 CONTRACTIONS = {"matmul", "conv_weight_grad"}
 BATCHABLE = MAPS | VIEWS | _BY_ATTRIBUTES | {"matmul"}
 
 
 def batched(node: Node, inputs: Sequence[Node]) -> Node:
-    """`node`'s op on `inputs`, each with a new first axis. That has size one where all steps share a value."""
+    """`node`'s op on `inputs`, each with a new first axis, of size one where all steps share a value."""
     steps = max(x.shape[0] for x in inputs)
     shape = (steps, *node.shape)
     match node.op:
@@ -63,7 +64,7 @@ def summands(x: Node) -> list[Node]:
     terms, stack = [], [x]
     while stack:
         x = stack.pop()
-        if x.op == "add":
+        if x.op == "add" and len(terms) + len(stack) < _MOST_SUMMANDS:
             stack.extend(reversed(x.inputs))
         else:
             terms.append(x)

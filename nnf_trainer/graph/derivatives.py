@@ -4,11 +4,14 @@ A rule takes the cotangent `g`, the node `y` and its inputs, and gives one cotan
 or `None` where nothing flows.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from . import composites, convolution, ops
+from .batching import summands
 from .ir import Node, apply, make
 
 
@@ -29,7 +32,7 @@ Cotangents = Sequence[Node | Region | None]
 
 
 def _sum_to(g: Node, shape: Sequence[int]) -> Node:
-    g = ops.reduce("sum", g, [axis for axis in range(g.rank - len(shape))], keepdims=False)
+    g = ops.reduce("sum", g, range(g.rank - len(shape)), keepdims=False)
     return ops.reduce("sum", g, [axis for axis, size in enumerate(shape) if size == 1])
 
 
@@ -50,6 +53,17 @@ def _larger(g: Node, a: Node, b: Node) -> Cotangents:
 def _extreme(g: Node, y: Node, x: Node) -> Cotangents:
     hit = ops.cast(apply("eq", x, y), g.dtype)
     return (g / ops.reduce("sum", hit, y.attrs["axes"]) * hit,)
+
+
+def _permute(g: Node, y: Node, x: Node) -> Cotangents:
+    # (a b)' = b' a', which gives a transposed weight its gradient in its own layout.
+    terms = summands(g)
+    if y is ops.transpose(x) and all(term.op == "matmul" for term in terms):
+        products = [
+            ops.matmul(ops.transpose(term.inputs[1]), ops.transpose(term.inputs[0])) for term in terms
+        ]
+        return (functools.reduce(operator.add, products),)
+    return (ops.permute(g, ops.inverse(y.attrs["order"])),)
 
 
 def _slice(g: Node, y: Node, x: Node) -> Cotangents:
@@ -148,7 +162,7 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "where": lambda g, y, c, a, b: (None, ops.where(c, g, 0), ops.where(c, 0, g)),
     "cast": lambda g, y, x: (ops.cast(g, x.dtype),),
     "reshape": lambda g, y, x: (ops.reshape(g, x.shape),),
-    "permute": lambda g, y, x: (ops.permute(g, ops.inverse(y.attrs["order"])),),
+    "permute": _permute,
     "broadcast": lambda g, y, x: (_sum_to(g, x.shape),),
     "slice": _slice,
     "window": _window,

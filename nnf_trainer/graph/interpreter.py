@@ -86,7 +86,7 @@ def _scan(node: Node, operands: Sequence[Tensor], device: torch.device) -> list[
     return [torch.stack(stack[::-1] if reverse else stack) for stack in stacks]
 
 
-def _value(node: Node, operands: list[Any], device: torch.device) -> Any:
+def value_of(node: Node, operands: list[Any], device: torch.device) -> Any:
     match node.op:
         case "full":
             return torch.tensor(node.attrs["value"], dtype=node.dtype, device=device).expand(node.shape)
@@ -112,7 +112,7 @@ def run(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.devic
     uses = collections.Counter([*roots, *(x for node in nodes for x in node.inputs)])
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         for node in nodes:
-            values[node] = _value(node, [values[x] for x in node.inputs], device)
+            values[node] = value_of(node, [values[x] for x in node.inputs], device)
             for x in node.inputs:
                 uses[x] -= 1
                 if not uses[x]:

@@ -1,0 +1,113 @@
+"""Merges units into kernels, in one forward pass.
+
+A unit may join the latest group that it depends on, or a later one, so no cycle can form. Within a group,
+a value can be read only at the point where it is computed.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..graph.ir import Node
+from .lowering import Lowering, Space
+from .program import Access, Buffer
+from .units import Unit, Units
+
+_LOOKAHEAD = 6  # how many groups a unit tries to join
+_MOST_VALUES = 96  # that one kernel reads or makes, which bounds its arguments and its compile time
+_SMALL = 4096  # elements: below this, saving a launch is reason enough to merge
+
+
+@dataclass(eq=False)
+class Group:
+    kind: str
+    space: Space | None  # None for what is not a kernel
+    members: list[Unit] = field(default_factory=list)
+    touched: set[Node] = field(default_factory=set)
+
+
+class Fusion:
+    def __init__(self, units: Units, locate: Callable[[Node], Access], level: int) -> None:
+        self._units, self._locate, self._level = units, locate, level
+        self._groups: list[Group] = []
+        self._placed: dict[Unit, int] = {}
+        self._readers: dict[Buffer, list[Unit]] = collections.defaultdict(list)  # of each input
+        self._last_fallible = -1
+
+    def run(self, order: Sequence[Unit]) -> list[Group]:
+        for unit in sorted(order, key=lambda unit: unit.state is not None):
+            position = self._placed[unit] = self._place(unit)
+            group = self._groups[position]
+            group.members.append(unit)
+            group.touched.update([unit.node, *unit.reads])
+            for x in unit.reads:
+                if x.op == "input":
+                    self._readers[self._locate(x).buffer].append(unit)
+            if unit.kind == "check" or (unit.kind == "call" and unit.node.attrs["fallible"]):
+                self._last_fallible = position
+        return self._groups
+
+    def _place(self, unit: Unit) -> int:
+        earlier = [*self._units.producers(unit), *(self._readers[unit.state] if unit.state else ())]
+        first = max([0, *(self._placed[x] for x in earlier)])
+        if unit.state:  # a step that fails has written nothing
+            first = max(first, self._last_fallible + 1)
+        if self._level and unit.kind in ("map", "reduce"):
+            count = len(self._groups)
+            near, last = (
+                range(first, min(first + _LOOKAHEAD, count)),
+                range(max(first, count - _LOOKAHEAD), count),
+            )
+            for position in dict.fromkeys([*near, *last]):
+                if self._join(
+                    unit, self._groups[position], [x for x in earlier if self._placed[x] == position]
+                ):
+                    return position
+        is_kernel = unit.kind not in ("call", "scan", "check")
+        self._groups.append(Group(unit.kind, Space.of(unit) if is_kernel else None))
+        return len(self._groups) - 1
+
+    def _join(self, unit: Unit, group: Group, earlier: Sequence[Unit]) -> bool:
+        """Makes room for `unit` in `group`, whose members `earlier` it must follow, if it can."""
+        space = self._common_space(unit, group)
+        if space is None or len(group.touched | set(unit.reads)) > _MOST_VALUES:
+            return False
+        if any(x.target or x in unit.after for x in earlier):  # those finish only when the kernel does
+            return False
+        related = earlier or (group.kind != "matmul" and not group.touched.isdisjoint(unit.reads))
+        if not (related or (group.kind != "matmul" and space.size <= _SMALL)):
+            return False
+        local = {x.node for x in earlier}
+        if earlier and not self._reads_in_step(unit, space, local.__contains__):
+            return False
+        if unit.state and not self._can_overwrite(unit, space, earlier):
+            return False
+        group.space = space
+        group.kind = "reduce" if unit.kind == "reduce" else group.kind
+        return True
+
+    def _common_space(self, unit: Unit, group: Group) -> Space | None:
+        if group.space is None or self._level < {"map": 1, "reduce": 2, "matmul": 3}.get(group.kind, 4):
+            return None
+        if unit.kind == "map":
+            fits = group.space.position(unit.node) is not None
+            return group.space if fits else None
+        own = Space.of(unit)
+        adopts = group.kind == "map" and group.space.size == own.size and self._level >= 2
+        return own if adopts or own == group.space else None
+
+    def _reads_in_step(self, unit: Unit, space: Space, matters: Callable[[Node], bool]) -> bool:
+        """Whether `unit` reads the nodes that matter only at the point where they are computed."""
+        lowering = Lowering(space, self._units.kept, self._locate)
+        lowering.add(unit)
+        return all(at == space.position(x) for x, at in lowering.loads if matters(x))
+
+    def _can_overwrite(self, unit: Unit, space: Space, members: Sequence[Unit]) -> bool:
+        """State is written in place when the kernel reads each element only where it writes it."""
+
+        def is_state(x: Node) -> bool:
+            return x.op == "input" and self._locate(x).buffer is unit.state
+
+        if space.inner and unit.node.size == space.size:  # a later pass over the row would see the new value
+            return False
+        return all(self._reads_in_step(x, space, is_state) for x in members if any(map(is_state, x.reads)))

@@ -1,0 +1,199 @@
+"""Turns the units of one kernel into instructions."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..graph.ir import HALVES, REDUCTIONS, VIEWS, Node, exact_key
+from . import views
+from .index import Digit, Index, Lookup, Var, digit, ravel, total
+from .program import Access, Instruction, Kernel, Store
+from .units import Unit
+
+
+def register_type(dtype: torch.dtype) -> torch.dtype:
+    if dtype in HALVES:
+        return torch.float32
+    return torch.int32 if dtype != torch.bool and dtype.itemsize < 4 else dtype
+
+
+@dataclass(frozen=True)
+class Space:
+    """A kernel's loop variables, in the order of its elements' layout. `inner` are summed over."""
+
+    variables: tuple[Var, ...]
+    inner: tuple[Var, ...] = ()
+
+    @staticmethod
+    def of(unit: Unit) -> Space:
+        node = unit.node
+        if unit.kind == "matmul":
+            return Space(views.matmul_space(node)[0])
+        if unit.kind == "map":
+            return Space((Var("i0", node.size),))
+        source = node.inputs[-1]
+        axes = node.attrs["axes"] if unit.kind == "reduce" else (node.attrs["axis"],)
+        sizes = [(axis in axes, size) for axis, size in enumerate(source.shape) if size > 1]
+        runs = [
+            (key, math.prod(size for _, size in run)) for key, run in itertools.groupby(sizes, lambda s: s[0])
+        ]
+        variables = tuple(Var(f"{'r' if key else 'i'}{i}", size) for i, (key, size) in enumerate(runs))
+        return Space(variables, tuple(v for v, (key, _) in zip(variables, runs) if key))
+
+    @property
+    def outer(self) -> tuple[Var, ...]:
+        return tuple(v for v in self.variables if v not in self.inner)
+
+    @property
+    def size(self) -> int:
+        return math.prod(v.extent for v in self.variables)
+
+    def position(self, node: Node) -> Index | None:
+        """Where a node with one value for each element, or for each row, is at a point of this space."""
+        if node.size == self.size:
+            return ravel(self.variables)
+        return ravel(self.outer) if node.size == math.prod(v.extent for v in self.outer) else None
+
+
+class Lowering:
+    """Builds one kernel's body. `locate` gives the memory of a kept node that another kernel made."""
+
+    def __init__(self, space: Space, kept: Container[Node], locate: Callable[[Node], Access]) -> None:
+        self.space = space
+        self.body: list[Instruction] = []
+        self.loads: list[tuple[Node, Index]] = []
+        self.operands: tuple[Access, Access] | None = None
+        self._kept, self._locate = kept, locate
+        self._values: dict[tuple[Node, Index], int] = {}
+        self._numbers: dict[object, int] = {}
+
+    def _emit(self, op: str, dtype: torch.dtype, args: Sequence[int] = (), attr: object = None) -> int:
+        key = (op, register_type(dtype), tuple(args), exact_key(attr))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.body)
+            self.body.append(Instruction(op, register_type(dtype), tuple(args), attr))
+        return self._numbers[key]
+
+    def _access(self, node: Node, position: Index) -> Access:
+        self.loads.append((node, position))
+        home = self._locate(node)
+        return Access(home.buffer, home.index + position)
+
+    def add(self, unit: Unit) -> tuple[int, Index]:
+        """The unit's value and its position. Later units find the value in its register."""
+        node = unit.node
+        if unit.kind == "scatter_add":
+            position = ravel(self.space.variables)
+            _, index, values = node.inputs
+            return self.read(values, position), self._indirect(node, index, position, node.attrs["axis"])
+        at = self.space.position(node)
+        assert at is not None
+        if unit.target:
+            return self.read(node, at), at
+        self._values[node, at] = self._compute(node, at)
+        return self._values[node, at], at
+
+    def read(self, node: Node, position: Index) -> int:
+        if (node, position) not in self._values:
+            if node in self._kept:
+                value = self._emit("load", node.dtype, attr=self._access(node, position))
+            else:
+                value = self._compute(node, position)
+            self._values[node, position] = value
+        return self._values[node, position]
+
+    def _indirect(self, source: Node, index: Node, position: Index, axis: int) -> Index:
+        """`position` in `index`, moved along `axis` of `source` to where `index` points."""
+        inner, extent = math.prod(source.shape[axis + 1 :]), source.shape[axis]
+        outer = digit(position, inner * index.shape[axis], math.prod(source.shape[:axis]))
+        pointed = Index.of(Lookup(self.read(index, position), extent))
+        return total([outer * (extent * inner), pointed * inner, digit(position, 1, inner)])
+
+    def _compute(self, node: Node, position: Index) -> int:
+        match node.op:
+            case "full":
+                return self._emit("const", node.dtype, attr=node.attrs["value"])
+            case op if op in VIEWS:
+                return self.read(node.inputs[0], views.source_position(node, position))
+            case "gather":
+                source, index = node.inputs
+                return self.read(source, self._indirect(source, index, position, node.attrs["axis"]))
+            case "iota":
+                value = self._emit("index", torch.int32 if node.size < 2**31 else torch.int64, attr=position)
+                value = self._cast(value, node.dtype)
+            case "cast":
+                value = self._cast(self.read(node.inputs[0], position), node.dtype)
+            case "matmul":
+                a, b = (
+                    views.resolve(x, at, self._kept)
+                    for x, at in zip(node.inputs, views.matmul_space(node)[2])
+                )
+                self.operands = (self._access(*a), self._access(*b))
+                value = self._emit("product", node.dtype)
+            case op if op in REDUCTIONS:
+                value = self._emit(op, node.dtype, [self.read(node.inputs[0], ravel(self.space.variables))])
+            case op:
+                value = self._emit(op, node.dtype, [self.read(x, position) for x in node.inputs])
+        exact = register_type(node.dtype) == node.dtype or node.op in (
+            "where",
+            "maximum",
+            "minimum",
+            "max",
+            "min",
+        )
+        return value if exact else self._emit("narrow", node.dtype, [value], node.dtype)
+
+    def _cast(self, value: int, dtype: torch.dtype) -> int:
+        return value if self.body[value].dtype == register_type(dtype) else self._emit("cast", dtype, [value])
+
+
+def with_affine_indices(kernel: Kernel) -> Kernel:
+    """Splits loop variables wherever that does away with a division."""
+    while split := _division(kernel):
+        variable, inner_extent = split
+        parts = (
+            Var(f"{variable.name}a", variable.extent // inner_extent),
+            Var(f"{variable.name}b", inner_extent),
+        )
+        outer, inner = (
+            tuple(part for v in variables for part in (parts if v == variable else [v]))
+            for variables in (kernel.outer, kernel.inner)
+        )
+        kernel = dataclasses.replace(substituted(kernel, {variable: ravel(parts)}), outer=outer, inner=inner)
+    return kernel
+
+
+def _division(kernel: Kernel) -> tuple[Var, int] | None:
+    indices = [*(x.index for x in kernel.body if x.index), *(access.index for access in kernel.writes)]
+    for atom in (atom for index in indices for atom in index.atoms() if isinstance(atom, Digit)):
+        for variable, weight in atom.base.terms:
+            for unit in (atom.divisor, atom.divisor * atom.extent):
+                steps, left = divmod(unit, abs(weight))
+                fits = not left and 1 < steps < variable.extent and variable.extent % steps == 0
+                if fits and isinstance(variable, Var) and variable in (*kernel.outer, *kernel.inner):
+                    return variable, steps
+    return None
+
+
+def substituted(kernel: Kernel, values: dict[Var, Index]) -> Kernel:
+    """The kernel with its variables replaced in every index."""
+
+    def moved(access: Access) -> Access:
+        return Access(access.buffer, access.index.substitute(values))
+
+    def instruction(x: Instruction) -> Instruction:
+        if x.index is None:
+            return x
+        return dataclasses.replace(x, attr=moved(x.attr) if x.op == "load" else x.index.substitute(values))
+
+    stores = tuple(Store(moved(store.access), store.value, store.accumulate) for store in kernel.stores)
+    operands = kernel.operands and (moved(kernel.operands[0]), moved(kernel.operands[1]))
+    return dataclasses.replace(
+        kernel, body=tuple(map(instruction, kernel.body)), stores=stores, operands=operands
+    )

@@ -1,0 +1,257 @@
+"""A program: what the scheduler hands to a renderer. Plain data, in the order that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ..graph import calls
+from ..graph.ir import Data, Shape, type_name
+from .index import Index, Var
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Flat memory. Inputs and outputs have the graph's names, and a store to an input updates state."""
+
+    kind: Literal["input", "output", "constant", "arena"]
+    name: str
+    dtype: torch.dtype
+    size: int
+    data: Data | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    index: Index  # in elements
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One value of a kernel. `args` are the positions of earlier instructions.
+
+    `dtype` is that of a register: bool, int32, int64, float32 or float64. Narrower types widen when loaded.
+
+    | op                  | attr    | value                                                   |
+    |---------------------|---------|---------------------------------------------------------|
+    | those of `ir.MAPS`  |         | the op on `args`                                        |
+    | "load"              | Access  | an element                                              |
+    | "const"             | number  | the number                                              |
+    | "index"             | Index   | the index                                               |
+    | "narrow"            | dtype   | the argument, rounded or wrapped to that narrower type  |
+    | "sum", "max", "min" |         | the argument, reduced over the kernel's inner variables |
+    | "product"           |         | the sum over the inner variable of `operands`' product  |
+    """
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[int, ...] = ()
+    attr: Any = None
+
+    @property
+    def index(self) -> Index | None:
+        return self.attr.index if self.op == "load" else self.attr if self.op == "index" else None
+
+    @property
+    def needs(self) -> list[int]:
+        return [*self.args, *(self.index.lookups if self.index else ())]
+
+
+@dataclass(frozen=True)
+class Store:
+    access: Access
+    value: int
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Computes `body` at every point of `outer`, in any order or at once.
+
+    - A map has no `inner` variables.
+    - A reduction has. A store whose index has none of them is made once for each point of `outer`.
+    - A matmul has `operands`, `outer` = (batch, row, column) and `inner` = (depth,). Each term of an
+      operand's index depends on one variable. The body is the epilogue.
+    - A scatter has one accumulating store, whose elements collide only along `inner`.
+
+    An element that is both loaded and stored is so at one point only, and the load comes first.
+    """
+
+    outer: tuple[Var, ...]
+    inner: tuple[Var, ...]
+    body: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+    operands: tuple[Access, Access] | None = None
+    origins: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        if self.operands:
+            return "matmul"
+        return "scatter" if self.stores[0].accumulate else "reduce" if self.inner else "map"
+
+    @property
+    def reads(self) -> list[Access]:
+        return [*(self.operands or ()), *(x.attr for x in self.body if x.op == "load")]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [store.access for store in self.stores]
+
+    def dependence(self) -> list[frozenset[Var]]:
+        """The variables on which each instruction's value depends."""
+        found: list[frozenset[Var]] = []
+        for x in self.body:
+            variables = frozenset().union(x.index.variables if x.index else (), *(found[i] for i in x.needs))
+            if x.op in ("sum", "max", "min"):
+                variables -= set(self.inner)
+            found.append(frozenset(self.outer) if x.op == "product" else variables)
+        return found
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def access(self) -> Access:
+        axes = enumerate(zip(self.shape, self.strides))
+        terms = tuple((Var(f"d{axis}", size), stride) for axis, (size, stride) in axes if size > 1)
+        return Access(self.buffer, Index(terms, self.offset))
+
+
+@dataclass(frozen=True)
+class Call:
+    """A `call` node, for `graph.calls.prepare`. A result that nothing reads has no view."""
+
+    attrs: Mapping[str, Any]
+    arguments: tuple[View, ...]
+    results: tuple[View | None, ...]
+    origins: tuple[str, ...] = ()
+    kind = "call"
+
+    @property
+    def reads(self) -> list[Access]:
+        return [view.access for view in self.arguments]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [view.access for view in self.results if view]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` for each value of `variable`, downwards if `reverse`."""
+
+    variable: Var
+    reverse: bool
+    body: tuple[Kernel, ...]
+    origins: tuple[str, ...] = ()
+    kind = "loop"
+
+    @property
+    def reads(self) -> list[Access]:
+        return [access for kernel in self.body for access in kernel.reads]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [access for kernel in self.body for access in kernel.writes]
+
+
+@dataclass(frozen=True)
+class Require:
+    """Ends the step with `error(message)` unless the bool at `holds` is true."""
+
+    holds: Access
+    error: type[Exception]
+    message: str
+    origins: tuple[str, ...] = ()
+    kind = "check"
+
+    @property
+    def reads(self) -> list[Access]:
+        return [self.holds]
+
+    @property
+    def writes(self) -> list[Access]:
+        return []
+
+
+Step = Kernel | Call | Loop | Require
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[Buffer, Shape], ...]
+    offsets: Mapping[Buffer, int]  # of the arena's buffers, in bytes
+    arena_bytes: int
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """All buffers, outputs first and then in order of first use."""
+        used = (access.buffer for step in self.steps for access in (*step.reads, *step.writes))
+        return list(dict.fromkeys([*(buffer for buffer, _ in self.outputs), *used]))
+
+
+def kernels_of(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        yield from step.body if isinstance(step, Loop) else [step] if isinstance(step, Kernel) else []
+
+
+def summary(step: Step) -> str:
+    """One line on what a step does."""
+    match step:
+        case Call():
+            return calls.name_of(step.attrs["target"])
+        case Require():
+            return step.message
+        case Loop():
+            return f"{step.variable.extent} x ({'; '.join(map(summary, step.body))})"
+    sizes = "x".join(str(v.extent) for v in (*step.outer, *step.inner) if v.extent > 1) or "1"
+    notable = {"sum", "max", "min", "exp", "log", "tanh", "sigmoid", "erf", "sqrt", "mix"}
+    ops = list(dict.fromkeys("random" if x.op == "mix" else x.op for x in step.body if x.op in notable))
+    ops += ["update"] if any(access.buffer.kind == "input" for access in step.writes) else []
+    return " ".join([sizes, *ops])
+
+
+def _access_text(access: Access) -> str:
+    return f"{access.buffer.name!r}[{access.index}]"
+
+
+def _step_lines(step: Step) -> Iterator[str]:
+    yield f"{step.kind} {summary(step)!r} from {list(step.origins)}"
+    if isinstance(step, Loop):
+        yield from (f"    {line}" for kernel in step.body for line in _step_lines(kernel))
+    elif isinstance(step, Kernel):
+        outer, inner = (
+            ", ".join(f"{v.name} < {v.extent}" for v in part) for part in (step.outer, step.inner)
+        )
+        yield f"    for {outer} over {inner}" if inner else f"    for {outer}"
+        for position, x in enumerate(step.body):
+            operands = [x.attr] if x.op == "load" else step.operands or () if x.op == "product" else ()
+            details = [_access_text(access) for access in operands] or [f"%{i}" for i in x.args]
+            details += [str(x.attr)] if x.op in ("const", "index", "narrow") else []
+            yield f"    %{position}: {type_name((), x.dtype)[:-2]} = {x.op}({', '.join(details)})"
+        for store in step.stores:
+            yield f"    {_access_text(store.access)} {'+=' if store.accumulate else '='} %{store.value}"
+    else:
+        yield from (f"    reads {_access_text(access)}" for access in step.reads)
+        yield from (f"    writes {_access_text(access)}" for access in step.writes)
+
+
+def format_program(program: Program) -> str:
+    lines = [f"arena of {program.arena_bytes} bytes"]
+    lines += [f"    {b.name!r}: {type_name((b.size,), b.dtype)} at {at}" for b, at in program.offsets.items()]
+    return "\n".join([*lines, *(line for step in program.steps for line in _step_lines(step)), ""])
