@@ -1,1 +1,10 @@
-"""A training compiler for PyTorch."""
+"""A training compiler for PyTorch: each whole step runs as generated code."""
+
+from .errors import FallbackWarning, UnsupportedError
+from .loading import load_onnx
+from .trainer import Trainer
+from .version import __version__
+
+PTTrainer = Trainer
+
+__all__ = ["FallbackWarning", "PTTrainer", "Trainer", "UnsupportedError", "__version__", "load_onnx"]

@@ -1,0 +1,1 @@
+"""What ties a compiled step to the Python objects that it was compiled from."""

@@ -1,0 +1,172 @@
+"""Presents a `torch.optim` optimizer's own hyperparameters and state as the inputs of a graph."""
+
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from ..config import Config
+from ..graph import optimizers
+from ..graph.ir import Graph, Node
+from ..graph.optimizers import COUNTER, MAX_NORM, STARTED, Group, Plan, Rule
+from .guards import Fact, Item, Length
+
+_BETAS = ("beta1", "beta2")
+
+
+def _hook_tables(optimizer: torch.optim.Optimizer) -> list[Any]:
+    own = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+
+
+def _options(rule: Rule, group: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(key for key in rule.options if isinstance(group[key], torch.Tensor) or group[key])
+
+
+def _is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` does what torch wrote, and nothing more."""
+    step = vars(optimizer).get("step")
+    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
+        return False
+    return not any(_hook_tables(optimizer)) and not any(x["differentiable"] for x in optimizer.param_groups)
+
+
+def _state_fits(weight: torch.Tensor, state: Mapping[str, Any]) -> bool:
+    moments = [x for key, x in state.items() if key != COUNTER and isinstance(x, torch.Tensor)]
+    alike = all((x.shape, x.dtype, x.device) == (weight.shape, weight.dtype, weight.device) for x in moments)
+    return alike and isinstance(state.get(COUNTER, weight), torch.Tensor)
+
+
+def plan_update(config: Config, weights: Mapping[str, torch.Tensor]) -> Plan | None:
+    """How to update `weights` in the graph, or None if the optimizer must run its own `step`."""
+    optimizer, parameters = config.optimizer, config.parameters()
+    rule = optimizers.RULES.get(type(optimizer))
+    if optimizer is None or rule is None or not _is_stock(optimizer):
+        return None
+    if len(set(map(id, parameters))) < len(parameters):
+        return None
+    if not all(_state_fits(weight, optimizer.state.get(weight, {})) for weight in weights.values()):
+        return None
+    names = {id(weight): name for name, weight in weights.items()}
+    groups = []
+    for group in optimizer.param_groups:
+        members = tuple(names[id(weight)] for weight in group["params"] if id(weight) in names)
+        doubled = torch.get_default_dtype() == torch.float64 and not group.get("fused")
+        groups.append(Group(members, _options(rule, group), torch.float64 if doubled else torch.float32))
+    return Plan(rule, tuple(groups), clips=config.max_grad_norm is not None)
+
+
+def optimizer_facts(config: Config, with_state: bool) -> Iterator[Fact]:
+    """While these hold, the optimizer has the same parameters, and if asked the same state tensors."""
+
+    def members(container: Any) -> Iterator[Fact]:
+        yield Length("the optimizer", container, value=len(container))
+        for key in container if isinstance(container, dict) else range(len(container)):
+            yield Item("the optimizer", container, key, container[key])
+
+    optimizer = config.optimizer
+    yield Item("the optimizer", vars(config), "optimizer", optimizer)
+    if optimizer is None:
+        return
+    namespace = vars(optimizer)
+    yield Length("the optimizer", namespace, value=len(namespace))
+    for key in filter(namespace.__contains__, ("param_groups", "state", "step")):
+        yield Item("the optimizer", namespace, key, namespace[key])
+    yield from members(optimizer.param_groups)
+    for group in optimizer.param_groups:
+        yield Item("the optimizer", group, "params", group["params"])
+        yield from members(group["params"])
+    if with_state:
+        yield from (Length("the optimizer", hooks, value=len(hooks)) for hooks in _hook_tables(optimizer))
+        for container in (optimizer.state, *optimizer.state.values()):
+            yield from members(container)
+
+
+class Hyperparameters:
+    """One float64 tensor on the step's device, rewritten only when the optimizer's values change."""
+
+    def __init__(self, config: Config, plan: Plan, device: torch.device) -> None:
+        self._config, self._plan = config, plan
+        rule = plan.rule
+        keys = ["betas" if key in _BETAS else key for key in (*rule.scalars, *rule.options)]
+        self._read = itemgetter(*dict.fromkeys(keys))
+        names = [optimizers.scalar_name(i, key) for i in range(len(plan.groups)) for key in rule.scalars]
+        self._buffer = torch.zeros(len(names) + 1, dtype=torch.float64, device=device)
+        self._on_host = self._buffer.numpy() if device.type == "cpu" else None
+        self._seen: list[Any] | None = None
+        self.tensors = dict(zip([*names, MAX_NORM], self._buffer.unbind()))
+
+    def refresh(self) -> bool:
+        """Uploads what has changed. False if the change needs another plan."""
+        config: Any = self._config
+        seen = [*map(self._read, config.optimizer.param_groups), config.max_grad_norm]
+        return seen == self._seen or self._upload(seen, config.optimizer.param_groups, config.max_grad_norm)
+
+    def _upload(self, seen: list[Any], groups: list[dict[str, Any]], max_norm: float | None) -> bool:
+        plan, values = self._plan, []
+        if plan.clips != (max_norm is not None):
+            return False
+        for group, planned in zip(groups, plan.groups, strict=True):
+            if _options(plan.rule, group) != planned.options:
+                return False
+            scalars = group | dict(zip(_BETAS, group.get("betas", ())))
+            values += [scalars[key] for key in plan.rule.scalars]
+        values.append(max_norm or 0.0)
+        tensors = {i: value for i, value in enumerate(values) if isinstance(value, torch.Tensor)}
+        numbers = [0.0 if i in tensors else value for i, value in enumerate(values)]
+        if self._on_host is not None:
+            self._on_host[:] = numbers
+        else:  # from fresh memory, which the host cannot overwrite while it runs ahead
+            self._buffer.copy_(torch.tensor(numbers, dtype=torch.float64, device="cpu"), non_blocking=True)
+        for i, tensor in tensors.items():
+            self._buffer[i] = tensor.detach().reshape(())
+        mutable = tensors or any(isinstance(group.get("betas"), list) for group in groups)
+        self._seen = None if mutable else seen  # what can change in place is uploaded every time
+        return True
+
+
+class Moments:
+    """The optimizer's state tensors. New ones stay private until the first step has succeeded."""
+
+    def __init__(self, config: Config, plan: Plan, graph: Graph) -> None:
+        self._config = config
+        weights = {name for group in plan.groups for name in group.weights}
+        self._inputs: dict[str, tuple[str, str, Node]] = {}
+        for name in graph.updates:
+            weight, _, key = name.removeprefix(optimizers.STATE).rpartition(".")
+            if name.startswith(optimizers.STATE) and weight in weights:
+                self._inputs[name] = weight, key, graph.inputs[name]
+        self._flags: dict[str, torch.Tensor] = {}
+        self.unpublished: list[tuple[torch.Tensor, str, torch.Tensor]] = []
+
+    def collect(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The tensor behind each input, as the optimizer has it now."""
+        optimizer: Any = self._config.optimizer
+        self.unpublished = []
+        tensors = {}
+        for name, (weight_name, key, node) in self._inputs.items():
+            weight = weights[weight_name]
+            state = optimizer.state.get(weight, {})
+            tensor = state.get(key)
+            if key == STARTED:
+                tensor = self._flags.setdefault(name, weight.new_zeros((), dtype=node.dtype))
+                tensor.fill_(state.get("momentum_buffer") is not None)
+            elif tensor is None:
+                tensor = (
+                    weight.new_zeros((), dtype=node.dtype) if key == COUNTER else torch.zeros_like(weight)
+                )
+                self.unpublished.append((weight, key, tensor))
+            elif key == COUNTER:  # it moves to the device, where a failed step can leave it unchanged
+                tensor = state[key] = tensor.to(weight.device, node.dtype)
+            elif tensor.stride() != weight.stride():
+                tensor.data = torch.empty_like(weight).copy_(tensor)
+            tensors[name] = tensor
+        return tensors
+
+    def publish(self) -> None:
+        optimizer: Any = self._config.optimizer
+        for weight, key, tensor in sorted(self.unpublished, key=lambda entry: entry[1] != COUNTER):
+            optimizer.state[weight][key] = tensor
+        self.unpublished = []

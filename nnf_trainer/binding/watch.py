@@ -1,0 +1,432 @@
+"""Finds the Python values that an objective reads and writes, which a trace of tensor ops cannot see.
+
+A profile hook sees each function just before it first runs. The names in its code say which globals and
+attributes it may read, so only those are followed, from the model and from the function's own globals.
+"""
+
+import dis
+import functools
+import os
+import random
+import sys
+import sysconfig
+import time
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from ..errors import UnsupportedError
+from ..notices import PACKAGE
+from . import guards
+from .guards import ABSENT, Fact
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (PACKAGE, _TORCH, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<nnf_trainer")
+_STANDARD = sysconfig.get_path("stdlib")
+_LAYERS = tuple(_TORCH + folder + os.sep for folder in ("nn", "ao", "distributions"))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
+_IMPURE = frozenset(
+    {print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic}
+)
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+
+
+def _is_library(filename: str) -> bool:
+    """Whether a file belongs to Python, torch, NumPy or us, whose globals are taken to be constant."""
+    installed = "site-packages" in filename or "dist-packages" in filename
+    return filename.startswith(_LIBRARIES) or (filename.startswith(_STANDARD) and not installed)
+
+
+def _is_library_module(name: str) -> bool:
+    filename = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return _is_library(filename) if filename else name in sys.builtin_module_names
+
+
+@dataclass
+class _Saved:
+    """Mutable state as it was before the objective could touch it."""
+
+    path: str
+    before: Any
+    read: Callable[[], Any]
+    restore: Callable[[Any], object]
+
+    def changes(self) -> list[Any]:
+        """The keys whose values have changed, or `[None]` for a change to state that has no keys."""
+        before, now = self.before, self.read()
+        if isinstance(before, dict):
+            keys = dict.fromkeys([*before, *now])
+            return [
+                key for key in keys if not guards.equivalent(before.get(key, ABSENT), now.get(key, ABSENT))
+            ]
+        if isinstance(before, list):
+            same = len(before) == len(now) and all(map(guards.equivalent, before, now))
+            return [] if same else [None]
+        return [] if repr(before) == repr(now) else [None]
+
+
+class Watch:
+    """A context that collects `facts` for guards and `impure` calls, and remembers state to find writes."""
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        on_module: Callable[[nn.Module], None] | None = None,
+        undoable: bool = True,
+    ) -> None:
+        """An `undoable` watch stops code that would advance an iterator, which nothing could put back."""
+        self._undoable = undoable
+        self.facts: list[Fact] = []
+        self.impure: dict[str, None] = {}
+        self._on_module = on_module
+        self._visited: dict[int, Any] = {}
+        self._globals: set[tuple[int, str]] = set()
+        self._saved: list[_Saved] = []
+        self._queue: deque[tuple[str, Any]] = deque(roots.items())
+        self._mentioned: set[Any] = set()  # attribute names, and the code that has run
+        self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
+        self._codes: dict[int, types.CodeType] = {}
+        self._user_codes: dict[int, types.CodeType] = {}
+        self._sees_iterator = False
+        for name in _HOOKS:
+            self._hooks("a global module hook", vars(torch_module), "_global" + name)
+        self._drain()
+
+    def __enter__(self) -> "Watch":
+        self._outer = sys.getprofile()
+        sys.setprofile(self._on_event)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        sys.setprofile(self._outer if callable(self._outer) else None)
+
+    def writes(self) -> list[str]:
+        """A sentence for each piece of Python state that has changed."""
+        return list({self._describe(saved, key): None for saved in self._saved for key in saved.changes()})
+
+    def holds_fakes(self) -> bool:
+        """Whether any of those writes left a traced tensor behind."""
+        changed = [saved.read() for saved in self._saved if saved.changes()]
+        stack, seen = list(changed), set(self._visited)
+        while stack:
+            value = stack.pop()
+            if isinstance(value, torch.Tensor) and id(value) not in seen:
+                return True
+            if id(value) not in seen and not isinstance(value, type | types.ModuleType):
+                seen.add(id(value))
+                stack += _namespace_of(value).values()
+                if isinstance(value, dict | list | tuple | set | deque):
+                    stack += value.values() if isinstance(value, dict) else value
+        return False
+
+    def undo(self) -> None:
+        """Puts back whatever the objective changed."""
+        for saved in self._saved:
+            if saved.changes():
+                saved.restore(saved.before)
+
+    def _describe(self, saved: _Saved, key: Any) -> str:
+        if not isinstance(saved.before, dict | list):
+            return f"it draws from {saved.path}" + self._source_line(saved.path.rpartition(".")[2])
+        path = _join(saved.path, key) if isinstance(key, str) and key != "cell_contents" else saved.path
+        return f"it changes the Python value {path}" + self._source_line(path.rpartition(".")[2])
+
+    def _source_line(self, name: str) -> str:
+        """Where user code assigns to `name`, or else first uses it."""
+        uses = [
+            (op.opname not in _STORES, f" ({code.co_filename}:{op.positions and op.positions.lineno})")
+            for code in self._user_codes.values()
+            if name in code.co_names or name in code.co_freevars
+            for op in dis.get_instructions(code)
+            if op.argval == name
+        ]
+        return min(uses, key=lambda use: use[0])[1] if uses else ""
+
+    def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
+        code = frame.f_code
+        if event == "call":
+            if id(code) not in self._codes:
+                self._codes[id(code)] = code
+                self._first_call(frame)
+            if id(code) in self._user_codes and not _REFLECTION.isdisjoint(code.co_names):
+                self._expose(frame)
+        elif event == "c_call" and id(code) in self._user_codes:
+            if function is next and self._sees_iterator and self._undoable:
+                raise UnsupportedError(f"it may advance an iterator ({code.co_filename}:{frame.f_lineno})")
+            if isinstance(function.__self__, types.ModuleType) and function in _IMPURE:
+                self.impure[f"it calls {function.__name__} ({code.co_filename}:{frame.f_lineno})"] = None
+
+    def _first_call(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        by_user = not _is_library(code.co_filename) and code.co_name != "<module>"
+        self._mention(code)
+        if by_user or code.co_filename.startswith(_LAYERS):
+            for name in (code.co_name, *code.co_names, *_strings(code.co_consts)):
+                self._mention(name)
+        if by_user:
+            self._user_codes[id(code)] = code
+            for op in dis.get_instructions(code):
+                if op.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+                    self._global("", frame.f_globals, op.argval)
+                elif op.opname == "IMPORT_NAME" and op.argval in sys.modules:
+                    self._queue.append((op.argval, sys.modules[op.argval]))
+        self._drain()
+
+    def _expose(self, frame: types.FrameType) -> None:
+        """Code that computes attribute names may read any attribute of its arguments."""
+        for value in list(frame.f_locals.values()):
+            if type(value) is str:
+                self._mention(value)
+            elif id(value) in self._visited:
+                for name in list(_namespace_of(value)):
+                    self._mention(name)
+        self._drain()
+
+    def _mention(self, name: Hashable) -> None:
+        self._mentioned.add(name)
+        for follow in self._waiting.pop(name, ()):
+            follow()
+
+    def _when(self, name: Hashable, follow: Callable[..., None], *arguments: Any) -> None:
+        if name in self._mentioned:
+            follow(*arguments)
+        else:
+            self._waiting[name].append(functools.partial(follow, *arguments))
+
+    def _drain(self) -> None:
+        while self._queue:
+            path, value = self._queue.popleft()
+            if type(value) is str:
+                self._mention(value)
+            elif not guards.is_atom(value) and id(value) not in self._visited:
+                self._visited[id(value)] = value
+                with (
+                    torch._C.DisableTorchFunction()
+                ):  # or the tracer would take this for the objective's doing
+                    self._visit(path, value)
+
+    def _item(self, path: str, owner: Any, key: Any) -> None:
+        if isinstance(owner, Mapping) and key not in owner:
+            return
+        self.facts.append(guards.item_fact(path, owner, key))
+        self._queue.append((path, owner[key]))
+
+    def _attribute(self, path: str, owner: Any, name: str) -> None:
+        """A slot, or the contents of a cell."""
+        fact = guards.Attribute(path, owner, name)
+        fact.value = fact.read()
+        self.facts.append(fact)
+        self._queue.append((path, fact.value))
+        self._save(path, lambda: {name: fact.read()}, functools.partial(_set_attributes, owner))
+
+    def _global(self, prefix: str, namespace: Mapping[str, Any], name: str, holder: Any = None) -> None:
+        """One name of a Python module, or of the class `holder`."""
+        if (id(holder or namespace), name) in self._globals:
+            return
+        self._globals.add((id(holder or namespace), name))
+        restore = functools.partial(_set_attributes, holder) if holder else functools.partial(_put, namespace)
+        self._save(prefix, lambda: {name: namespace.get(name, ABSENT)}, restore)
+        if isinstance(namespace.get(name), types.ModuleType):
+            self._queue.append((name, namespace[name]))
+        else:
+            self._item(_join(prefix, name), namespace, name)
+
+    def _save(self, path: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
+        self._saved.append(_Saved(path, read(), read, restore))
+
+    def _save_container(self, path: str, container: Any) -> None:
+        read = functools.partial(dict if isinstance(container, dict) else list, container)
+        self._save(path, read, functools.partial(_refill, container))
+
+    def _visit(self, path: str, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, dict | list | tuple | set | deque):
+            self._container(path, value)
+        elif issubclass(kind, np.ndarray):
+            self.facts.append(guards.Array(path, value, value.shape, value.tobytes()))
+            self._save(path, lambda: [value.tobytes()], functools.partial(_refill_array, value))
+        elif issubclass(kind, random.SystemRandom | Iterator):
+            self._sees_iterator |= issubclass(kind, Iterator)
+        elif issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):
+            self._generator(path, value)
+        elif issubclass(kind, types.ModuleType):
+            self._python_module(path, value)
+        elif issubclass(kind, type):
+            self._class(value)
+        elif kind is types.FunctionType:
+            self._when(value.__code__, self._function, value)
+        else:
+            self._queue.extend((path, part) for part in _parts(value))
+        if not issubclass(kind, type | types.ModuleType):
+            self._instance(path, value)
+
+    def _container(self, path: str, container: Any) -> None:
+        if not isinstance(container, tuple):
+            self._save_container(path, container)
+        if guards.is_plain(container):
+            self.facts.append(guards.item_fact(path, [container], 0))
+            items = container.values() if isinstance(container, dict) else container
+            self._queue.extend((path, item) for item in items if not isinstance(item, int | float))
+            return
+        self.facts.append(guards.Length(path, container, value=len(container)))
+        if not isinstance(container, set):
+            for key in list(container) if isinstance(container, dict) else range(len(container)):
+                self._item(f"{path}[{key!r}]" if guards.is_atom(key) else f"{path}[...]", container, key)
+
+    def _generator(self, path: str, generator: Any) -> None:
+        if isinstance(generator, random.Random):
+            self._save(path, generator.getstate, generator.setstate)
+        elif isinstance(generator, np.random.RandomState):
+            self._save(path, lambda: _listed(generator.get_state()), generator.set_state)
+        else:
+            bits = generator.bit_generator
+            self._save(path, lambda: (bits.state,), lambda old: setattr(bits, "state", old[0]))
+
+    def _python_module(self, path: str, module: types.ModuleType) -> None:
+        if module is random or module is np.random:
+            self._queue.append((path, module.random.__self__))
+        elif module is np:
+            self._when("random", self._queue.append, (f"{path}.random", np.random))
+        elif not _is_library_module(module.__name__):
+            for name in list(vars(module)):
+                self._when(name, self._global, path, vars(module), name)
+
+    def _class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if not _is_library_module(str(base.__module__)):
+                namespace = vars(base)
+                for name in list(namespace):
+                    if not name.startswith("__") or isinstance(namespace[name], types.FunctionType):
+                        self._when(name, self._global, base.__name__, namespace, name, base)
+
+    def _function(self, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if name != "__class__" and id(cell) not in self._visited:
+                self._visited[id(cell)] = cell
+                self._attribute(name, cell, "cell_contents")
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self._queue.append((f"the defaults of {function.__name__}", defaults))
+
+    def _instance(self, path: str, value: Any) -> None:
+        kind = type(value)
+        self._queue.append((path, kind))
+        if issubclass(kind, torch.Tensor):
+            for hooks in filter(None, (value._backward_hooks, value._post_accumulate_grad_hooks)):
+                self.facts.append(guards.Length(f"a hook of {path}", hooks, value=len(hooks)))
+        if hasattr(kind, "__slots__") and not _is_library_module(str(kind.__module__)):
+            for base in kind.__mro__:
+                for name, member in vars(base).items():
+                    if isinstance(member, types.MemberDescriptorType):
+                        self._when(name, self._attribute, _join(path, name), value, name)
+        namespace = _namespace_of(value)
+        if not namespace:
+            return
+        if issubclass(kind, nn.Module):
+            self._module(path, value)
+        self._save_container(path, namespace)
+        self.facts.append(guards.keys_fact(path, namespace, self._mentioned))
+        for name in list(namespace):
+            if not (issubclass(kind, nn.Module) and name in _HOOKS + _MEMBERS):
+                self._when(name, self._item, _join(path, name), namespace, name)
+
+    def _module(self, path: str, module: nn.Module) -> None:
+        if self._on_module:
+            self._on_module(module)
+        namespace = vars(module)
+        for name in _HOOKS:
+            self._hooks(f"a hook of {path}", namespace, name)
+        for name in _MEMBERS:
+            members = namespace[name]
+            self._save_container(path, members)
+            if not members:
+                self.facts.append(guards.Empty(path, namespace, name))
+                continue
+            self.facts.append(guards.Item(path, namespace, name, members))
+            self.facts.append(guards.Length(path, members, value=len(members)))
+            for key in list(members.keys()):
+                self._item(_join(path, key), members, key)
+
+    def _hooks(self, path: str, namespace: Mapping[str, Any], name: str) -> None:
+        if namespace[name]:
+            self._item(path, namespace, name)
+        else:
+            self.facts.append(guards.Empty(path, namespace, name))
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _strings(constants: Any) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+
+
+def _namespace_of(value: Any) -> Mapping[str, Any]:
+    """An object's attributes, read without running any of its code."""
+    try:
+        namespace = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return namespace if type(namespace) is dict else {}
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    """What a wrapper holds outside its attributes."""
+    kind = type(value)
+    if kind is types.MethodType:
+        return value.__self__, value.__func__
+    if kind is types.BuiltinMethodType or kind.__name__ == "cython_function_or_method":
+        return (getattr(value, "__self__", None),)
+    if issubclass(kind, functools.partial):
+        return value.func, value.args, value.keywords
+    if issubclass(kind, staticmethod | classmethod):
+        return (value.__func__,)
+    return (value.fget,) if issubclass(kind, property) else ()
+
+
+def _listed(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in state)
+
+
+def _put(namespace: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if value is ABSENT:
+            del namespace[name]
+        else:
+            namespace[name] = value
+
+
+def _set_attributes(owner: Any, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if value is ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def _refill_array(array: np.ndarray, contents: list[bytes]) -> None:
+    array[...] = np.frombuffer(contents[0], array.dtype).reshape(array.shape)

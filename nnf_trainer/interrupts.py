@@ -1,0 +1,33 @@
+"""Keeps Ctrl-C from landing in the middle of a step."""
+
+import signal
+import threading
+import time
+from types import FrameType
+
+GRACE = 2.0  # seconds
+
+
+class Uninterrupted:
+    """Holds SIGINT until the block ends. Another one, after a grace period, breaks a step that hangs."""
+
+    def __enter__(self) -> None:
+        self._received: float | None = None
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        handler = signal.getsignal(signal.SIGINT) if in_main_thread else None
+        self._handler = handler if callable(handler) else None
+        if self._handler:
+            signal.signal(signal.SIGINT, self._hold)
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        if self._received is None:
+            self._received = time.monotonic()
+        elif self._handler and time.monotonic() - self._received > GRACE:
+            self._received = None
+            self._handler(number, frame)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._handler:
+            signal.signal(signal.SIGINT, self._handler)
+            if self._received is not None:
+                self._handler(signal.SIGINT, None)

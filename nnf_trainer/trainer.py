@@ -1,0 +1,234 @@
+"""The public face of the package."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import eager
+from .binding.batches import Batch
+from .cases import Cases
+from .codegen_flags import make_optimizer, parse_flags
+from .config import Config, Mode
+from .explanation import Explanation, explain
+from .fitting import History, fit
+from .interrupts import Uninterrupted
+from .pipeline import ENGINES
+from .portable import export_step
+from .runtime import Step
+from .verification import Parity, compare
+
+
+class Trainer:
+    """Compiles the whole training step of a PyTorch model.
+
+    `trainer(*batch)` has the effect of `optimizer.zero_grad(); loss.backward(); optimizer.step()`, with
+    clipping if asked, or it says why it cannot. Weights, buffers and optimizer state stay where they are,
+    so checkpoints, schedulers and eager steps in between work as usual.
+
+    Args:
+        model: A module, or any callable. A callable needs `optimizer`.
+        loss_func: Called as `loss_func(model(*inputs, **kwargs), target)`, where the target is the last
+            positional argument. Without it the model returns the loss.
+        device: Where the model, the loss and each batch are moved. `None` leaves the model where it is.
+        codegen_flags: NNFusion's flags.
+        optimizer: A `torch.optim` optimizer, in place of the `training_optimizer` flag.
+        max_grad_norm: Clips as `clip_grad_norm_` does.
+        engine: "native", "reference" or "onnxruntime".
+        strict: Raise `UnsupportedError` where a step would otherwise fall back to eager PyTorch.
+        verify: Check each newly compiled step against eager PyTorch, on scratch copies.
+        workdir: A folder in which to keep the ONNX file, the graphs and the generated source.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Callable[..., Any],
+        loss_func: Callable[..., Any] | None = None,
+        device: str | int | torch.device | None = None,
+        codegen_flags: Mapping[str, Any] | None = None,
+        *,
+        optimizer: torch.optim.Optimizer | None = None,
+        max_grad_norm: float | None = None,
+        engine: str = "native",
+        strict: bool = False,
+        verify: bool = True,
+        workdir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a module or a callable, not {type(model).__name__}")
+        if loss_func is not None and not callable(loss_func):
+            raise TypeError(f"loss_func must be callable or None, not {type(loss_func).__name__}")
+        if engine not in ENGINES:
+            raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {engine!r}")
+        flags = parse_flags(codegen_flags)
+        if optimizer is not None and flags.training_optimizer is not None:
+            raise ValueError("give either optimizer or the training_optimizer flag, not both")
+        if optimizer is None and flags.autodiff and not isinstance(model, nn.Module):
+            raise ValueError(
+                "a model that is not an nn.Module needs an optimizer, which names its parameters"
+            )
+        folder = None if workdir is None else Path(workdir).absolute()
+        self._config = config = Config(
+            model, loss_func, _resolve(device), flags, None, None, engine, strict, verify, folder
+        )
+        self.max_grad_norm = max_grad_norm
+        if optimizer is None and flags.autodiff:
+            parameters = list(config.modules().parameters())
+            if not parameters:
+                raise ValueError("the model has no parameters to train")
+            optimizer = make_optimizer(flags, parameters)
+        if optimizer is not None:
+            self.optimizer = optimizer
+        if config.device is not None and isinstance(model, nn.Module):
+            config.modules().to(config.device)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._cases = {mode: Cases(self._config, mode) for mode in Mode}
+        self._main = self._cases[Mode.TRAIN if self._config.flags.autodiff else Mode.EVALUATE]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_cases", "_main")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    @property
+    def model(self) -> Any:
+        return self._config.model
+
+    @property
+    def loss_func(self) -> Any:
+        return self._config.loss_func
+
+    @property
+    def device(self) -> torch.device:
+        return self._config.current_device()
+
+    @property
+    def optimizer(self) -> Any:
+        return self._config.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer instance, not {optimizer!r}")
+        self._config.optimizer = optimizer
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._config.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, norm: float | None) -> None:
+        if norm is not None and (not isinstance(norm, numbers.Real) or math.isnan(norm) or norm <= 0):
+            raise ValueError(f"max_grad_norm must be a positive number or None, not {norm!r}")
+        self._config.max_grad_norm = None if norm is None else float(norm)
+
+    def __call__(self, /, *batch: Any, **kwargs: Any) -> Any:
+        """Runs one training step, and returns the objective's result, detached."""
+        step = self._main.shortcut(batch, kwargs)
+        return step.run(batch) if step else self._main.run(Batch(batch, kwargs))
+
+    run_by_nnf = __call__
+
+    def evaluate(self, /, *batch: Any, **kwargs: Any) -> Any:
+        """The objective, with no update, in the module's current mode."""
+        return self._infer(Mode.EVALUATE, batch, kwargs)
+
+    def predict(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        """The model's output, in the module's current mode."""
+        return self._infer(Mode.PREDICT, inputs, kwargs)
+
+    def _infer(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cases = self._cases[mode]
+        step = cases.shortcut(args, kwargs)
+        return step.run(args) if step else cases.run(Batch(args, kwargs))
+
+    def backward(self, /, *batch: Any, loss_scale: float | torch.Tensor = 1.0, **kwargs: Any) -> Any:
+        """Adds `loss_scale` times the gradient to each `.grad`, and returns the unscaled result."""
+        self._require_autodiff("backward")
+        is_tensor = isinstance(loss_scale, torch.Tensor)
+        if loss_scale.numel() != 1 if is_tensor else not isinstance(loss_scale, numbers.Real):  # type: ignore[union-attr]
+            raise ValueError(f"loss_scale must be a number or a tensor with one element, not {loss_scale!r}")
+        result = self._cases[Mode.BACKWARD].run(Batch(batch, kwargs), loss_scale)
+        self._config.accumulated = True
+        return result
+
+    def step(self) -> None:
+        """Clips, updates the weights from `.grad`, and clears it."""
+        self._require_autodiff("step")
+        with Uninterrupted():
+            eager.update(self._config)
+
+    def _require_autodiff(self, method: str) -> None:
+        if not self._config.flags.autodiff:
+            raise ValueError(f"{method}() needs gradients, but the autodiff flag is false")
+
+    def run_by_pytorch(self, /, *batch: Any, **kwargs: Any) -> Any:
+        """The eager result, with its autograd graph. Buffers and the random generator stay as they were."""
+        with eager.scratch_buffers(self._config):
+            return eager.forward(self._config, Mode.EVALUATE, Batch(batch, kwargs), copy=True)
+
+    def check(self, /, *batch: Any, **kwargs: Any) -> Parity:
+        """Compares the results and every gradient with eager PyTorch's. Changes nothing."""
+        arguments = Batch(batch, kwargs)
+        case = self._main.lookup(arguments)
+        if isinstance(case, Step):
+            return compare(case, arguments)
+        if case.parity is None:
+            raise case.refuse()
+        return case.parity
+
+    def explain(self, /, *batch: Any, **kwargs: Any) -> Explanation:
+        """Kernels, memory and time of the step, and why anything recompiled or fell back. Changes nothing."""
+        return explain(self._main, Batch(batch, kwargs))
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        validation: Any = None,
+        progress: bool = True,
+    ) -> History:
+        """Trains for whole epochs over a loader, or over a tuple of tensors with `batch_size`.
+
+        A loader's tuples are arguments and its mappings are keywords. Tensors are shuffled by one
+        `torch.randperm` an epoch. `validation`, of either kind, is evaluated after each epoch in eval mode.
+        """
+        evaluation = self._cases[Mode.EVALUATE]
+        return fit(self._main, evaluation, data, epochs, batch_size, shuffle, validation, progress)
+
+    def export(
+        self, path: str | os.PathLike[str], /, *batch: Any, format: str = "onnx", **kwargs: Any
+    ) -> None:
+        """Writes the whole step as standard ONNX, or with `format="c"` as the source of a library."""
+        export_step(self._config, self._main.mode, Path(path), Batch(batch, kwargs), format)
+
+
+def _resolve(device: str | int | torch.device | None) -> torch.device | None:
+    if device is None:
+        return None
+    resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if resolved.type != "cuda":
+        return torch.device("cpu") if resolved.type == "cpu" else resolved
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"device {str(resolved)!r} needs a CUDA GPU, but PyTorch finds none on this machine"
+        )
+    index = torch.cuda.current_device() if resolved.index is None else resolved.index
+    if index >= torch.cuda.device_count():
+        raise RuntimeError(
+            f"device 'cuda:{index}' does not exist: there are {torch.cuda.device_count()} GPUs"
+        )
+    return torch.device("cuda", index)

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps compiled code out of the user's cache, unless NNF_TRAINER_CACHE already names a folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "NNF_TRAINER_CACHE" not in os.environ:
+            patch.setenv("NNF_TRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
