@@ -83,18 +83,21 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 def require_rules(model: onnx.ModelProto) -> None:
     """Raises one error that lists every op with no rule."""
-    if standard_opset(model) < OLDEST_OPSET:
-        raise UnsupportedError(
-            f"the model uses opset {standard_opset(model)}, and the oldest supported is {OLDEST_OPSET}; "
-            "onnx.version_converter can upgrade it"
-        )
-    missing = {
-        f"{node.domain}.{node.op_type}".lstrip(".")
-        for node in all_nodes(model.graph)
-        if node.op_type not in _TABLES.get(node.domain, ())
-    }
+    opset = standard_opset(model)
+    missing = set()
+    for node in all_nodes(model.graph):
+        if node.op_type not in _TABLES.get(node.domain, ()):
+            missing.add(f"{node.domain}.{node.op_type}".lstrip("."))
+        elif node.domain != domain.DOMAIN and _predates_its_rule(node.op_type, opset):
+            missing.add(f"{node.op_type} before opset {OLDEST_OPSET}")
     if missing:
         raise UnsupportedError(f"unsupported ONNX ops: {', '.join(sorted(missing))}")
+
+
+def _predates_its_rule(op: str, opset: int) -> bool:
+    if opset >= OLDEST_OPSET:
+        return False
+    return not onnx.defs.has(op, OLDEST_OPSET) or onnx.defs.get_schema(op, OLDEST_OPSET).since_version > opset
 
 
 def _placeholder(info: onnx.ValueInfoProto) -> Node:

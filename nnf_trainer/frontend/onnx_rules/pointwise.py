@@ -111,7 +111,8 @@ def Abs(ctx: Context, x: Node) -> Node:
 
 
 def Sign(ctx: Context, x: Node) -> Node:
-    return ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+    sign = ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+    return with_gradient_of(sign, apply("floor", x)) if x.dtype.is_floating_point else sign  # zero, not None
 
 
 def Floor(ctx: Context, x: Node) -> Node:

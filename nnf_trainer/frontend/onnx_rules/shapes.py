@@ -148,14 +148,14 @@ def Pad(
     amounts, chosen = ints(pads), ints(axes or range(x.rank))
     fill = full((), 0, x.dtype) if value is None or value.size == 0 else reshape(value, ())
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        added = max(before, 0), max(after, 0)
-        if any(added) and mode == "constant":
+        added, cut = (max(before, 0), max(after, 0)), (min(before, 0), min(after, 0))
+        if mode == "constant" or not any(added):
             low, high = (broadcast(fill, ops.resized(x.shape, axis, size)) for size in added)
-            x = ops.concat([low, x, high], axis)
-        elif any(added):
-            sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), added, mode)  # type: ignore[call-overload]
+            x = ops.pad(ops.concat([low, x, high], axis), axis, *cut)
+        else:
+            kept = np.arange(-cut[0], x.shape[axis] + cut[1], dtype=np.int32)
+            sources = np.pad(kept, added, mode)  # type: ignore[call-overload]
             x = ops.take(x, ops.constant(torch.from_numpy(sources)), axis)
-        x = ops.pad(x, axis, min(before, 0), min(after, 0))
     return x
 
 
