@@ -1,0 +1,229 @@
+"""Files from other tools load, agree with onnxruntime, train, and save."""
+
+import copy
+import io
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from benchmarks.workloads import lenet
+from helpers import Twins, labelled, mlp
+from onnx import numpy_helper
+from torch import nn
+
+from nnf_trainer import UnsupportedError, load_onnx
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def export(model, inputs, path, *, dynamo=False, **options):
+    """With a symbolic batch size."""
+    if dynamo:
+        pytest.importorskip("onnxscript")
+        options |= {"dynamic_shapes": [{0: "batch"}], "opset_version": 18, "verbose": False}
+    else:
+        options |= {"dynamic_axes": {"x": {0: "batch"}}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(model, (inputs,), path, input_names=["x"], dynamo=dynamo, **options)
+    return path
+
+
+def assert_agrees_with_onnxruntime(module, path, **inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    expected = session.run(None, {name: x.numpy() for name, x in inputs.items()})[0]
+    torch.testing.assert_close(module(**inputs).detach(), torch.from_numpy(expected), rtol=1e-4, atol=1e-4)
+
+
+def structure(path):
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.ClearField("raw_data")
+        tensor.ClearField("external_data")
+    return model
+
+
+def parsed(text, path, **initializers):
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17, "local": 1]>' + text)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.float32(x), name) for name, x in initializers.items()
+    )
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "options", [{"opset_version": 11, "keep_initializers_as_inputs": True}, {"dynamo": True}]
+)
+def test_lenet_from_each_exporter(options, tmp_path):
+    original = lenet().eval()
+    path = export(original, torch.randn(2, 1, 28, 28), tmp_path / "lenet.onnx", **options)
+    module = load_onnx(path)
+    assert sorted(module.state_dict()) == sorted(original.state_dict())
+    images, labels = torch.randn(7, 1, 28, 28), torch.randint(10, (7,))
+    assert_agrees_with_onnxruntime(module, path, x=images)
+
+    Twins(module, F.cross_entropy).train(images, labels)
+    reference = Twins(original, F.cross_entropy)
+    for _ in range(3):
+        reference.eager_step(images, labels)
+    torch.testing.assert_close(dict(module.state_dict()), dict(reference.twin.state_dict()))
+
+    (tmp_path / "out").mkdir()
+    for _ in range(2):  # the second time over its own files
+        module.save(tmp_path / "out" / "trained.onnx")
+    assert structure(tmp_path / "out" / "trained.onnx") == structure(path)
+    assert_agrees_with_onnxruntime(module, tmp_path / "out" / "trained.onnx", x=images)
+
+
+class Reader(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.embed = nn.Embedding(9, 4)
+        self.rnn = layer(4, 3, bidirectional=True, batch_first=True)
+        self.norms = nn.Sequential(nn.LayerNorm(6), nn.Tanh(), nn.LayerNorm(6))
+
+    def forward(self, ids):
+        x = self.norms(self.rnn(self.embed(ids))[0])
+        return (x.reshape(x.shape[0], -1) * 0.5)[:, ::5]
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_nodes_and_shape_arithmetic(layer, tmp_path):
+    original = Reader(layer).eval()
+    path = export(original, torch.randint(9, (1, 5)), tmp_path / "reader.onnx", opset_version=17)
+    module = load_onnx(path)
+    batch = torch.randint(9, (3, 5)), torch.randint(6, (3,))
+    assert_agrees_with_onnxruntime(module, path, x=batch[0])
+    twins, reference = Twins(module, F.cross_entropy, engine="reference"), Twins(original, F.cross_entropy)
+    for _ in range(3):  # the two LayerNorms start equal, and the file holds them once
+        torch.testing.assert_close(
+            twins.step(*batch), reference.eager_step(*batch).detach(), rtol=1e-4, atol=1e-5
+        )
+    module.save(path)
+    assert_agrees_with_onnxruntime(module, path, x=batch[0])
+
+    for run in (twins.trainer, twins.trainer.run_by_pytorch):
+        with pytest.raises(IndexError, match="out of range"):
+            run(batch[0] + 9, batch[1])
+
+
+def test_only_weights_become_parameters(tmp_path):
+    text = """g (float[n, 2, 3] x) => (float[n, 2, 6] y) {
+        a = BatchNormalization(x, scale, training, mean, variance)
+        b = Mul(a, half)
+        c = Add(b, mask)
+        y = Resize(c, "", factors)
+    }"""
+    vectors = {name: [1, 2] for name in ("scale", "training", "mean", "variance")}
+    path = parsed(text, tmp_path / "m.onnx", **vectors, half=0.5, mask=[0, 0, -np.inf], factors=[1, 1, 2])
+    module = load_onnx(path)
+    assert [name for name, _ in module.named_parameters()] == ["scale", "training_"]
+    assert [name for name, _ in module.named_buffers()] == ["mean", "variance", "mask"]
+    assert_agrees_with_onnxruntime(module, path, x=torch.randn(4, 2, 3))
+
+
+def test_training_mode_nodes_follow_the_module(tmp_path):
+    text = """g (float[n, 2] x) => (float[n, 2] y) <float ratio = {0.5}, bool on = {1}> {
+        a, next_mean, next_variance = BatchNormalization<training_mode = 1>(x, scale, bias, mean, variance)
+        y = Dropout(a, ratio, on)
+    }"""
+    module = load_onnx(
+        parsed(text, tmp_path / "m.onnx", scale=[1, 1], bias=[0, 0], mean=[0, 0], variance=[1, 1])
+    )
+    x = torch.randn(200, 2) + 3
+    torch.testing.assert_close(module.eval()(x), x, rtol=1e-4, atol=0)
+    assert 0.4 < (module.train()(x) == 0).float().mean() < 0.6
+    torch.testing.assert_close(module.mean, 0.1 * x.mean(0))
+
+
+def test_local_functions_run_and_are_kept(tmp_path):
+    text = """g (float[n, 2] x) => (float[n, 2] y) { y = local.Scaled(x, w) }
+        <domain: "local", opset_import: ["": 17]> Scaled (a, b) => (c) { c = Mul(a, b) }"""
+    module = load_onnx(parsed(text, tmp_path / "m.onnx", w=[2, 3]))
+    assert module(torch.ones(1, 2)).tolist() == [[2, 3]]
+    module.save(tmp_path / "saved.onnx")
+    assert onnx.load(tmp_path / "saved.onnx") == onnx.load(tmp_path / "m.onnx")
+
+
+@pytest.fixture
+def mlp_file(tmp_path):
+    return export(mlp(), labelled()[0], tmp_path / "mlp.onnx", opset_version=17)
+
+
+def test_the_module_copies_and_pickles(mlp_file):
+    module, x, file = load_onnx(mlp_file), labelled()[0], io.BytesIO()
+    expected = module(x)
+    torch.save(module, file)
+    for clone in (copy.deepcopy(module), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert torch.equal(clone(x), expected)
+
+
+def test_wrong_inputs_are_named(mlp_file):
+    module = load_onnx(mlp_file)
+    with pytest.raises(TypeError, match=r"takes \['x'\]"):
+        module(y=torch.ones(1, 5))
+    for bad in (torch.ones(1, 4), torch.ones(1, 5).double()):
+        with pytest.raises(ValueError, match=r"'x' must be torch.float32 \['batch', 5\]"):
+            module(bad)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:200], lambda data: b"", lambda data: b"not a model"])
+def test_a_damaged_file_is_refused(damage, mlp_file):
+    mlp_file.write_bytes(damage(mlp_file.read_bytes()))
+    with pytest.raises(ValueError, match=r"mlp\.onnx is not a valid ONNX model"):
+        load_onnx(mlp_file)
+
+
+@pytest.mark.parametrize("fault", ["parent", "absolute", "link", "missing", "short"])
+def test_bad_external_data_is_refused(fault, mlp_file, tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    onnx.save(
+        onnx.load(mlp_file), folder / "m.onnx", save_as_external_data=True, location="data", size_threshold=0
+    )
+    load_onnx(folder / "m.onnx")
+    outside = (folder / "data").rename(tmp_path / "data")
+    if fault == "link":
+        (folder / "data").symlink_to(outside)
+    if fault == "short":
+        (folder / "data").write_bytes(outside.read_bytes()[:-8])
+    model = onnx.load(folder / "m.onnx", load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = {"parent": "../data", "absolute": str(outside)}.get(fault, "data")
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match="data"):
+        load_onnx(folder / "m.onnx")
+
+
+def test_unsupported_ops_are_all_listed(tmp_path):
+    text = "g (float[2, 2] x) => (int64[0, n] y) { a = Det(x)\n y = NonZero(a) }"
+    with pytest.raises(UnsupportedError, match="Det, NonZero"):
+        load_onnx(parsed(text, tmp_path / "m.onnx"))
+
+
+@pytest.mark.slow
+def test_the_published_minilm_model(tmp_path):
+    path = pytest.importorskip("huggingface_hub").hf_hub_download(
+        "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    )
+    module = load_onnx(path)
+    ids = torch.randint(1000, 2000, (2, 7))
+    batch = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids).triu(),
+        "token_type_ids": torch.zeros_like(ids),
+    }
+    assert_agrees_with_onnxruntime(module, path, **batch)
+
+    twins, target = Twins(module, lambda y, target: F.mse_loss(y.mean(1), target)), torch.randn(2, 384)
+    losses = [twins.step(target, **batch) for _ in range(3)]
+    assert losses[2] < losses[1] < losses[0]
+    module.save(tmp_path / "tuned.onnx")
+    assert structure(tmp_path / "tuned.onnx") == structure(path)
+    assert_agrees_with_onnxruntime(module, tmp_path / "tuned.onnx", **batch)
