@@ -70,10 +70,9 @@ def _require_known_optimizer(plan: Plan) -> None:
             not decay or group.options == {"weight_decay", "decoupled_weight_decay"}
         )
         if not plain_sgd and not adamw:
+            name = plan.rule.function.__name__
             chosen = " with " + ", ".join(sorted(group.options)) if group.options else ""
-            raise UnsupportedError(
-                f"onnxruntime-training has only plain SGD and AdamW, and not {plan.rule.function.__name__}{chosen}"
-            )
+            raise UnsupportedError(f"onnxruntime-training has only plain SGD and AdamW, not {name}{chosen}")
 
 
 def _standard(
@@ -200,7 +199,7 @@ class _Step(Executable):
         return [values[name].to(self._options.device) for name in self._graph.outputs]
 
     def _checked_draws(self, host: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Runs the step's checks, since onnxruntime does not survive every bad index, and draws its numbers."""
+        """Runs the step's checks, which onnxruntime lacks, and draws its random numbers."""
         checks = self._graph.checks
         given = {node: host[name] for name, node in self._graph.inputs.items() if name in host}
         values = interpreter.evaluate([*(check.holds for check in checks), *self._draws.values()], given)

@@ -323,7 +323,7 @@ class _Writer:
         reverse: bool,
         types: Any,
     ) -> list[str]:
-        """Invariants come from the scope around the body. Scan needs a sequence, so it gets the step numbers."""
+        """Invariants come from the outer scope. Scan needs a sequence, so it also gets the step numbers."""
         varying = body.params[: carries + sequences]
         inner = _Writer({x: self._fresh() for x in varying}, self._serials)
         inner.names.update(zip(body.params[len(varying) :], operands[len(varying) :]))

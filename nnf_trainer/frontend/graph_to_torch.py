@@ -1,4 +1,4 @@
-"""Runs an imported graph as ordinary torch ops, which autograd can differentiate and the exporter can trace."""
+"""Runs an imported graph as ordinary torch ops, for autograd to differentiate and the exporter to trace."""
 
 import collections
 import math

@@ -19,7 +19,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, set[str]]:
-    """A valid model that we can import, with all its data, and the initializers that were stored outside it."""
+    """A valid model that we can import, with all its data, and the names of its external initializers."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         require_rules(inlined(model))
