@@ -43,3 +43,20 @@ def prepare(
             return list(_tensors_in(target(*args, **kwargs)))
 
     return run
+
+
+def prepare_into(
+    attrs: Mapping[str, Any],
+    tensors: Sequence[torch.Tensor],
+    places: Sequence[torch.Tensor | None],
+    device: torch.device,
+) -> Callable[[], None]:
+    """As `prepare`, but the results are copied to `places`, or dropped where there is none."""
+    call = prepare(attrs, tensors, device)
+
+    def run() -> None:
+        for place, result in zip(places, call()):
+            if place is not None:
+                place.copy_(result)
+
+    return run

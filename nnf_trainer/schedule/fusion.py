@@ -110,4 +110,5 @@ class Fusion:
 
         if space.inner and unit.node.size == space.size:  # a later pass over the row would see the new value
             return False
-        return all(self._reads_in_step(x, space, is_state) for x in members if any(map(is_state, x.reads)))
+        readers = [x for x in members if any(map(is_state, x.reads))]
+        return all(x.kind != "matmul" and self._reads_in_step(x, space, is_state) for x in readers)

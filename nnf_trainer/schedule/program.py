@@ -10,7 +10,7 @@ import torch
 
 from ..graph import calls
 from ..graph.ir import Data, Shape, type_name
-from .index import Index, Var
+from .index import Index, Var, ravel
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ class Kernel:
             variables = frozenset().union(x.index.variables if x.index else (), *(found[i] for i in x.needs))
             if x.op in ("sum", "max", "min"):
                 variables -= set(self.inner)
-            found.append(frozenset(self.outer) if x.op == "product" else variables)
+            found.append(ravel(self.outer).variables if x.op == "product" else variables)
         return found
 
 

@@ -1,0 +1,48 @@
+"""The CPU back end: generated C++, built with the system's compiler."""
+
+import ctypes
+import os
+
+import torch
+
+from ...errors import UnsupportedError
+from ...graph.ir import Graph, Rule
+from ...graph.text import format_graph
+from ...schedule.program import Program, format_program
+from ...schedule.scheduler import schedule, to_primitives
+from ..base import Options
+from .compiler import find_compiler
+from .executable import Native
+from .expressions import TYPES
+from .library import in_single_precision, library_call
+from .source import Source, render
+
+_KERNELS_IN_A_FILE = 4  # with fewer, another file costs more than it saves
+
+
+def lower(graph: Graph, options: Options, library: Rule = lambda node: None) -> Program:
+    """With no `library`, the only calls are those that the graph already has."""
+    graph = to_primitives(graph, library).rewritten(in_single_precision)
+    program = schedule(graph, options.fusion_level)
+    if options.workdir:
+        (options.workdir / "primitives.txt").write_text(format_graph(graph))
+        (options.workdir / "program.txt").write_text(format_program(program))
+    if unknown := {str(buffer.dtype) for buffer in program.buffers if buffer.dtype not in TYPES}:
+        raise UnsupportedError(f"generated code has no {', '.join(sorted(unknown))} tensors")
+    return program
+
+
+def build(graph: Graph, options: Options) -> Native:
+    compiler = find_compiler()
+    machine = compiler.machine(torch.get_num_threads())
+    program = lower(graph, options, library_call)
+
+    def load(step_by_step: bool) -> tuple[Source, ctypes.CDLL]:
+        source = render(program, machine, step_by_step)
+        automatic = min(os.cpu_count() or 1, 1 + len(source.kernels) // _KERNELS_IN_A_FILE)
+        files = source.files(options.source_files or automatic)
+        for number, text in enumerate(files if options.workdir and not step_by_step else ()):
+            (options.workdir / f"step{number}.cpp").write_text(text)
+        return source, compiler.load(files)
+
+    return Native(program, options, load)

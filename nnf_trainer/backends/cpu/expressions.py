@@ -1,0 +1,230 @@
+"""A kernel's instructions as C++ statements, vectorized along one of its variables."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from ...graph.ir import HALVES, Scalar
+from ...schedule.index import Index, Lookup, Var
+from ...schedule.lowering import register_type
+from ...schedule.program import Access, Buffer, Instruction, Kernel, Store
+
+TYPES = {
+    **{torch.float32: "f32", torch.float64: "f64", torch.float16: "u16", torch.bfloat16: "u16"},
+    **{torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
+    **{torch.uint8: "u8", torch.uint16: "u16", torch.bool: "u8"},
+}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+
+
+def literal(value: Scalar, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if value else "false"
+    if not dtype.is_floating_point:
+        return f"{TYPES[dtype]}({value}ll)" if value > -(2**63) else "i64(1ull << 63)"
+    special = '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+    return f"{TYPES[dtype]}({value if math.isfinite(value) else special})"
+
+
+def lane_stride(index: Index, variable: Var, lanes: int) -> int | None:
+    """The distance between the elements of a vector that starts at a multiple of `lanes`, if it is fixed."""
+    if (stride := index.stride(variable)) is not None:
+        return stride
+    lane = Var("lane", min(lanes, variable.extent))
+    vectors = Var("vector", -(-variable.extent // lanes))
+    return index.substitute({variable: Index.of(vectors) * lanes + Index.of(lane)}).stride(lane)
+
+
+def varying(kernel: Kernel, variable: Var) -> list[bool]:
+    return [variable in variables for variables in kernel.dependence()]
+
+
+def lane_count(kernel: Kernel, variable: Var, vector_bytes: int) -> int:
+    """As many as fill a register with the widest type that varies."""
+    widths = [x.dtype.itemsize for x, varies in zip(kernel.body, varying(kernel, variable)) if varies]
+    return vector_bytes // max([4, *widths])
+
+
+def vector_cost(kernel: Kernel, variable: Var, vector_bytes: int, extra: Iterable[Index] = ()) -> float:
+    """Roughly the cycles for each element, when vectors run along `variable`."""
+    lanes, varies = lane_count(kernel, variable, vector_bytes), varying(kernel, variable)
+
+    def moving(index: Index, slow: float) -> float:
+        stride = None if any(varies[i] for i in index.lookups) else lane_stride(index, variable, lanes)
+        return 1 if stride in (0, 1) else slow * min(lanes, variable.extent) * (2 if stride is None else 1)
+
+    cost = len(kernel.body) / 2 + sum(moving(x.index, 0.7) for x in kernel.body if x.op == "load" and x.index)
+    cost += sum(moving(index, 0.7) for index in extra)
+    cost += sum(moving(access.index, 1.5) for access in kernel.writes)
+    folding = 12 / variable.extent if variable in kernel.inner else 0
+    return cost * math.ceil(variable.extent / lanes) / variable.extent + folding
+
+
+class Expressions:
+    """Instruction `i` becomes the C++ variable `v<i>`: a vector if it varies along `variable`, else a scalar.
+
+    Vector code expects `variable` to be at the first lane, and `live` to be the number of lanes in use.
+    """
+
+    def __init__(self, kernel: Kernel, variable: Var, lanes: int, pointers: Mapping[Buffer, str]) -> None:
+        self.kernel, self.variable, self.lanes = kernel, variable, lanes
+        self.varies = varying(kernel, variable)
+        self.product = ("", Index())  # the pointer to a matmul's sums, and the index
+        self._pointers = pointers
+
+    def type(self, dtype: torch.dtype, vector: bool) -> str:
+        if dtype == torch.bool:
+            return f"mask<{self.lanes}>" if vector else "bool"
+        return f"vec<{TYPES[dtype]}, {self.lanes}>" if vector else TYPES[dtype]
+
+    def value(self, position: int, vector: bool) -> str:
+        return f"splat<{self.lanes}>(v{position})" if vector and not self.varies[position] else f"v{position}"
+
+    def define(self, position: int) -> str:
+        x, vector = self.kernel.body[position], self.varies[position]
+        return f"const {self.type(x.dtype, vector)} v{position} = {self._expression(x, vector)};"
+
+    def store(self, store: Store) -> str:
+        buffer, index = store.access.buffer, store.access.index
+        vector = self.variable in index.variables or any(self.varies[i] for i in index.lookups)
+        value = self._to_memory(self.value(store.value, vector), buffer.dtype, vector)
+        pointer, assign = self._pointers[buffer], "+=" if store.accumulate else "="
+        if not vector:
+            return f"{pointer}[{self.offset(index)}] {assign} {value};"
+        if self._stride(index) != 1:
+            element = f"{pointer}[{self.offset(index, lane=True)}]"
+            return f"{{ const auto x = {value}; for (int l = 0; l < live; l++) {element} {assign} x[l]; }}"
+        before = f"{self.read(pointer, index)} + " if store.accumulate else ""
+        return f"store({pointer} + ({self.offset(index)}), {before}{value}, live);"
+
+    def reload(self, store: Store) -> str:
+        """Defines a value again, from where it was stored."""
+        return f"const auto v{store.value} = {self._load(store.access, self.varies[store.value])};"
+
+    def offset(self, index: Index, lane: bool = False) -> str:
+        """The index of the first lane, or of lane `l`."""
+
+        def name(atom: Var | Lookup) -> str:
+            if isinstance(atom, Lookup):
+                return f"clamped(v{atom.value}{'[l]' * self.varies[atom.value]}, {atom.extent})"
+            return f"({atom.name} + l)" if lane and atom == self.variable else atom.name
+
+        return index.render(name)
+
+    def read(self, pointer: str, index: Index) -> str:
+        """A vector, as it is in memory."""
+        stride = self._stride(index)
+        if stride == 0:
+            return f"splat<{self.lanes}>({pointer}[{self.offset(index)}])"
+        if stride == 1:
+            return f"load<{self.lanes}>({pointer} + ({self.offset(index)}), live)"
+        if stride is None or abs(stride) * self.lanes >= 2**31:
+            return self._by_lane(f"{pointer}[{self.offset(index, lane=True)}]")
+        offsets = f"lane_numbers<{self.lanes}>() * {stride}"
+        return f"gather<{self.lanes}>({pointer} + ({self.offset(index)}), {offsets}, live)"
+
+    def _stride(self, index: Index) -> int | None:
+        return (
+            None
+            if any(self.varies[i] for i in index.lookups)
+            else lane_stride(index, self.variable, self.lanes)
+        )
+
+    def _by_lane(self, element: str) -> str:
+        return f"build<{self.lanes}>(live, [&](int l) {{ return {element}; }})"
+
+    def _load(self, access: Access, vector: bool) -> str:
+        pointer = self._pointers[access.buffer]
+        raw = self.read(pointer, access.index) if vector else f"{pointer}[{self.offset(access.index)}]"
+        return self._from_memory(raw, access.buffer.dtype, vector)
+
+    def _index(self, index: Index, dtype: torch.dtype, vector: bool) -> str:
+        first = f"{TYPES[dtype]}({self.offset(index)})"
+        if not vector:
+            return first
+        if (stride := self._stride(index)) is None:
+            return self._by_lane(f"{TYPES[dtype]}({self.offset(index, lane=True)})")
+        return f"convert<{TYPES[dtype]}>(lane_numbers<{self.lanes}>()) * {stride} + {first}"
+
+    def _from_memory(self, raw: str, dtype: torch.dtype, vector: bool) -> str:
+        if dtype in HALVES:
+            return f"from_{str(dtype).removeprefix('torch.')}({raw})"
+        if dtype == torch.bool:
+            return f"{_converted(raw, torch.int32, vector)} != 0"
+        return raw if register_type(dtype) == dtype else _converted(raw, torch.int32, vector)
+
+    def _to_memory(self, value: str, dtype: torch.dtype, vector: bool) -> str:
+        if dtype in HALVES:
+            return f"to_{str(dtype).removeprefix('torch.')}({value})"
+        if dtype == torch.bool:
+            return _converted(f"{value} & 1", dtype, vector)
+        return value if register_type(dtype) == dtype else _converted(value, dtype, vector)
+
+    def _expression(self, x: Instruction, vector: bool) -> str:
+        args = [self.value(i, vector) for i in x.args]
+        match x.op:
+            case "const":
+                return literal(x.attr, x.dtype)
+            case "load":
+                return self._load(x.attr, vector)
+            case "index":
+                return self._index(x.attr, x.dtype, vector)
+            case "product":
+                pointer, index = self.product
+                return self.read(pointer, index) if vector else f"{pointer}[{self.offset(index)}]"
+            case "narrow":
+                return self._from_memory(self._to_memory(args[0], x.attr, vector), x.attr, vector)
+            case "cast" if x.dtype == torch.bool:
+                return _mask(f"{args[0]} != 0", vector)
+            case "cast":
+                from_mask = vector and self.kernel.body[x.args[0]].dtype == torch.bool
+                return _converted(f"-{args[0]}" if from_mask else args[0], x.dtype, vector)
+            case "where" if self.varies[x.args[0]]:
+                return f"select({', '.join(args)})"
+            case "where":
+                return f"v{x.args[0]} ? {args[1]} : {args[2]}"
+            case "neg":
+                return f"-{args[0]}"
+            case "div" if x.dtype.is_floating_point:
+                return " / ".join(args)
+            case op if op in _COMPARISONS:
+                on_masks = vector and self.kernel.body[x.args[0]].dtype == torch.bool
+                return _mask(f" {_COMPARISONS[op]} ".join("-" * on_masks + arg for arg in args), vector)
+            case op if op in _OPERATORS:
+                return f" {_OPERATORS[op]} ".join(args)
+        return f"nnf::{x.op}({', '.join(args)})"
+
+    def needed(self, roots: Iterable[int], defined: Iterable[int]) -> list[int]:
+        """What must be computed for `roots`, in order, when `defined` already are."""
+        known, wanted = set(defined), set(roots)
+        for position in reversed(range(len(self.kernel.body))):
+            if position in wanted and position not in known:
+                wanted.update(self.kernel.body[position].needs)
+        return sorted(wanted - known)
+
+    def loop(self, variable: Var, low: str, high: str, body: Sequence[str]) -> list[str]:
+        name = variable.name
+        if variable != self.variable:
+            return block(f"for (i64 {name} = {low}; {name} < {high}; {name}++)", body)
+        whole = variable.extent % self.lanes == 0 or variable.extent < self.lanes
+        live = min(variable.extent, self.lanes) if whole else f"least({self.lanes}, {high} - {name})"
+        header = f"for (i64 {name} = {low}; {name} < {high}; {name} += {self.lanes})"
+        return block(header, [f"const int live = {live};", *body])
+
+
+def _converted(value: str, dtype: torch.dtype, vector: bool) -> str:
+    return f"convert<{TYPES[dtype]}>({value})" if vector else f"{TYPES[dtype]}({value})"
+
+
+def _mask(comparison: str, vector: bool) -> str:
+    return f"convert<i32>({comparison})" if vector else comparison
+
+
+def block(header: str, body: Sequence[str], end: str = "}") -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in body), end]
+
+
+def stored_values(stores: Iterable[Store]) -> list[int]:
+    return [i for store in stores for i in (store.value, *store.access.index.lookups)]

@@ -1,0 +1,112 @@
+"""Maps, reductions and scatters, as loop nests."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from ...graph import ops
+from ...graph.ir import REDUCTIONS
+from ...schedule.index import Var
+from ...schedule.program import Buffer, Kernel, Store
+from .expressions import Expressions, lane_count, literal, stored_values, vector_cost
+from .machine import Machine, Split
+
+_COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
+_FEWEST_SHARED = 256  # elements
+_ONE = Var("one", 1)
+
+
+def render_loops(kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machine) -> tuple[list[str], Split]:
+    outer = kernel.outer or (_ONE,)
+    candidates = outer if kernel.kind == "scatter" else (*outer, *kernel.inner)
+    vectorized = min(reversed(candidates), key=lambda v: vector_cost(kernel, v, machine.vector_bytes))
+    code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), pointers)
+    size = math.prod(v.extent for v in (*outer, *kernel.inner))
+    threads = machine.threads if size >= _FEWEST_SHARED else 1
+    splits = [Split.even(v, threads, code.lanes if v == vectorized else 1) for v in outer]
+    fastest = max(split.speedup for split in splits)
+    split = next(split for split in splits if split.speedup >= 0.8 * fastest)  # outermost: rows stay put
+    if kernel.kind == "reduce":
+        return [*split.declaration(), *_reduction(code, _vector_last(code, outer), split)], split
+    order = _vector_last(code, (*outer, *kernel.inner))
+    return [*split.declaration(), *nest(code, order, split.range_of, kernel.stores)], split
+
+
+def _vector_last(code: Expressions, variables: Iterable[Var]) -> list[Var]:
+    return sorted(variables, key=lambda v: v == code.variable)
+
+
+Ranges = Callable[[Var], tuple[str, str]]
+
+
+def nest(code: Expressions, variables: Sequence[Var], ranges: Ranges, stores: Sequence[Store]) -> list[str]:
+    values = code.needed(stored_values(stores), ())
+    return _nest(code, variables, ranges, values, [code.store(store) for store in stores])
+
+
+def _nest(
+    code: Expressions,
+    variables: Sequence[Var],
+    ranges: Ranges,
+    values: Sequence[int],
+    innermost: Sequence[str],
+) -> list[str]:
+    """Loops over `variables`, with each of `values` defined in the outermost loop that can hold it."""
+    dependence = code.kernel.dependence()
+    levels: list[list[str]] = [[] for _ in range(len(variables) + 1)]
+    for i in values:
+        level = max((depth for depth, v in enumerate(variables, 1) if v in dependence[i]), default=0)
+        levels[level].append(code.define(i))
+    lines = [*levels.pop(), *innermost]
+    for variable in reversed(variables):
+        lines = [*levels.pop(), *code.loop(variable, *ranges(variable), lines)]
+    return lines
+
+
+def _reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[str]:
+    """For each row, one pass for each round of reductions that wait for earlier ones, then one to store."""
+    kernel, dependence = code.kernel, code.kernel.dependence()
+    inner = _vector_last(code, kernel.inner)
+    rounds: list[int] = []  # how many passes must be over before each value is known
+    for x in kernel.body:
+        rounds.append(max((rounds[i] for i in x.needs), default=0) + (x.op in REDUCTIONS))
+    per_row = [i for i, variables in enumerate(dependence) if variables.isdisjoint(inner)]
+    row_stores = [store for store in kernel.stores if store.access.index.variables.isdisjoint(inner)]
+    lines: list[str] = []
+    saved: dict[int, str] = {}  # what an earlier pass stored, and how to read it back
+    for now in range(max(rounds) + 1):
+        known = [i for i in per_row if rounds[i] <= now]
+        lines += [
+            code.define(i) for i in known if rounds[i] == now > 0 and kernel.body[i].op not in REDUCTIONS
+        ]
+        reductions = [i for i, x in enumerate(kernel.body) if x.op in REDUCTIONS and rounds[i] == now + 1]
+        stores = [store for store in kernel.stores if store not in row_stores and rounds[store.value] == now]
+        if not reductions and not stores:
+            continue
+        roots = [*(kernel.body[i].args[0] for i in reductions), *stored_values(stores)]
+        values = code.needed(roots, [*known, *saved])
+        reloaded = sorted(saved.keys() & {*roots, *(j for i in values for j in kernel.body[i].needs)})
+        body = [*(saved[i] for i in reloaded), *map(code.define, values), *map(code.store, stores)]
+        start, step, finish = (
+            zip(*(_accumulation(code, i) for i in reductions)) if reductions else ((), (), ())
+        )
+        lines += [*start, *_nest(code, inner, split.range_of, [], [*body, *step]), *finish]
+        whole = [store for store in stores if store.access.index.variables == dependence[store.value]]
+        saved.update((store.value, code.reload(store)) for store in whole)
+    first = [i for i in per_row if rounds[i] == 0]
+    return _nest(code, outer, split.range_of, first, [*lines, *map(code.store, row_stores)])
+
+
+def _accumulation(code: Expressions, position: int) -> tuple[str, str, str]:
+    """The statements before, in and after a pass."""
+    x, name = code.kernel.body[position], f"total{position}"
+    across_lanes = code.variable in code.kernel.inner
+    vector = across_lanes or code.varies[position]
+    identity = literal(ops.identity_of(x.op, x.dtype), x.dtype)
+    identity = f"splat<{code.lanes}>({identity})" if vector else identity
+    term, result = code.value(x.args[0], vector), name
+    if across_lanes:
+        result = f"fold({name}, [](auto a, auto b) {{ return {_COMBINE[x.op].format('a', 'b')}; }})"
+        if code.variable.extent % code.lanes:
+            term = f"select(lane_numbers<{code.lanes}>() < live, {term}, {identity})"
+    step = f"{name} = {_COMBINE[x.op].format(name, term)};"
+    return f"auto {name} = {identity};", step, f"const auto v{position} = {result};"

@@ -1,0 +1,182 @@
+// Matrix products for static shapes: result(i, j) = the sum over k of a(i, k) * b(j, k).
+//
+// An operand's element (i, k) is at data + outer(i) + depth(k), which covers transposes and the windows of a
+// convolution alike. A product goes, a block at a time, to a buffer in cache, where its epilogue reads it.
+// tiling.py chooses each Plan.
+#pragma once
+#include "vector.h"
+
+namespace nnf {
+
+constexpr i64 IRREGULAR = -0x7fffffffffffffff;  // in place of a stride, where offsets must be looked up
+
+template <i64 OuterStride, i64 DepthStride, bool OuterIsVector, bool DepthIsVector> struct Layout {
+  static constexpr i64 outer_stride = OuterStride, depth_stride = DepthStride;
+  static constexpr bool outer_is_vector = OuterIsVector, depth_is_vector = DepthIsVector;  // L adjacent elements
+};
+
+// Tiles of MR by NR sums, in blocks of MC by NC, advance KC of the K depths at a time. Heights and Widths list
+// the sizes of the tiles that occur, tails included.
+template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool Pack, class Down, class Across>
+struct Blocking {
+  static constexpr int L = Lanes, MR = Mr, NR = Nr;
+  static constexpr i64 K = Depth, MC = Mc, NC = Nc, KC = Kc;
+  static constexpr bool PACK = Pack;
+  using Heights = Down;
+  using Widths = Across;
+};
+
+// One tile in registers: MR elements of `a`, each times COLUMNS adjacent elements of `b`.
+template <class T, int L, int MR, int COLUMNS, i64 OUTER, i64 DEPTH, i64 B_DEPTH, i64 OUT_ROW>
+__attribute__((noinline)) void tile(const T* a, const i64* outers, const i64* depths, const T* b, int count,
+                                    T* out, bool accumulate) {
+  constexpr int NV = (COLUMNS + L - 1) / L;
+  vec<T, L> sums[MR][NV];
+  const T* rows[MR];
+  UNROLL for (int i = 0; i < MR; i++) {
+    rows[i] = a + (OUTER == IRREGULAR ? outers[i] : i * OUTER);
+    UNROLL for (int j = 0; j < NV; j++) sums[i][j] = vec<T, L>{};
+  }
+  i64 k = 0;
+  do {
+    const i64 at = DEPTH == IRREGULAR ? depths[k] : k * DEPTH;
+    vec<T, L> columns[NV];
+    UNROLL for (int j = 0; j < NV; j++) columns[j] = load<L>(b + k * B_DEPTH + j * L, least(L, COLUMNS - j * L));
+    UNROLL for (int i = 0; i < MR; i++) {
+      const vec<T, L> factor = splat<L>(rows[i][at]);
+      UNROLL for (int j = 0; j < NV; j++) sums[i][j] = fma(factor, columns[j], sums[i][j]);
+    }
+  } while (++k < count);
+  if (accumulate)
+    UNROLL for (int i = 0; i < MR; i++)
+      UNROLL for (int j = 0; j < NV; j++) sums[i][j] += load<L>(out + i * OUT_ROW + j * L);
+  UNROLL for (int i = 0; i < MR; i++)
+    UNROLL for (int j = 0; j < NV; j++) store(out + i * OUT_ROW + j * L, sums[i][j]);
+}
+
+// Copies a square of `rows` by `count` elements, transposed. Missing rows are zero.
+template <class T, int L>
+__attribute__((noinline)) void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out, i64 width) {
+  vec<T, L> square[L];
+  UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(data + outers[l], l < rows ? count : 0);
+  transpose(square);
+  UNROLL for (int k = 0; k < L; k++) store(out + k * width, square[k]);
+}
+
+// Copies b(j, k), for j in [first, last) and `count` depths from k0, to panels of [KC][NR] elements.
+template <class P, class B, class T>
+__attribute__((noinline)) void pack(const T* b, i64 first, i64 last, i64 k0, int count, T* panels) {
+  constexpr int L = P::L;
+  if constexpr (B::outer_is_vector) {
+    for (int k = 0; k < count; k++) {
+      const T* row = b + B::depth(k0 + k);
+      for (i64 j = 0; j < last - first; j += P::NR)
+        UNROLL for (int v = 0; v < P::NR; v += L)
+          if (const i64 left = last - first - j - v; left > 0)
+            store(panels + j * P::KC + k * P::NR + v, load<L>(row + B::outer(first + j + v), least(L, left)));
+    }
+  } else {
+    for (i64 j = 0; j < last - first; j += L) {
+      T* out = panels + j / P::NR * P::NR * P::KC + j % P::NR;
+      const int n = least(L, last - first - j);
+      const auto outers = build<L>(n, [=](int l) { return i32(B::outer(first + j + l)); });
+      if constexpr (B::depth_is_vector)
+        for (int k = 0; k < count; k += L)
+          pack_square<T, L>(b + B::depth(k0 + k), outers, n, least(L, count - k), out + k * P::NR, P::NR);
+      else
+        for (int k = 0; k < count; k++) store(out + k * P::NR, gather<L>(b + B::depth(k0 + k), outers, n));
+    }
+  }
+}
+
+// Calls f(size<n>{}), where n is one of N....
+template <int N> struct size { static constexpr int value = N; };
+template <int N, int... Others, class F> INLINE void with_size(indices<N, Others...>, int n, F f) {
+  if constexpr (sizeof...(Others) > 0)
+    if (n != N) return with_size(indices<Others...>{}, n, f);
+  f(size<N>{});
+}
+
+// Rows [i0, i1) and columns [j0, j1) of the product. Calls epilogue(block, i0, i1, j0, j1) for each part that
+// is finished, where the block starts at (i0, j0) and has rows of P::NC elements.
+template <class P, class A, class B, class T, class F>
+INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch, F epilogue) {
+  T* const panels = (T*)scratch;
+  T* const block = panels + (P::PACK ? P::KC * P::NC : 0);
+  constexpr i64 B_DEPTH = P::PACK ? P::NR : B::depth_stride;
+  i64 outers[P::MR], depths[A::depth_stride == IRREGULAR ? P::KC : 1];
+  for (i64 jc = j0; jc < j1; jc += P::NC) {
+    const i64 j_end = least(jc + P::NC, j1);
+    for (i64 ic = i0; ic < i1; ic += P::MC) {
+      const i64 i_end = least(ic + P::MC, i1);
+      for (i64 k0 = 0; k0 < P::K; k0 += P::KC) {
+        const int count = least(P::KC, P::K - k0);
+        if (P::K > P::KC || ic == i0) {
+          if constexpr (P::PACK) pack<P, B>(b, jc, j_end, k0, count, panels);
+          if constexpr (A::depth_stride == IRREGULAR)
+            for (int k = 0; k < count; k++) depths[k] = A::depth(k0 + k);
+        }
+        for (i64 i = ic; i < i_end; i += P::MR) {
+          const int rows = least(P::MR, i_end - i);
+          const T* from = a + (A::depth_stride == IRREGULAR ? 0 : A::depth(k0));
+          if constexpr (A::outer_stride != IRREGULAR) from += A::outer(i);
+          else for (int r = 0; r < rows; r++) outers[r] = A::outer(i + r);
+          for (i64 j = jc; j < j_end; j += P::NR) {
+            const T* panel = P::PACK ? panels + (j - jc) * P::KC : b + B::outer(j) + B::depth(k0);
+            T* out = block + (i - ic) * P::NC + (j - jc);
+            with_size(typename P::Heights{}, rows, [&](auto height) {
+              with_size(typename P::Widths{}, least(P::NR, j_end - j), [&](auto width) {
+                constexpr int COLUMNS = P::PACK ? (width.value + P::L - 1) / P::L * P::L : width.value;
+                tile<T, P::L, height.value, COLUMNS, A::outer_stride, A::depth_stride, B_DEPTH, P::NC>(
+                    from, outers, depths, panel, count, out, k0 > 0);
+              });
+            });
+          }
+        }
+      }
+      epilogue(block, ic, i_end, jc, j_end);
+    }
+  }
+}
+
+// MR by NR dot products of contiguous rows.
+template <class T, int L, int MR, int NR, i64 K, i64 A_OUTER, i64 B_OUTER, i64 OUT_ROW>
+__attribute__((noinline)) void dots(const T* a, const T* b, T* out) {
+  using V = vec<T, L>;
+  V sums[MR][NR] = {};
+  const auto step = [&](i64 k, int n) __attribute__((always_inline)) {
+    V rows[MR];
+    UNROLL for (int i = 0; i < MR; i++) rows[i] = load<L>(a + i * A_OUTER + k, n);
+    UNROLL for (int j = 0; j < NR; j++) {
+      const V column = load<L>(b + j * B_OUTER + k, n);
+      UNROLL for (int i = 0; i < MR; i++) sums[i][j] = fma(rows[i], column, sums[i][j]);
+    }
+  };
+  for (i64 k = 0; k + L <= K; k += L) step(k, L);
+  if constexpr (K % L != 0) step(K - K % L, K % L);
+  UNROLL for (int i = 0; i < MR; i++)
+    UNROLL for (int j = 0; j < NR; j++) out[i * OUT_ROW + j] = fold(sums[i][j], [](V x, V y) { return x + y; });
+}
+
+// As `multiply`, for operands that are both contiguous in depth. With few rows, this saves packing.
+template <class P, class A, class B, class T, class F>
+INLINE void multiply_by_dots(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch, F epilogue) {
+  T* const block = (T*)scratch;
+  for (i64 ic = i0; ic < i1; ic += P::MC) {
+    const i64 i_end = least(ic + P::MC, i1);
+    for (i64 jc = j0; jc < j1; jc += P::NC) {
+      const i64 j_end = least(jc + P::NC, j1);
+      for (i64 j = jc; j < j_end; j += P::NR)
+        for (i64 i = ic; i < i_end; i += P::MR)
+          with_size(typename P::Heights{}, least(P::MR, i_end - i), [&](auto height) {
+            with_size(typename P::Widths{}, least(P::NR, j_end - j), [&](auto width) {
+              dots<T, P::L, height.value, width.value, P::K, A::outer_stride, B::outer_stride, P::NC>(
+                  a + A::outer(i), b + B::outer(j), block + (i - ic) * P::NC + (j - jc));
+            });
+          });
+      epilogue(block, ic, i_end, jc, j_end);
+    }
+  }
+}
+
+}  // namespace nnf

@@ -1,0 +1,83 @@
+"""A matmul kernel: its plan, operands and epilogue, for the templates of matmul.h."""
+
+import itertools
+from collections.abc import Mapping
+
+from ...schedule.index import Index, Var
+from ...schedule.program import Buffer, Kernel
+from .expressions import Expressions, block, lane_count, vector_cost
+from .loops import nest
+from .machine import Machine
+from .tiling import Operand, Tiling
+
+
+def render_matmul(
+    kernel: Kernel, tiling: Tiling, pointers: Mapping[Buffer, str], machine: Machine
+) -> list[str]:
+    a, b, split = tiling.a, tiling.b, tiling.split
+    batch = kernel.outer[0]
+    starts = [f"{pointers[x.access.buffer]} + ({_text(_start(x))})" for x in (a, b)]
+    ranges = [*split.range_of(a.outer), *split.range_of(b.outer)]
+    function = "multiply_by_dots" if tiling.dots else "multiply"
+    header = f"{function}<Plan, A, B>({', '.join([*starts, *ranges])}, scratch, "
+    header += "[&](const auto* __restrict sums, i64 i0, i64 i1, i64 j0, i64 j1)"
+    product = block(header, _epilogue(kernel, tiling, pointers, machine), "});")
+    low, high = split.range_of(batch)
+    return [
+        *split.declaration(),
+        _plan(tiling),
+        *_operand("A", a),
+        *_operand("B", b),
+        *block(f"for (i64 b = {low}; b < {high}; b++)", product),
+    ]
+
+
+def _plan(tiling: Tiling) -> str:
+    def tiles(variable: Var, size: int) -> str:
+        counts = tiling.sizes(variable)
+        found = {size for count in counts if count >= size} | {count % size for count in counts} - {0}
+        return f"indices<{', '.join(map(str, sorted(found, reverse=True)))}>"
+
+    sizes = (tiling.a.lanes, tiling.a.depth.extent, tiling.mr, tiling.nr, tiling.mc, tiling.nc, tiling.kc)
+    arguments = [*map(str, sizes), str(tiling.pack).lower()]
+    arguments += [tiles(tiling.a.outer, tiling.mr), tiles(tiling.b.outer, tiling.nr)]
+    return f"using Plan = Blocking<{', '.join(arguments)}>;"
+
+
+def _text(index: Index) -> str:
+    return str(index).replace("//", "/")
+
+
+def _start(x: Operand) -> Index:
+    return x.access.index + x.part(x.outer) * -1 + x.part(x.depth) * -1
+
+
+def _operand(name: str, x: Operand) -> list[str]:
+    strides = ["IRREGULAR" if (stride := x.stride(v)) is None else str(stride) for v in (x.outer, x.depth)]
+    flags = [str(x.is_vector(v)).lower() for v in (x.outer, x.depth)]
+    roles = {"outer": x.outer, "depth": x.depth}
+    functions = [
+        f"static i64 {role}(u64 {v.name}) {{ return {_text(x.part(v))}; }}" for role, v in roles.items()
+    ]
+    return block(f"struct {name} : Layout<{', '.join([*strides, *flags])}>", functions, "};")
+
+
+def _epilogue(kernel: Kernel, tiling: Tiling, pointers: Mapping[Buffer, str], machine: Machine) -> list[str]:
+    i, j = tiling.a.outer, tiling.b.outer
+    in_block = Index.of(i) * tiling.nc + Index.of(j)
+
+    def starts_on_a_vector(variable: Var) -> bool:
+        lanes, size = (
+            lane_count(kernel, variable, machine.vector_bytes),
+            tiling.mc if variable == i else tiling.nc,
+        )
+        cuts = tiling.split.bounds[:-1] if variable == tiling.split.variable else ()
+        blocks = [size] if size < max(tiling.sizes(variable)) else []
+        return all(cut % lanes == 0 for cut in itertools.chain(cuts, blocks))
+
+    choices = [v for v in (j, i) if starts_on_a_vector(v)]
+    vectorized = min(choices, key=lambda v: vector_cost(kernel, v, machine.vector_bytes, [in_block]))
+    code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), pointers)
+    code.product = (f"(sums - {tiling.nc} * i0 - j0)", in_block)
+    order = [i, j] if vectorized == j else [j, i]
+    return nest(code, order, lambda v: ("i0", "i1") if v == i else ("j0", "j1"), kernel.stores)

@@ -1,0 +1,219 @@
+// The pointwise ops, for scalars and vectors alike. NaN and infinity behave as in PyTorch.
+//
+// Scalars and float64 go to libm. The float32 vector functions are within a few ulp; their polynomials are
+// minimax fits over the ranges given.
+#pragma once
+#include "vector.h"
+
+namespace nnf {
+
+#define FROM_LIBM(name, function)                                       \
+  INLINE f32 name(f32 x) { return __builtin_##function##f(x); }         \
+  INLINE f64 name(f64 x) { return __builtin_##function(x); }            \
+  template <class V> __attribute__((noinline)) V name##_by_lane(V x) {  \
+    return build<lanes<V>>(lanes<V>, [&](int l) { return name(x[l]); }); \
+  }
+FROM_LIBM(exp, exp)
+FROM_LIBM(expm1, expm1)
+FROM_LIBM(log, log)
+FROM_LIBM(log1p, log1p)
+FROM_LIBM(sqrt, sqrt)
+FROM_LIBM(tanh, tanh)
+FROM_LIBM(erf, erf)
+FROM_LIBM(sin, sin)
+FROM_LIBM(cos, cos)
+FROM_LIBM(floor, floor)
+FROM_LIBM(round, nearbyint)
+#undef FROM_LIBM
+
+template <class V> constexpr bool is_single = sizeof(V{}[0]) == 4;
+template <class V> constexpr bool is_float = lane_of<V>(0.5) != 0;
+template <class V> INLINE V filled(lane_of<V> x) { return splat<lanes<V>>(x); }
+template <class V> INLINE auto sign_bit(V x) { return bits<decltype(x < x)>(x) & bits<decltype(x < x)>(filled<V>(-0.0)); }
+template <class V> INLINE V times_sign_of(V x, V sign) { return bits<V>(bits<decltype(x < x)>(x) ^ sign_bit(sign)); }
+
+INLINE f32 abs(f32 x) { return __builtin_fabsf(x); }
+INLINE f64 abs(f64 x) { return __builtin_fabs(x); }
+INLINE i32 abs(i32 x) { return x < 0 ? -x : x; }
+INLINE i64 abs(i64 x) { return x < 0 ? -x : x; }
+template <class V> INLINE V abs(V x) {
+  if constexpr (is_float<V>) return times_sign_of(x, x);
+  else return x < 0 ? -x : x;
+}
+
+template <class V> INLINE V maximum(V a, V b) { return b != b ? b : b > a ? b : a; }
+template <class V> INLINE V minimum(V a, V b) { return b != b ? b : b < a ? b : a; }
+
+// Integer division by zero gives zero, and never traps.
+template <class T> INLINE T quotient(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
+INLINE i32 div(i32 a, i32 b) { return quotient(a, b); }
+INLINE i64 div(i64 a, i64 b) { return quotient(a, b); }
+INLINE i32 rem(i32 a, i32 b) { return b ? a - div(a, b) * b : 0; }
+INLINE i64 rem(i64 a, i64 b) { return b ? a - div(a, b) * b : 0; }
+INLINE f32 rem(f32 a, f32 b) { return __builtin_fmodf(a, b); }
+INLINE f64 rem(f64 a, f64 b) { return __builtin_fmod(a, b); }
+INLINE f32 pow(f32 a, f32 b) { return __builtin_powf(a, b); }
+INLINE f64 pow(f64 a, f64 b) { return __builtin_pow(a, b); }
+template <class V> V div(V a, V b) { return build<lanes<V>>(lanes<V>, [&](int l) { return div(a[l], b[l]); }); }
+template <class V> V rem(V a, V b) { return build<lanes<V>>(lanes<V>, [&](int l) { return rem(a[l], b[l]); }); }
+template <class V> V pow(V a, V b) { return build<lanes<V>>(lanes<V>, [&](int l) { return pow(a[l], b[l]); }); }
+
+// The hash of graph/interpreter.py.
+template <class U> INLINE U scramble(U x) {
+  x = (x ^ (x >> 16)) * 0x7feb352du;
+  x = (x ^ (x >> 15)) * 0x846ca68bu;
+  return x ^ (x >> 16);
+}
+INLINE i32 mix(i32 x) { return scramble(u32(x)); }
+template <class V> INLINE V mix(V x) { return bits<V>(scramble(bits<vec<u32, lanes<V>>>(x))); }
+
+template <class V> INLINE V sqrt(V x) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  if constexpr (sizeof(V) == 64 && is_single<V>) return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+#endif
+  UNROLL for (int l = 0; l < lanes<V>; l++) x[l] = sqrt(x[l]);
+  return x;
+}
+
+// Adding 2^23 (2^52 for float64) leaves no room for a fraction, and ties go to even.
+template <class V> INLINE V round(V x) {
+  const lane_of<V> whole = is_single<V> ? 0x1p23 : 0x1p52;
+  return abs(x) < whole ? times_sign_of((abs(x) + whole) - whole, x) : x;
+}
+template <class V> INLINE V floor(V x) {
+  const V nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
+}
+
+// Horner's rule, highest power first.
+template <class V, class... C> INLINE V polynomial(V x, f32 leading, C... coefficients) {
+  V result = filled<V>(leading);
+  ((result = fma(result, x, filled<V>(coefficients))), ...);
+  return result;
+}
+
+// exp(x) = 2^power * (1 + excess), for |x| < 200.
+template <class V> struct Exponential {
+  mask<lanes<V>> power;
+  V excess;
+
+  INLINE explicit Exponential(V x) {
+    const V shifted = fma(x, filled<V>(1.44269504f), filled<V>(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    const V r = fma(n, filled<V>(-1.42860677e-6f), fma(n, filled<V>(-0.693145752f), x));  // |r| <= ln(2) / 2
+    excess = fma(r * r, polynomial(r, 0.0013946445f, 0.00836658292f, 0.0416662805f, 0.166665435f, 0.5f), r);
+    power = bits<mask<lanes<V>>>(shifted) - 0x4b400000;
+  }
+  INLINE static V two_to(mask<lanes<V>> n) { return bits<V>((n + 127) << 23); }
+  INLINE V minus_one() const { return fma(two_to(power), excess, two_to(power) - 1); }  // for |x| < 87
+};
+
+template <class V> INLINE V at_most(V x, f32 bound) { return filled<V>(bound) < x ? filled<V>(bound) : x; }
+template <class V> INLINE V at_least(V x, f32 bound) { return filled<V>(bound) > x ? filled<V>(bound) : x; }
+
+template <class V> INLINE V exp(V x) {
+  if constexpr (!is_single<V>) return exp_by_lane(x);
+  else {
+    // Arithmetic that underflows is slow, and a masked softmax would do little else.
+    const auto vanishes = x < -104.f;
+    const Exponential<V> e(at_most(vanishes ? V{} : x, 89));
+    const V result = (e.excess + 1) * e.two_to(e.power >> 1) * e.two_to(e.power - (e.power >> 1));
+    return vanishes ? V{} : result;
+  }
+}
+
+template <class V> INLINE V expm1(V x) {
+  if constexpr (!is_single<V>) return expm1_by_lane(x);
+  else return x > 20.f ? exp(x) : Exponential<V>(at_least(at_most(x, 20), -20)).minus_one();
+}
+
+template <class V> INLINE V tanh(V x) {
+  if constexpr (!is_single<V>) return tanh_by_lane(x);
+  else {
+    const V t = Exponential<V>(at_most(2 * abs(x), 20)).minus_one();
+    return times_sign_of(t / (t + 2), x);
+  }
+}
+
+template <class V> INLINE V sigmoid(V x) { return 1 / (1 + exp(-x)); }
+
+template <class V> INLINE V log(V x) {
+  if constexpr (!is_single<V>) return log_by_lane(x);
+  else {
+    using I = mask<lanes<V>>;
+    const I subnormal = x < 0x1p-126f;
+    const I raw = bits<I>(subnormal ? x * 0x1p23f : x), power = (raw - 0x3f3504f3) >> 23;
+    const V f = bits<V>(raw - (power << 23)) - 1, n = convert<f32>(power - (subnormal & 23));
+    const V s = f / (f + 2), z = s * s;  // log(1 + f) = 2 atanh(s), and z < 0.0295
+    const V rest = fma(s, z * polynomial(z, 0.295842975f, 0.399886698f, 0.666666865f) - f, f);
+    const V result = fma(n, filled<V>(0.693145752f), fma(n, filled<V>(1.42860677e-6f), rest));
+    const f32 infinity = __builtin_inff();
+    return x == 0 ? filled<V>(-infinity) : x > 0 ? (x < infinity ? result : x) : filled<V>(__builtin_nanf(""));
+  }
+}
+
+template <class V> INLINE V log1p(V x) {
+  if constexpr (!is_single<V>) return log1p_by_lane(x);
+  else {
+    const V u = x + 1, lost = (x - (u - 1)) / u;  // what rounding took from the argument
+    return log(u) + (lost == lost ? lost : V{});
+  }
+}
+
+template <class V> INLINE V erf(V x) {
+  if constexpr (!is_single<V>) return erf_by_lane(x);
+  else {
+    const V a = at_most(abs(x), 4);
+    const V near = a * polynomial(a * a, 7.8891193e-05f, -0.000802084105f, 0.00518953521f, -0.0268544443f,
+                                  0.112836003f, -0.37612626f, 1.12837911f);  // below 1
+    const V log_erfc = polynomial(a - 1, -2.16868502e-05f, 0.000289528427f, -0.00201196736f, 0.0100464532f,
+                                  -0.0415634811f, -0.843107104f, -2.63896751f, -1.84960556f);
+    return times_sign_of(a < 1 ? near : -Exponential<V>(log_erfc).minus_one(), x);
+  }
+}
+
+// sin(x + phase * pi), for |x| < 10000.
+template <class V> INLINE V shifted_sine(V x, f32 phase) {
+  const V shifted = fma(x, filled<V>(0.318309886f), filled<V>(phase)) + 0x1.8p23f;
+  const V turns = phase - (shifted - 0x1.8p23f);
+  V r = x;  // ends within pi / 2
+  constexpr f32 pi[] = {3.140625f, 9.67502594e-4f, 1.50995803e-7f, -3.43024899e-15f};
+  UNROLL for (f32 part : pi) r = fma(turns, filled<V>(part), r);
+  const V tail = polynomial(r * r, -2.40856899e-08f, 2.75367643e-06f, -0.000198410926f, 0.00833333284f, -0.166666672f);
+  return times_sign_of(fma(r * r * r, tail, r), bits<V>(bits<mask<lanes<V>>>(shifted) << 31));
+}
+
+template <class V> INLINE bool is_moderate(V x) { return fold(abs(x), [](V a, V b) { return maximum(a, b); }) < 10000; }
+template <class V> INLINE V sin(V x) {
+  if constexpr (is_single<V>) if (is_moderate(x)) return shifted_sine(x, 0);
+  return sin_by_lane(x);
+}
+template <class V> INLINE V cos(V x) {
+  if constexpr (is_single<V>) if (is_moderate(x)) return shifted_sine(x, 0.5f);
+  return cos_by_lane(x);
+}
+
+// Half precision is stored as u16, and computed on as float32.
+INLINE f32 from_bfloat16(u16 x) { return bits<f32>(u32(x) << 16); }
+template <class V> INLINE auto from_bfloat16(V x) { return bits<vec<f32, lanes<V>>>(convert<u32>(x) << 16); }
+template <class U> INLINE U top_half(U x) { return (x & 0x7fffffff) > 0x7f800000 ? (x >> 16) | 0x40 : (x + 0x7fff + ((x >> 16) & 1)) >> 16; }
+INLINE u16 to_bfloat16(f32 x) { return top_half(bits<u32>(x)); }
+template <class V> INLINE auto to_bfloat16(V x) { return convert<u16>(top_half(bits<vec<u32, lanes<V>>>(x))); }
+
+template <class F, class U> INLINE F widen_float16(U x) {
+  const U rest = (x & 0x7fff) << 13;
+  const U magnitude = rest >= 0x0f800000 ? rest | 0x7f800000 : bits<U>(bits<F>(rest) * 0x1p112f);
+  return bits<F>(magnitude | (x & 0x8000) << 16);
+}
+template <class U, class F> INLINE U narrow_float16(F x) {
+  const U sign = bits<U>(x) >> 16 & 0x8000, rest = bits<U>(x) & 0x7fffffff;
+  const U subnormal = bits<U>(bits<F>(rest) + 0.5f) - 0x3f000000;
+  const U normal = (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;
+  const U special = rest > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
+  return sign | (rest >= 0x47800000 ? special : rest < 0x38800000 ? subnormal : normal);
+}
+INLINE f32 from_float16(u16 x) { return widen_float16<f32>(u32(x)); }
+template <class V> INLINE auto from_float16(V x) { return widen_float16<vec<f32, lanes<V>>>(convert<u32>(x)); }
+INLINE u16 to_float16(f32 x) { return narrow_float16<u32>(x); }
+template <class V> INLINE auto to_float16(V x) { return convert<u16>(narrow_float16<vec<u32, lanes<V>>>(x)); }
+
+}  // namespace nnf

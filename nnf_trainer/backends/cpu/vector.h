@@ -1,0 +1,148 @@
+// Vectors of L lanes, on the GCC and Clang extensions. A value that is equal in all lanes is a plain scalar.
+//
+// System headers would take longer to compile than most programs do, so none is included.
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace nnf {
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+template <class T, int L> struct vector_of {
+  typedef T type __attribute__((vector_size(sizeof(T) * L)));
+  typedef T unaligned __attribute__((vector_size(sizeof(T) * L), aligned(sizeof(T)), may_alias));
+};
+template <class T, int L> using vec = typename vector_of<T, L>::type;
+template <int L> using mask = vec<i32, L>;  // a vector of bools: all bits set for true
+
+template <class V> constexpr int lanes = sizeof(V) / sizeof(V{}[0]);
+template <class V> using lane_of = decltype(+V{}[0]);
+template <class To, class From> INLINE To bits(From x) { return __builtin_bit_cast(To, x); }
+template <class T, class V> INLINE vec<T, lanes<V>> convert(V x) { return __builtin_convertvector(x, vec<T, lanes<V>>); }
+template <int L, class T> INLINE vec<T, L> splat(T x) { return x - vec<T, L>{}; }
+template <int L> INLINE mask<L> splat(bool x) { return splat<L>(-i32(x)); }
+INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 clamped(i64 i, i64 extent) { return i < 0 ? 0 : least(i, extent - 1); }
+
+template <int L> INLINE vec<i32, L> lane_numbers() {
+  static constexpr i32 numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return *(const typename vector_of<i32, L>::unaligned*)numbers;
+}
+
+// The vector whose first n lanes are lane(0), lane(1) and so on. The others are zero.
+template <int L, class F> INLINE auto build(int n, F lane) {
+  vec<decltype(lane(0)), L> result{};
+  for (int l = 0; l < n; l++) result[l] = lane(l);
+  return result;
+}
+
+// Loads and stores touch only the first n lanes' memory.
+template <int L, class T> INLINE vec<T, L> load(const T* p, int n = L) {
+  using V [[maybe_unused]] = vec<T, L>;
+  if (__builtin_constant_p(n) && n == L) return *(const typename vector_of<T, L>::unaligned*)p;
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+  if constexpr (sizeof(V) == 64 && sizeof(T) == 4)
+    return bits<V>(__builtin_ia32_loadups512_mask((const f32*)p, vec<f32, 16>{}, (1u << n) - 1));
+  if constexpr (sizeof(V) == 64 && sizeof(T) == 8)
+    return bits<V>(__builtin_ia32_loadupd512_mask((const f64*)p, vec<f64, 8>{}, (1u << n) - 1));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32 && sizeof(T) >= 4)
+    return bits<V>(__builtin_ia32_maskloadps256((const vec<f32, 8>*)p, lane_numbers<8>() < n * (8 / L)));
+#endif
+  return n == L ? *(const typename vector_of<T, L>::unaligned*)p : build<L>(n, [=](int l) { return p[l]; });
+}
+
+template <class T, class V> INLINE void store(T* p, V x, int n = lanes<V>) {
+  constexpr int L = lanes<V>;
+  using Memory = typename vector_of<T, L>::unaligned;
+  if (__builtin_constant_p(n) && n == L) return void(*(Memory*)p = x);
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+  if constexpr (sizeof(V) == 64 && sizeof(T) == 4)
+    return __builtin_ia32_storeups512_mask((f32*)p, bits<vec<f32, 16>>(x), (1u << n) - 1);
+  if constexpr (sizeof(V) == 64 && sizeof(T) == 8)
+    return __builtin_ia32_storeupd512_mask((f64*)p, bits<vec<f64, 8>>(x), (1u << n) - 1);
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32 && sizeof(T) >= 4)
+    return __builtin_ia32_maskstoreps256((vec<f32, 8>*)p, lane_numbers<8>() < n * (8 / L), bits<vec<f32, 8>>(x));
+#endif
+  if (n == L) return void(*(Memory*)p = x);
+  for (int l = 0; l < n; l++) p[l] = x[l];
+}
+
+template <int L, class T> INLINE vec<T, L> gather(const T* p, vec<i32, L> offsets, int n) {
+#ifdef __AVX512F__
+  if constexpr (L == 16 && sizeof(T) == 4)
+    return bits<vec<T, L>>(__builtin_ia32_gathersiv16sf(vec<f32, 16>{}, p, offsets, (1u << n) - 1, 4));
+#endif
+  return build<L>(n, [&](int l) { return p[offsets[l]]; });
+}
+
+template <class V> INLINE V select(mask<lanes<V>> condition, V a, V b) {
+  return __builtin_convertvector(condition, decltype(a < b)) ? a : b;
+}
+
+// a * b + c. The compiler may not fuse these by itself, because PyTorch's pointwise ops do not.
+template <class V> INLINE V fma(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool single = sizeof(a[0]) == 4;
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64 && single) return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+  if constexpr (sizeof(V) == 64 && !single) return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);
+#endif
+#ifdef __FMA__
+  if constexpr (sizeof(V) == 32 && single) return __builtin_ia32_vfmaddps256(a, b, c);
+  if constexpr (sizeof(V) == 32 && !single) return __builtin_ia32_vfmaddpd256(a, b, c);
+#endif
+#ifdef __ARM_FEATURE_FMA
+  V result;
+  UNROLL for (int l = 0; l < lanes<V>; l++)
+    result[l] = single ? __builtin_fmaf(a[l], b[l], c[l]) : lane_of<V>(__builtin_fma(a[l], b[l], c[l]));
+  return result;
+#else
+  return a * b + c;
+#endif
+}
+
+template <int... I> struct indices {};
+template <int N, int... I> struct counting : counting<N - 1, N - 1, I...> {};
+template <int... I> struct counting<0, I...> : indices<I...> {};
+
+template <int Distance, class V, int... I> INLINE V swap_lanes(V x, indices<I...>) {
+  return __builtin_shufflevector(x, x, (I ^ Distance)...);
+}
+
+// All lanes, combined pairwise.
+template <class V, class F, int Distance = lanes<V> / 2> INLINE lane_of<V> fold(V x, F combine) {
+  if constexpr (Distance == 0) return x[0];
+  else return fold<V, F, Distance / 2>(combine(x, swap_lanes<Distance>(x, counting<lanes<V>>{})), combine);
+}
+
+template <int Half, class V, int... I> INLINE V interleave(V a, V b, indices<I...>) {
+  return __builtin_shufflevector(a, b, (Half * lanes<V> / 2 + I / 2 + I % 2 * lanes<V>)...);
+}
+
+// Transposes a square of L vectors, by log2(L) perfect shuffles.
+template <class V, int L> INLINE void transpose(V (&rows)[L]) {
+  UNROLL for (int round = 1; round < L; round *= 2) {
+    V mixed[L];
+    UNROLL for (int i = 0; i < L / 2; i++) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + L / 2], counting<L>{});
+      mixed[2 * i + 1] = interleave<1>(rows[i], rows[i + L / 2], counting<L>{});
+    }
+    UNROLL for (int i = 0; i < L; i++) rows[i] = mixed[i];
+  }
+}
+
+}  // namespace nnf
