@@ -1,15 +1,28 @@
 """Turns an objective into an ONNX model that says everything training needs to know."""
 
+import contextvars
+import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import onnx
 import torch
 from torch import nn
 
-from .frontend import trees
+from .errors import UnsupportedError
+from .frontend import serialize, trees, values
+from .frontend.tracing import draws, floats
+from .frontend.tracing.captures import require_plain
+from .frontend.tracing.functions import Functions
+from .frontend.tracing.layers import Layers
+from .frontend.tracing.memory import memory_order
+from .frontend.tracing.tracer import Tracer
+from .frontend.values import Value
+
+_PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, numpy.generic, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,8 @@ class Exported:
     captured: Mapping[str, torch.Tensor]
     # Real tensors that were read as views of a captured one. The model holds while they stay in place.
     aliases: Sequence[torch.Tensor]
+    # The captured inputs whose values Python read, as in `if self.enabled:`. It holds while those last.
+    frozen: Sequence[str]
     # The captured inputs to differentiate by. A trained tensor that the objective never used is absent.
     trained: Sequence[str]
     # Input that the objective writes to -> the output with its next value, in the input's own layout.
@@ -70,20 +85,159 @@ def export(
     Raises `UnsupportedError`, which lists every cause with its source line. The objective's own errors,
     such as a wrong shape, pass through, and a missing or non-scalar loss is a `ValueError`.
     """
-    raise NotImplementedError
+    leaves, structure = trees.flatten((args, kwargs))
+    running = {position for position, leaf in enumerate(leaves) if type(leaf) is float}
+    while True:
+        trace = _Trace(Tracer(device, trained, names or {}, modules or {}), leaves, running)
+        try:
+            exported = contextvars.copy_context().run(trace.run, objective, structure, needs_loss)
+        except Exception:
+            if not running:
+                raise
+            running = running - trace.baked if trace.baked else set()  # a stand-in may have been the cause
+            continue
+        if not trace.baked:
+            return exported
+        running -= trace.baked
+
+
+class _Trace:
+    """One attempt, in which the floats at the positions in `running` are run-time inputs."""
+
+    def __init__(self, tracer: Tracer, leaves: Sequence[Any], running: set[int]) -> None:
+        self.tracer, self.leaves, self.running = tracer, leaves, running
+        self.baked: set[int] = set()
+        self.inputs: dict[str, Value] = {}
+        self.fed: dict[str, int] = {}
+        self.fakes: dict[str, torch.Tensor] = {}
+
+    def run(self, objective: Callable[..., Any], batch: trees.Structure, needs_loss: bool) -> Exported:
+        tracer, functions = self.tracer, Functions(self.tracer)
+        try:
+            with _traceable():
+                args, kwargs = trees.unflatten(batch, map(self._stand_in, range(len(self.leaves))))
+                with tracer, functions:
+                    result = objective(*args, **kwargs)
+                    leaves, structure = trees.flatten(result)
+                    with tracer.recording():
+                        loss = trees.find_loss(result) if needs_loss else None
+                        outputs, leaves = self._outputs(leaves, loss)
+                    self._trace_backwards(outputs.get("loss"))
+                functions.refuse_hooks()
+                self._refuse(*tracer.captures.conflicts(), *self._unsteady())
+                return self._exported(outputs, structure, leaves)
+        except Exception:
+            self._refuse()  # what goes wrong after a refusal is only its consequence
+            raise
+        finally:
+            for tensor in tracer.given_history:
+                tensor.detach_()
+
+    def _stand_in(self, position: int) -> Any:
+        leaf, name = self.leaves[position], f"input_{len(self.fed)}"
+        if position in self.running:
+            self.fed[name], self.inputs[name] = position, values.placeholder((), torch.float64)
+            return floats.RuntimeFloat(leaf, self.inputs[name], frozenset([position]), self.baked)
+        if isinstance(leaf, numpy.ndarray):
+            leaf = torch.from_numpy(numpy.empty(leaf.shape, leaf.dtype))
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        require_plain(leaf)
+        if leaf.is_complex():
+            raise UnsupportedError("a tensor of the batch is complex: pass torch.view_as_real of it")
+        self.fed[name], self.inputs[name] = position, values.placeholder(leaf.shape, leaf.dtype)
+        self.fakes[name] = self.tracer.memory.new(self.inputs[name], self.tracer.device)
+        return self.fakes[name].requires_grad_(leaf.requires_grad)
+
+    def _outputs(self, leaves: list[Any], loss: torch.Tensor | None) -> tuple[dict[str, Value], list[Any]]:
+        tensors = {id(x): x for x in (loss, *leaves) if isinstance(x, torch.Tensor)}
+        if any(x.is_complex() for x in tensors.values()):
+            raise UnsupportedError("a result is complex: return torch.view_as_real of it")
+        names = {key: "loss" if x is loss else f"output_{i}" for i, (key, x) in enumerate(tensors.items())}
+        outputs = {names[key]: self.tracer.edges.read(x) for key, x in tensors.items()}
+        plain = [floats.baked(x) if isinstance(x, _PLAIN) else None for x in leaves]
+        return outputs, [Output(names[id(x)]) if id(x) in names else kept for x, kept in zip(leaves, plain)]
+
+    def _trace_backwards(self, loss: Value | None) -> None:
+        tracer = self.tracer
+        checks, writes = len(tracer.checks), self._writes()
+        tracer.gradients.trace_backwards(loss)
+        del tracer.checks[checks:]  # they repeat those of the forward pass
+        if self._writes() != writes:
+            tracer.causes.append("a custom backward writes to a parameter, a buffer or the batch")
+
+    def _writes(self) -> int:
+        twins = [*self.fakes.values(), *(capture.twin for capture in self.tracer.captures.inputs.values())]
+        with self.tracer.recording():
+            return sum(self.tracer.memory.storage(twin).writes for twin in twins)
+
+    def _unsteady(self) -> Iterator[str]:
+        for name, (capture, line) in self.tracer.frozen.items():
+            if self.tracer.captures.is_written(capture):
+                yield f"the value of {name}, which the step changes, is read in Python ({line})"
+
+    def _refuse(self, *more: str) -> None:
+        if causes := list(dict.fromkeys([*self.tracer.causes, *more])):
+            self.tracer.causes = causes
+            raise UnsupportedError("\n".join(causes)) from None
+
+    def _exported(self, outputs: dict[str, Value], structure: trees.Structure, leaves: list[Any]) -> Exported:
+        tracer, captures = self.tracer, self.tracer.captures.inputs.values()
+        inputs = self.inputs | {capture.name: capture.input for capture in captures}
+        storages = {name: tracer.memory.storage(fake) for name, fake in self.fakes.items()}
+        updates = {name: storage.contents for name, storage in storages.items() if storage.writes}
+        for capture in filter(tracer.captures.is_written, captures):
+            updates[capture.name] = values.permute(
+                tracer.memory.storage(capture.twin).contents, capture.order
+            )
+        if tracer.draws:
+            inputs["seed"] = tracer.seed
+        next_values = {f"{name}.next": value for name, value in updates.items()}
+        return Exported(
+            model=serialize.to_model(inputs, outputs | next_values, tracer.checks),
+            fed=self.fed,
+            captured={capture.name: capture.real for capture in captures},
+            aliases=tracer.captures.aliases,
+            frozen=list(tracer.frozen),
+            trained=[capture.name for capture in captures if capture.input.live],
+            updates={name: f"{name}.next" for name in updates},
+            seed="seed" if tracer.draws else None,
+            loss="loss" if "loss" in outputs else None,
+            structure=structure,
+            leaves=leaves,
+        )
+
+
+@contextmanager
+def _traceable() -> Iterator[None]:
+    """Autograd is on and stays in this thread, and autocast neither reuses real casts nor keeps fake ones."""
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(caching)
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """A captured tensor, or one with its strides, as the contiguous view that the model takes."""
-    if tensor.is_contiguous():
-        return tensor
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+    """A captured tensor, or one with its strides, as the model takes it. That is contiguous if it is dense."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor.stride()))
 
 
 @contextmanager
 def same_draws(seed: torch.Tensor) -> Iterator[None]:
     """Inside, eager PyTorch draws the random numbers that an exported model draws from `seed`.
 
-    Run the objective and its backward pass inside. Torch's generator ends as it began.
+    Run the objective and its backward pass inside. Torch's generators end as they began.
     """
-    raise NotImplementedError
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices), draws.SameDraws(seed), Layers():
+        yield

@@ -1,0 +1,173 @@
+"""Reads and writes at computed positions. Each checks its indices, and hands on none that is negative."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...errors import UnsupportedError
+from ...graph.ir import Scalar, Shape, broadcast_shapes
+from ...graph.ops import inverse, resized
+from ..values import (
+    Operand,
+    Value,
+    cast,
+    emit,
+    equal,
+    expand,
+    lifted,
+    permute,
+    reshape,
+    sliced,
+    stopped,
+    take,
+    unsqueeze,
+    where,
+)
+from .table import Site, rule
+
+Indices = Sequence[Value | None]
+
+
+def checked(site: Site, index: Value, size: int, user: str, wraps: bool = False) -> Value:
+    index, low = cast(index, torch.int64), -size if wraps else 0
+    message = f"index out of range: {user} takes indices from {low} to {size - 1}"
+    site.check((index >= low) & (index < size), IndexError, message)
+    return where(index < 0, index + size, index) if wraps else index
+
+
+def _with_an_axis(x: Value) -> Value:
+    return x if x.rank else unsqueeze(x, 0)
+
+
+@rule("embedding")
+def embedding(
+    site: Site, table: Value, ids: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Value:
+    if sparse and table.live:
+        raise UnsupportedError("an embedding has sparse gradients")
+    if by_frequency and table.live:
+        return NotImplemented
+    rows = take(table, checked(site, ids, table.shape[0], "an embedding"), 0)
+    return (
+        where(unsqueeze(equal(ids, padding), -1), stopped(rows), rows) if padding >= 0 and rows.live else rows
+    )
+
+
+@rule("index_select.default")
+def index_select(site: Site, x: Value, axis: int, index: Value) -> Value:
+    x = _with_an_axis(x)
+    return take(x, checked(site, index, x.shape[axis], "index_select"), axis)
+
+
+def _cropped(x: Value, shape: Shape, but: int | None = None) -> Value:
+    for axis, size in enumerate(shape):
+        x = x if axis == but else sliced(x, axis, range(size))
+    return x
+
+
+@rule("gather.default")
+def gather(site: Site, x: Value, axis: int, index: Value, sparse_grad: bool = False) -> Value:
+    if not index.size:
+        return NotImplemented
+    x, index = _with_an_axis(x), _with_an_axis(index)
+    axis %= x.rank
+    inputs = [_cropped(x, index.shape, but=axis), checked(site, index, x.shape[axis], "gather")]
+    return emit("GatherElements", inputs, index.shape, axis=axis)
+
+
+def _scatter(site: Site, x: Value, axis: int, index: Value, source: Operand, reduction: str) -> Value:
+    x, index = _with_an_axis(x), _with_an_axis(index)
+    if not index.size or resized(x.shape, axis) != resized(index.shape, axis):
+        return NotImplemented
+    if isinstance(source, Value):
+        source = _cropped(_with_an_axis(source), index.shape)
+    index = checked(site, index, x.shape[axis], "scatter")
+    inputs = [x, index, expand(lifted(source, x.dtype), index.shape)]
+    return emit("ScatterElements", inputs, x.shape, axis=axis % x.rank, reduction=reduction)
+
+
+@rule("scatter.src", "scatter.value")
+def scatter(site: Site, x: Value, axis: int, index: Value, source: Operand) -> Value:
+    return _scatter(site, x, axis, index, source, "none")
+
+
+@rule("scatter_add.default")
+def scatter_add(site: Site, x: Value, axis: int, index: Value, source: Value) -> Value:
+    return NotImplemented if x.dtype == torch.bool else _scatter(site, x, axis, index, source, "add")
+
+
+@rule("index_add.default")
+def index_add(site: Site, x: Value, axis: int, index: Value, source: Value, alpha: Scalar = 1) -> Value:
+    x, source = _with_an_axis(x), _with_an_axis(source)
+    column = reshape(index, resized((1,) * x.rank, axis, index.size))
+    return scatter_add(site, x, axis, expand(column, source.shape), source if alpha == 1 else source * alpha)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """Advanced indexing, reduced to one index along one axis."""
+
+    order: list[int]  # brings the indexed axes together
+    axis: int
+    merged: Value  # the tensor in that order, with those axes merged into `axis`
+    index: Value
+
+
+def _selection(site: Site, x: Value, indices: Indices) -> _Selection:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    others = [axis for axis in range(x.rank) if axis not in given]
+    first = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    order = [*others[:first], *given, *others[first:]]
+    shape = [x.shape[axis] for axis in others]
+    shape.insert(first, math.prod(x.shape[axis] for axis in given))
+    flat: Value | None = None
+    for axis, index in given.items():
+        index = checked(site, index, x.shape[axis], f"axis {axis} of an indexed tensor", wraps=True)
+        flat = index if flat is None else flat * x.shape[axis] + index
+    assert flat is not None
+    return _Selection(order, first, reshape(permute(x, order), shape), flat)
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+@rule("index.Tensor", "_unsafe_index.Tensor")
+def index(site: Site, x: Value, indices: Indices) -> Value:
+    if not x.size or any(map(_is_mask, indices)):
+        return NotImplemented
+    selection = _selection(site, x, indices)
+    return take(selection.merged, selection.index, selection.axis)
+
+
+def _put(site: Site, x: Value, indices: Indices, source: Value, reduction: str) -> Value:
+    selection = _selection(site, x, indices)
+    merged, axis, count = selection.merged, selection.axis, selection.index.size
+    if not count:
+        return x
+    shape = resized(merged.shape, axis, *selection.index.shape)
+    source = expand(cast(source, x.dtype), broadcast_shapes(source.shape, shape))
+    source = reshape(source, resized(merged.shape, axis, count))
+    column = reshape(selection.index, resized((1,) * merged.rank, axis, count))
+    inputs = [merged, expand(column, source.shape), source]
+    result = emit("ScatterElements", inputs, merged.shape, axis=axis, reduction=reduction)
+    return permute(reshape(result, [x.shape[axis] for axis in selection.order]), inverse(selection.order))
+
+
+@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+def index_put(site: Site, x: Value, indices: Indices, source: Value, adds: bool = False, *_: Any) -> Value:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if not x.size or (adds and x.dtype == torch.bool):
+        return NotImplemented
+    if not any(map(_is_mask, indices)):
+        return _put(site, x, indices, source, "add" if adds else "none")
+    axis, mask = given[0]
+    trailing = x.rank - axis - mask.rank
+    if len(given) > 1 or math.prod(source.shape[: max(source.rank - trailing, 0)]) > 1:
+        return NotImplemented
+    mask = reshape(cast(mask, torch.bool), (*mask.shape, *[1] * trailing))
+    source = reshape(cast(source, x.dtype), source.shape[max(source.rank - trailing, 0) :])
+    return where(mask, x + source if adds else source, x)

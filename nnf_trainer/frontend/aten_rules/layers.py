@@ -1,0 +1,203 @@
+"""Convolution, pooling, normalization and resizing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from ...graph.ir import Scalar
+from ..values import (
+    Node,
+    Value,
+    apply,
+    cast,
+    emit,
+    expand,
+    full,
+    integers,
+    lifted,
+    reshape,
+    stopped,
+    take,
+    unsqueeze,
+    widened,
+)
+from .reductions import average
+from .table import Site, rule
+
+Sizes = Sequence[int]
+
+
+def _each(sizes: Sizes | int, count: int) -> list[int]:
+    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
+    return sizes * count if len(sizes) == 1 else sizes
+
+
+@rule("convolution")
+def convolution(
+    site: Site,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Value:
+    if not x.size or not x.dtype.is_floating_point:
+        return NotImplemented
+    if weight.dtype != x.dtype:
+        raise RuntimeError(f"a convolution's input is {x.dtype}, but its weight is {weight.dtype}")
+    axes = x.rank - 2
+    attrs = {"strides": _each(stride, axes), "pads": _each(padding, axes) * 2, "group": groups}
+    attrs |= {"dilations": _each(dilation, axes), "kernel_shape": weight.shape[2:]}
+    if transposed:
+        attrs["output_padding"] = _each(output_padding, axes)
+    inputs = [x, weight] if bias is None else [x, weight, cast(bias, x.dtype)]
+    return emit("ConvTranspose" if transposed else "Conv", inputs, site.shape, **attrs)
+
+
+def _pool(
+    op: str, site: Site, x: Value, axes: int, kernel: Sizes, stride: Sizes, padding: Sizes, **attrs: Any
+) -> Value:
+    """The end is padded to fit the last window, which is all that `ceil_mode` changes."""
+    kernel, stride, padding = (_each(sizes, axes) for sizes in (kernel, stride or kernel, padding))
+    spans = [d * (k - 1) + 1 for k, d in zip(kernel, attrs.get("dilations", [1] * axes))]
+    needed = [(n - 1) * s + span for n, s, span in zip(site.shape[-axes:], stride, spans)]
+    ends = [max(need - size - p, p) for need, size, p in zip(needed, x.shape[-axes:], padding)]
+    if not x.size or not x.dtype.is_floating_point or (attrs.get("count_include_pad") and ends != padding):
+        return NotImplemented
+    x = x if x.rank == axes + 2 else unsqueeze(x, 0)
+    shape = x.shape[:2] + site.shape[-axes:]
+    return emit(op, [x], shape, kernel_shape=kernel, strides=stride, pads=padding + ends, **attrs)
+
+
+def _register_pools(axes: int) -> None:
+    @rule(f"max_pool{axes}d_with_indices")
+    def max_pool(
+        site: Site,
+        x: Value,
+        kernel: Sizes,
+        stride: Sizes = (),
+        padding: Sizes = (0,),
+        dilation: Sizes = (1,),
+        ceil_mode: bool = False,
+    ) -> list[Value | None]:
+        pooled = _pool("MaxPool", site, x, axes, kernel, stride, padding, dilations=_each(dilation, axes))
+        return NotImplemented if pooled is NotImplemented else [pooled, None]
+
+    @rule(f"avg_pool{axes}d")
+    def avg_pool(
+        site: Site,
+        x: Value,
+        kernel: Sizes,
+        stride: Sizes = (),
+        padding: Sizes = (0,),
+        ceil_mode: bool = False,
+        with_padding: bool = True,
+        divisor: int | None = None,
+    ) -> Value:
+        if divisor is not None:
+            return NotImplemented
+        counted = int(with_padding and any(padding))
+        return _pool("AveragePool", site, x, axes, kernel, stride, padding, count_include_pad=counted)
+
+
+_register_pools(2)
+_register_pools(3)
+
+
+@rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def adaptive_avg_pool(site: Site, x: Value, sizes: Sizes) -> Value:
+    first = x.rank - len(sizes)
+    if 0 in sizes or any(old % new for old, new in zip(x.shape[first:], sizes)):
+        return NotImplemented
+    blocks = [n for old, new in zip(x.shape[first:], sizes) for n in (new, old // new)]
+    return average(reshape(x, (*x.shape[:first], *blocks)), range(first + 1, first + len(blocks), 2))
+
+
+@rule("upsample_nearest1d.default", "upsample_nearest2d.default", "upsample_nearest3d.default")
+def upsample_nearest(site: Site, x: Value, sizes: Sizes, *scales: float | None) -> Value:
+    for axis, (old, new) in enumerate(zip(x.shape[2:], sizes), start=2):
+        scale = scales[axis - 2] if axis - 2 < len(scales) else None
+        if scale is not None and (new % old or scale != new // old):
+            return NotImplemented
+        if new % old == 0:
+            repeated = expand(
+                unsqueeze(x, axis + 1), (*x.shape[: axis + 1], new // old, *x.shape[axis + 1 :])
+            )
+            x = reshape(repeated, (*x.shape[:axis], new, *x.shape[axis + 1 :]))
+        else:
+            step = numpy.float32(old) / numpy.float32(new)  # torch rounds in single precision
+            x = take(x, integers(min(int(numpy.float32(i) * step), old - 1) for i in range(new)), axis)
+    return x
+
+
+def _affine(x: Value, shape: Sizes, weight: Value | None, bias: Value | None) -> list[Value]:
+    """A norm's scale and shift, which ONNX does not let it go without."""
+    pairs: list[tuple[Value | None, Scalar]] = [(weight, 1), (bias, 0)]
+    return [expand(lifted(neutral if given is None else given, x.dtype), shape) for given, neutral in pairs]
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    site: Site, x: Value, shape: Sizes, weight: Value | None, bias: Value | None, eps: float
+) -> list[Value | None]:
+    if not x.size:
+        return NotImplemented
+    x = widened(x)
+    inputs = [x, *_affine(x, shape, weight, bias)]
+    return [emit("LayerNormalization", inputs, x.shape, axis=-len(shape), epsilon=float(eps)), None, None]
+
+
+@rule("native_group_norm")
+def group_norm(
+    site: Site, x: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any
+) -> list[Value | None]:
+    *_, groups, eps = sizes_and_eps
+    if not x.size:
+        return NotImplemented
+    x = widened(x)
+    rows = reshape(x, (x.shape[0], groups, x.size // (x.shape[0] * groups)))
+    inputs = [rows, *_affine(x, rows.shape[2:], None, None)]
+    y = reshape(emit("LayerNormalization", inputs, rows.shape, axis=-1, epsilon=float(eps)), x.shape)
+    channels = (x.shape[1], *[1] * (x.rank - 2))
+    y = y if weight is None else y * reshape(weight, channels)
+    return [y if bias is None else y + reshape(bias, channels), None, None]
+
+
+@rule("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+def batch_norm(
+    site: Site,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Value | None]:
+    if not x.size:
+        return NotImplemented
+    x, channels = widened(x), x.shape[1:2]
+    inputs = [x, *_affine(x, channels, weight, bias)]
+    running = [cast(stopped(r), x.dtype) for r in (running_mean, running_var) if r is not None]
+    if not training:
+        y = emit("BatchNormalization", inputs + running, x.shape, epsilon=float(eps))
+        return [y, *[None] * (len(site.types) - 1)]
+    # With no momentum ONNX gives the batch's own moments. Its running variance would be the biased one.
+    inputs += [full(channels, 0, x.dtype)] * 2
+    types = [x.type, (channels, x.dtype), (channels, x.dtype)]
+    node = Node("BatchNormalization", inputs, types, epsilon=float(eps), momentum=0.0, training_mode=1)
+    y, mean, variance = node.outputs
+    count = x.size // channels[0]
+    moments = [mean, variance * (count / (count - 1) if count > 1 else math.nan)]
+    updated = [old * (1 - momentum) + new * momentum for old, new in zip(running, moments)]
+    saved = [mean, 1 / apply("Sqrt", variance + eps)]
+    reserve = [full(shape, 0, dtype) for shape, dtype in site.types if dtype == torch.uint8]
+    return [y, *saved, *reserve, *updated]

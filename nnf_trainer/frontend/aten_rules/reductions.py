@@ -1,0 +1,158 @@
+"""Reductions, softmax and matrix products."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...graph.ir import Scalar
+from ..values import (
+    Node,
+    Value,
+    apply,
+    axes_of,
+    cast,
+    emit,
+    equal,
+    expand,
+    reduce,
+    reshape,
+    scalar,
+    stopped,
+    unsqueeze,
+    where,
+    widened,
+)
+from .table import Site, rule
+
+Axes = int | Sequence[int] | None
+
+
+def count(x: Value, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes_of(x, axes))
+
+
+def average(x: Value, axes: Axes = None) -> Value:
+    return reduce("ReduceSum", widened(x), axes) / count(x, axes)
+
+
+@rule("sum")
+def sum_(site: Site, x: Value, axes: Axes = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reduce("ReduceSum", widened(cast(x, site.dtype)), axes)
+
+
+@rule("mean")
+def mean(site: Site, x: Value, axes: Axes = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return average(cast(x, site.dtype), axes)
+
+
+@rule("var_mean.correction")
+def var_mean(
+    site: Site, x: Value, axes: Axes = None, correction: Scalar | None = None, keepdim: bool = False
+) -> list[Value]:
+    freedom = count(x, axes) - (1 if correction is None else correction)
+    if freedom <= 0:
+        return NotImplemented
+    centre = average(x, axes)
+    spread = widened(x) - centre
+    return [reduce("ReduceSum", spread * spread, axes) / freedom, centre]
+
+
+@rule("var.correction")
+def var(site: Site, *args: Any, **kwargs: Any) -> Value:
+    moments = var_mean(site, *args, **kwargs)
+    return NotImplemented if moments is NotImplemented else moments[0]
+
+
+@rule("linalg_vector_norm", differentiable=False)
+def vector_norm(
+    site: Site, x: Value, order: Scalar = 2, axes: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    x = widened(cast(x, site.dtype))
+    if order == 2:
+        return apply("Sqrt", reduce("ReduceSum", x * x, axes))
+    return reduce("ReduceSum", apply("Abs", x), axes) if order == 1 else NotImplemented
+
+
+def _extreme(op: str, site: Site, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    return reduce(f"Reduce{op}", widened(x), axes)
+
+
+def _position(op: str, site: Site, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
+    x, axis = (reshape(x, (x.size,)), 0) if axis is None or not x.rank else (x, axis % x.rank)
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return Node(f"Arg{op}", [widened(x)], [(shape, torch.int64)], axis=axis).outputs[0]
+
+
+def _extreme_with_position(op: str, site: Site, x: Value, axis: int, keepdim: bool = False) -> list[Value]:
+    """Unlike `amax`, this sends the whole gradient to the first of tied elements."""
+    position = _position(op, site, x, axis)
+    return [emit("GatherElements", [x, position], position.shape, axis=axis) if x.rank else x, position]
+
+
+for _op in ("Max", "Min"):
+    _name = _op.lower()
+    rule(f"a{_name}", f"{_name}.default")(functools.partial(_extreme, _op))
+    rule(f"arg{_name}")(functools.partial(_position, _op))
+    rule(f"{_name}.dim")(functools.partial(_extreme_with_position, _op))
+
+
+@rule("aminmax", differentiable=False)
+def aminmax(site: Site, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
+    return [_extreme(op, site, x, dim) for op in ("Min", "Max")]
+
+
+def _trues(x: Value, axes: Axes) -> Value:
+    ones = cast(x, torch.int32)
+    return ones if axes == [] else reduce("ReduceSum", ones, axes)
+
+
+@rule("any", "_is_any_true")
+def any_(site: Site, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    return _trues(cast(x, torch.bool), axes) > 0
+
+
+@rule("all", "_is_all_true")
+def all_(site: Site, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    return equal(_trues(~cast(x, torch.bool), axes), 0)
+
+
+@rule("cumsum.default")
+def cumsum(site: Site, x: Value, axis: int, dtype: Any = None) -> Value:
+    x = widened(cast(x, site.dtype))
+    return emit("CumSum", [x, scalar(axis, torch.int64)], x.shape) if x.rank and x.size else x
+
+
+def _along(op: str, site: Site, x: Value, axis: int, to_float: Any = None) -> Value:
+    x = cast(x, site.dtype)
+    return apply(op, x if x.rank else unsqueeze(x, 0), axis=axis)
+
+
+rule("_softmax")(functools.partial(_along, "Softmax"))
+rule("_log_softmax")(functools.partial(_along, "LogSoftmax"))
+
+
+@rule("logsumexp.default")
+def logsumexp(site: Site, x: Value, axes: Axes, keepdim: bool = False) -> Value:
+    if not x.size:
+        return NotImplemented
+    x = widened(cast(x, site.dtype))
+    peak = reduce("ReduceMax", stopped(x), axes)
+    shift = where(equal(apply("Abs", peak), math.inf), 0, peak)
+    return apply("Log", reduce("ReduceSum", apply("Exp", x - shift), axes)) + shift
+
+
+@rule("mm.default", "bmm.default", "mv", "dot")
+def matmul(site: Site, a: Value, b: Value) -> Value:
+    return emit("MatMul", [a, b], site.shape)
+
+
+@rule("addmm.default", "baddbmm.default", "addmv")
+def addmm(site: Site, bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    product = matmul(site, a, b)
+    product = product if alpha == 1 else product * alpha
+    if beta == 0:  # not even a NaN in the bias counts
+        return where(scalar(True, torch.bool), product, expand(bias, site.shape)) if bias.live else product
+    return product + (bias if beta == 1 else bias * beta)

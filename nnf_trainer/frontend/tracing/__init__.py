@@ -1,0 +1,1 @@
+"""Runs an objective on fake tensors, and records what it computes as ONNX values."""

@@ -1,0 +1,120 @@
+"""The real tensors that an objective uses, and the fake twins that stand in for them."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from ...errors import UnsupportedError
+from ...graph.ops import inverse
+from .. import values
+from ..values import Value
+from .memory import Layout, Memory, is_dense, memory_order
+
+
+@dataclass(frozen=True)
+class Capture:
+    name: str
+    real: Tensor
+    twin: Tensor
+    input: Value  # its axes are in memory order
+    order: list[int]
+    initial: Value  # its axes are the tensor's own
+
+
+def _span(tensor: Tensor) -> range:
+    """The addresses from the tensor's first byte to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start = tensor.data_ptr()
+    return range(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
+
+
+def _contains(owner: Tensor, tensor: Tensor) -> bool:
+    outer, inner = _span(owner), _span(tensor)
+    inside = bool(inner) and outer.start <= inner.start and inner.stop <= outer.stop
+    return inside and owner.dtype == tensor.dtype and is_dense(Layout.of(owner))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
+    return ordinary and tensor.layout == torch.strided and not special
+
+
+def require_plain(tensor: Tensor) -> None:
+    if not _is_plain(tensor):
+        raise UnsupportedError(f"a {type(tensor).__name__} that is not a plain strided tensor is used")
+
+
+class Captures:
+    """Each block of real memory becomes one input. A tensor inside another's block is a view of that one."""
+
+    def __init__(self, memory: Memory, trained: Sequence[Tensor], names: Mapping[str, Tensor]) -> None:
+        self.inputs: dict[int, Capture] = {}  # by the `id` of the real tensor
+        self.aliases: list[Tensor] = []
+        self.trained = {id(tensor): tensor for tensor in trained}
+        self._memory = memory
+        self._twins: dict[int, Tensor] = {}
+        self._names = {id(tensor): name for name, tensor in reversed(list(names.items()))}
+        self._spare_names = (name for n in itertools.count() if (name := f"captured_{n}") not in names)
+        self._owners: dict[int, list[Tensor]] = collections.defaultdict(list)  # by storage, the best first
+        for tensor in filter(_is_plain, itertools.chain(trained, names.values())):
+            self._owners[tensor.untyped_storage()._cdata].append(tensor)
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._twins:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                self._twins[id(tensor)] = self._twin(tensor)
+        return self._twins[id(tensor)]
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        require_plain(tensor)
+        owners = self._owners[tensor.untyped_storage()._cdata]
+        candidates = [tensor] if id(tensor) in self.trained else [*owners, tensor._base]
+        owner = next((x for x in candidates if x is not None and _contains(x, tensor)), tensor)
+        if owner is tensor:
+            owners.append(tensor)
+            return self._capture(tensor)
+        self.aliases.append(tensor)
+        self.fake(owner)
+        offset = tensor.storage_offset() - owner.storage_offset()
+        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+        meta.set_(self.fake(owner).untyped_storage(), offset, tensor.shape, tensor.stride())
+        return self._memory.fake(meta, tensor.device)
+
+    def _capture(self, tensor: Tensor) -> Tensor:
+        trained = id(tensor) in self.trained
+        if trained and tensor.is_complex():
+            raise UnsupportedError("a trained parameter is complex")
+        order = list(range(tensor.dim())) if tensor.is_contiguous() else memory_order(tensor.stride())
+        if tensor.is_complex():
+            order = sorted(order)
+        given = values.placeholder([tensor.shape[axis] for axis in order], tensor.dtype)
+        given.live = trained and tensor.requires_grad
+        initial = values.permute(given, inverse(order))
+        twin = self._memory.new(initial, tensor.device, tensor.stride())
+        name = self._names.get(id(tensor)) or next(self._spare_names)
+        self.inputs[id(tensor)] = Capture(name, tensor, twin, given, order, initial)
+        return twin
+
+    def is_written(self, capture: Capture) -> bool:
+        return self._memory.storage(capture.twin).writes > 0
+
+    def conflicts(self) -> Iterator[str]:
+        """Separate inputs must not share memory that the step changes."""
+        captures = sorted(self.inputs.values(), key=lambda capture: _span(capture.real).start)
+        for i, first in enumerate(captures):
+            if self.is_written(first) and (first.real.is_complex() or not is_dense(Layout.of(first.real))):
+                yield f"{first.name} is written to, but is complex or not dense in memory"
+            span = _span(first.real)
+            for second in itertools.takewhile(
+                lambda c, span=span: c.real.data_ptr() in span, captures[i + 1 :]
+            ):
+                if any(c.input.live or self.is_written(c) for c in (first, second)):
+                    yield f"{first.name} and {second.name} share memory that the step changes"

@@ -1,0 +1,164 @@
+"""Follows autograd's own graph, to give each operand of an operator the gradient that it has in PyTorch.
+
+A tensor's value comes from its memory, but where its gradient goes depends only on its `grad_fn`. The two
+part ways at `detach`, under `no_grad`, after a write through `.data`, and in a custom `autograd.Function`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ...errors import UnsupportedError
+from .. import values
+from ..values import Value, stopped
+from .captures import Captures
+from .gradients import CustomGradients
+from .memory import Layout, Memory, Storage
+
+GradFn = Any
+State = tuple[Storage, int, Layout]  # what a tensor held at some moment
+
+
+@dataclass
+class _Source:
+    """The value that takes a tensor's gradient. It is also the tensor's own while `state` lasts."""
+
+    value: Value
+    state: State | None
+
+
+def _ancestors(grad_fn: GradFn) -> Iterator[GradFn]:
+    seen, frontier = {grad_fn}, [grad_fn]
+    while frontier:
+        yield (node := frontier.pop())
+        new = {parent for parent, _ in node.next_functions if parent is not None} - seen
+        seen |= new
+        frontier.extend(new)
+
+
+class Edges:
+    def __init__(
+        self,
+        memory: Memory,
+        captures: Captures,
+        gradients: CustomGradients,
+        trace_backward: Callable[[GradFn, dict[int, Value]], Sequence[Value | None]],
+    ) -> None:
+        self._memory, self._captures, self._gradients = memory, captures, gradients
+        self._trace_backward = trace_backward
+        self._sources: dict[tuple[GradFn, int], _Source] = {}
+        self._leaves: dict[int, _Source] = {}
+        self._pending: list[tuple[Tensor, _Source]] = []
+        self._view_versions: dict[int, tuple[Tensor, int]] = {}
+        self._unread: dict[tuple[GradFn, int], Value] = {}  # results of custom Functions
+
+    def read(self, tensor: Tensor) -> Value:
+        """The tensor as an operand, now."""
+        twin = self._captures.fake(tensor)
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return stopped(self._memory.read(twin))
+        if self._is_stale(tensor):
+            base = tensor._base
+            assert base is not None
+            return self._memory.derived(twin, Layout.of(self._captures.fake(base)), self.read(base))
+        source = self._source(tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else self._leaf(tensor)
+        if source is None:
+            return stopped(self._memory.read(twin))
+        state = self._state(twin)
+        if (slot := self._unread.pop((tensor.grad_fn, tensor.output_nr), None)) is not None:
+            slot.node.inputs[slot.node.outputs.index(slot)] = stopped(self._memory.read(twin))
+        elif source.state != state:
+            source.value = self._gradients.passing(self._memory.read(twin), source.value)
+        source.state = state
+        return source.value
+
+    def expect(self, tensor: Tensor, value: Value) -> None:
+        """Notes a result, which gets its `grad_fn` only after the operator has returned."""
+        self._pending.append((tensor, _Source(value, self._state(self._captures.fake(tensor)))))
+
+    def settle(self, custom: bool = False) -> None:
+        """Looks at the expected results. A custom Function's are left to its backward, unless `custom`."""
+        pending, self._pending = self._pending, []
+        for tensor, source in pending:
+            if tensor.grad_fn is not None and (custom or not isinstance(tensor.grad_fn, BackwardCFunction)):
+                self._sources.setdefault((tensor.grad_fn, tensor.output_nr), source)
+
+    def note_view(self, view: Tensor, parent: Tensor) -> None:
+        if not parent.is_inference():
+            self._view_versions[id(view)] = (view, parent._version)
+
+    def _is_stale(self, tensor: Tensor) -> bool:
+        """After a write, autograd takes a view's history from its base. Asking for it would run operators."""
+        noted = self._view_versions.get(id(tensor))
+        return noted is not None and tensor._is_view() and tensor._version != noted[1]
+
+    def _state(self, twin: Tensor) -> State:
+        storage = self._memory.storage(twin)
+        return storage, storage.writes, Layout.of(twin)
+
+    def _leaf(self, tensor: Tensor) -> _Source | None:
+        if id(tensor) in self._captures.trained and id(tensor) not in self._leaves:
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                raise UnsupportedError("a trained parameter has a gradient hook")
+            twin = self._captures.fake(tensor)
+            state = (self._memory.storage(twin), 0, Layout.of(twin))
+            self._leaves[id(tensor)] = _Source(self._captures.inputs[id(tensor)].initial, state)
+        return self._leaves.get(id(tensor))
+
+    def _source(self, grad_fn: GradFn, position: int) -> _Source | None:
+        if (grad_fn, position) in self._sources:
+            return self._sources[grad_fn, position]
+        if isinstance(grad_fn, torch._C._functions.AccumulateGrad):
+            return self._leaf(grad_fn.variable)
+        if isinstance(grad_fn, BackwardCFunction):
+            self._add_function(grad_fn)
+            return self._sources.get((grad_fn, position))
+        if any(id(getattr(node, "variable", None)) in self._captures.trained for node in _ancestors(grad_fn)):
+            raise UnsupportedError(
+                "a tensor has a history from outside the step that reaches a trained parameter"
+            )
+        return None
+
+    def _add_function(self, ctx: GradFn) -> None:
+        """Each result of a custom Function gets its value when it is first read."""
+        if type(ctx).__name__ == "CheckpointFunctionBackward":
+            raise UnsupportedError("reentrant checkpointing is used: pass use_reentrant=False")
+        arguments = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
+        found = [self._source(*edge) for edge in ctx.next_functions if edge[0] is not None]
+        sources = {
+            i: x.value for i, x in zip(arguments, found, strict=True) if x is not None and x.value.live
+        }
+        results = {
+            i: values.full(tuple(meta.shape), 0, meta.dtype)
+            for i, meta in enumerate(ctx._input_metadata)
+            if _is_differentiable(meta)
+        }
+
+        def backward(cotangents: list[Value]) -> list[Value | None]:
+            gradients = self._trace_backward(ctx, dict(zip(results, cotangents)))
+            return [_fitted(gradients[i], source) for i, source in sources.items()]
+
+        outputs = self._gradients.attach(list(results.values()), list(sources.values()), backward)
+        for position, output in zip(results, outputs):
+            self._sources[ctx, position] = _Source(output, None)
+            self._unread[ctx, position] = output
+
+
+def _is_differentiable(meta: Any) -> bool:
+    return values.is_inexact(meta.dtype)
+
+
+def _fitted(gradient: Value | None, source: Value) -> Value | None:
+    """As autograd does, sums a gradient back over broadcast axes and casts it."""
+    if gradient is None or gradient.type == source.type:
+        return gradient
+    shape = (1,) * (gradient.rank - source.rank) + source.shape
+    if axes := [axis for axis, (old, new) in enumerate(zip(gradient.shape, shape)) if old != new]:
+        gradient = values.reduce("ReduceSum", gradient, axes)
+    if gradient.shape != shape:
+        raise RuntimeError(f"a custom backward gives a gradient of the wrong shape for {source.shape}")
+    return values.cast(values.reshape(gradient, source.shape), source.dtype)

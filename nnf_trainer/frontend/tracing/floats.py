@@ -1,0 +1,99 @@
+"""Float arguments that stay run-time inputs for as long as only arithmetic touches them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import values
+from ..values import Value
+
+# Functions that take a scalar tensor wherever they take a number, to the same effect.
+_ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "pow", "lt", "le", "gt", "ge", "eq", "ne")
+_OPERATORS = ("add", "sub", "mul", "truediv", "div", "pow")
+TENSOR_ARITHMETIC = frozenset(
+    [
+        *(name + suffix for name in (*_ARITHMETIC, "lerp", "masked_fill") for suffix in ("", "_")),
+        *(f"__{prefix}{name}__" for name in _OPERATORS for prefix in ("", "r", "i")),
+        *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "eq", "ne")),
+    ]
+)
+
+
+class RuntimeFloat:
+    """Stands for a float argument, or for arithmetic on such. Any other use bakes those arguments in.
+
+    It is not a subclass of float, whose number C code would read unseen.
+    """
+
+    def __init__(self, number: float, value: Value, leaves: frozenset[int], baked: set[int]) -> None:
+        self._number, self._leaves, self._baked = number, leaves, baked
+        self.value = value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Being here, this gets torch's functions to accept us. The tracer's own handler comes first."""
+        return function(*baked(args), **baked(kwargs or {}))
+
+    def __float__(self) -> float:
+        self._baked |= self._leaves
+        return self._number
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._number, name) and getattr(float(self), name)
+
+    def __neg__(self) -> "RuntimeFloat":
+        return RuntimeFloat(-self._number, -self.value, self._leaves, self._baked)
+
+
+def baked(tree: Any) -> Any:
+    """The arguments of a call, with plain floats."""
+    if type(tree) is RuntimeFloat:
+        return float(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(map(baked, tree))
+    return {key: baked(item) for key, item in tree.items()} if type(tree) is dict else tree
+
+
+def _traced(function: Callable[[Any, Any], Any], op: str, reflected: bool) -> Callable[..., Any]:
+    def method(self: RuntimeFloat, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return NotImplemented
+        order = slice(None, None, -1 if reflected else 1)
+        if type(other) is RuntimeFloat:
+            number, value, leaves = other._number, other.value, other._leaves
+        elif type(other) in (int, float):
+            number, value, leaves = other, other, frozenset()
+        else:
+            return function(*(float(self), other)[order])
+        result = values.apply(op, *(self.value, value)[order])
+        return RuntimeFloat(
+            function(*(self._number, number)[order]), result, self._leaves | leaves, self._baked
+        )
+
+    return method
+
+
+def _baking(name: str) -> Callable[..., Any]:
+    def method(self: RuntimeFloat, *args: Any) -> Any:
+        if any(isinstance(other, torch.Tensor) for other in args):
+            return NotImplemented
+        return getattr(float(self), name)(*baked(args))
+
+    return method
+
+
+for _name, _op in {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div"}.items():
+    setattr(RuntimeFloat, f"__{_name}__", _traced(getattr(operator, _name), _op, reflected=False))
+    setattr(RuntimeFloat, f"__r{_name}__", _traced(getattr(operator, _name), _op, reflected=True))
+for _name in (
+    *("lt", "le", "gt", "ge", "eq", "ne", "bool", "int", "hash", "repr", "str", "format", "reduce_ex"),
+    *("abs", "pos", "round", "floor", "ceil", "trunc", "pow", "rpow", "mod", "rmod"),
+    *("floordiv", "rfloordiv", "divmod", "rdivmod"),
+):
+    setattr(RuntimeFloat, f"__{_name}__", _baking(f"__{_name}__"))

@@ -1,0 +1,135 @@
+"""Attention and recurrent layers, taken before torch hands them to a kernel of the device's.
+
+Those kernels draw their own dropout masks, so dropout is always pulled out of them.
+"""
+
+import functools
+import math
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
+
+# A function mode is off inside the functions that it handles, but these call others that it must see. Their
+# copies do not offer themselves to the mode, so they can run with it on.
+_UNHANDLED = vars(F) | dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+_OPENED = {
+    function: types.FunctionType(function.__code__, _UNHANDLED, argdefs=function.__defaults__)
+    for function in (F.multi_head_attention_forward, F.gaussian_nll_loss)
+}
+
+
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    dropout: float = 0,
+) -> Tensor:
+    scores = q @ k.mT * scale
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+    if mask is None:
+        return F.dropout(scores.softmax(-1), dropout) @ v
+    scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    hidden = scores.detach().amax(-1, keepdim=True) == -math.inf
+    weights = scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
+    return F.dropout(weights.to(v.dtype), dropout) @ v
+
+
+def plain_layer(cell: str, x: Tensor, *tensors: Tensor, biased: bool, training: bool) -> tuple[Tensor, ...]:
+    """One layer over time-major `x`. `tensors` are its states, and then its weights."""
+    count = 2 if cell == "lstm" else 1
+    states, weights = tensors[:count] if cell == "lstm" else tensors[0], tensors[count:]
+    return getattr(torch, cell)(x, states, weights, biased, 1, 0.0, training, len(tensors[0]) == 2, False)
+
+
+class Layers(TorchFunctionMode):
+    """Reduces these layers to `attend` and `recur`, which the tracer overrides."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _OPENED:
+            with self:
+                return _OPENED[function](*args, **kwargs)
+        if function is F.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
+        if function in _CELLS and len(args) == 9 and isinstance(args[3], bool):  # not a packed sequence
+            return self._recurrent(_CELLS[function], *args)
+        return function(*args, **kwargs)
+
+    def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
+        return F.scaled_dot_product_attention(*tensors, scale=scale, is_causal=causal)  # type: ignore[arg-type]
+
+    def recur(self, cell: str, plain: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+        return plain(*tensors)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        if is_causal and attn_mask is not None:
+            allowed = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+            attn_mask = attn_mask.where(allowed, False if attn_mask.dtype == torch.bool else -math.inf)
+        tensors = autocast(query, key, value, *([] if attn_mask is None else [attn_mask]))
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        causal = is_causal and attn_mask is None
+        if dropout_p == 0:
+            return self.attend(*tensors, scale=scale, causal=causal)
+        # Like the fused kernels, compute on half precision in float32.
+        wide = [x.float() if x.element_size() == 2 else x for x in tensors]
+        with torch.autocast(query.device.type, enabled=False):
+            return plain_attention(*wide, scale=scale, causal=causal, dropout=dropout_p).to(tensors[0].dtype)
+
+    def _recurrent(
+        self,
+        cell: str,
+        x: Tensor,
+        initial: Tensor | Sequence[Tensor],
+        weights: Sequence[Tensor],
+        biased: bool,
+        layers: int,
+        dropout: float,
+        training: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> tuple[Tensor, ...]:
+        plain = functools.partial(plain_layer, cell, biased=biased, training=training)
+        states = [state.chunk(layers) for state in ([initial] if isinstance(initial, Tensor) else initial)]
+        each, last = len(weights) // layers, []
+        x = x.transpose(0, 1) if batch_first else x
+        for depth in range(layers):
+            x = F.dropout(x, dropout, training) if depth else x
+            own = weights[depth * each : (depth + 1) * each]
+            x, *reached = self.recur(cell, plain, x, *(state[depth] for state in states), *own)
+            last.append(reached)
+        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last))
+
+
+def autocast(*tensors: Tensor) -> list[Tensor]:
+    """The casts that autocast makes for an operator that it runs in low precision."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
