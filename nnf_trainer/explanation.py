@@ -58,7 +58,7 @@ def _summary(step: Step, report: Report) -> str:
     counts = ", ".join(f"{kinds.count(x)} {x}{'s' * (kinds.count(x) > 1)}" for x in dict.fromkeys(kinds))
     state = sum(x.nbytes for x in step.bound.values())
     lines = [
-        f"The step is compiled for {step.device} by the {config.engine} engine: {counts or 'nothing to run'}.",
+        f"The step is compiled for {step.device} by the {config.engine} engine: {counts or 'no work'}.",
         f"Memory: {_bytes(report.arena_bytes)} for temporaries, {_bytes(state)} of weights and state.",
     ]
     if step.mode.differentiates:

@@ -52,14 +52,16 @@ def compile_step(exported: Exported, task: Task, engine: str, options: Options) 
         graph = _optimize(graph, gradients, task.plan) if task.plan else _with_gradients(graph, gradients)
     record("step", graph)
     if engine == "onnxruntime" and task.differentiate:
-        return graph, _backend(engine).build(exported.model, exported.loss, task.plan, graph, options)
+        objective = (exported.model, exported.loss, exported.trained, exported.updates)
+        return graph, backend(engine).build(*objective, task.plan, graph, options)
     name = BACKENDS.get(options.device.type) if engine == "native" else "reference"
     if name is None:
         raise UnsupportedError(f"there is no back end for the device {options.device}")
-    return graph, _backend(name).build(graph, options)
+    return graph, backend(name).build(graph, options)
 
 
-def _backend(name: str) -> ModuleType:
+def backend(name: str) -> ModuleType:
+    """Imported on first use, since Triton and onnxruntime are slow to load or absent."""
     return importlib.import_module(f".backends.{name}", __package__)
 
 

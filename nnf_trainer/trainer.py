@@ -18,7 +18,7 @@ from .config import Config, Mode
 from .explanation import Explanation, explain
 from .fitting import History, fit
 from .interrupts import Uninterrupted
-from .pipeline import ENGINES
+from .pipeline import ENGINES, backend
 from .portable import export_step
 from .runtime import Step
 from .verification import Parity, compare
@@ -65,6 +65,8 @@ class Trainer:
             raise TypeError(f"loss_func must be callable or None, not {type(loss_func).__name__}")
         if engine not in ENGINES:
             raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {engine!r}")
+        if engine == "onnxruntime":
+            backend(engine)  # says at once if it is not installed
         flags = parse_flags(codegen_flags)
         if optimizer is not None and flags.training_optimizer is not None:
             raise ValueError("give either optimizer or the training_optimizer flag, not both")

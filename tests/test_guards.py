@@ -1,0 +1,254 @@
+"""Python values that an objective reads must never go stale, and ones it does not read must cost nothing."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import sys
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Twins, compilations, labelled, mlp
+from torch import nn
+
+from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
+
+LEVEL = 1.0
+
+
+def scaled_by(read, **options):
+    """A trainer whose loss is `read()`."""
+    weight = nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([weight], lr=0.0)
+    options = {"strict": True, **options}
+    return Trainer(lambda: weight * read(), optimizer=optimizer, engine="reference", **options)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+class Settings:
+    shared = 1.0
+
+    def __init__(self):
+        self.own_1 = 1.0
+
+    @property
+    def derived(self):
+        return self.own_1
+
+    def computed(self, i):
+        return getattr(self, f"own_{i}")
+
+
+def holders():
+    """Pairs of functions: one reads 1.0 from somewhere, and the other puts 2.0 there."""
+    space, slotted = types.SimpleNamespace(inner=types.SimpleNamespace(value=1.0)), Slotted()
+    yield "nested attribute", lambda: space.inner.value, lambda: setattr(space.inner, "value", 2.0)
+    yield "slot", lambda: slotted.value, lambda: setattr(slotted, "value", 2.0)
+    table, items, queue = {"a": [1.0]}, [object(), 1.0], collections.deque([1.0])
+    yield "plain dict", lambda: table["a"][0], lambda: table["a"].insert(0, 2.0)
+    yield "mixed list", lambda: items[-1], lambda: items.append(2.0)
+    yield "deque", lambda: queue[0], lambda: queue.appendleft(2.0)
+    array = np.ones(2, np.float32)
+    yield "array", lambda: float(array[1]), lambda: array.fill(2.0)
+    a, b, c, d, e = (Settings() for _ in range(5))
+    yield "property", lambda: a.derived, lambda: setattr(a, "own_1", 2.0)
+    yield "computed name", lambda: b.computed(1), lambda: setattr(b, "own_1", 2.0)
+    yield "shadowed class attribute", lambda: c.shared, lambda: setattr(c, "shared", 2.0)
+    yield "new attribute", lambda: getattr(d, "late", 1.0), lambda: setattr(d, "late", 2.0)
+    yield "partial", functools.partial(lambda x: x.own_1, e), lambda: setattr(e, "own_1", 2.0)
+    kind = type("Derived", (Settings,), {"shared": 1.0})
+    yield "class attribute", lambda instance=kind(): instance.shared, lambda: setattr(kind, "shared", 2.0)  # noqa: B008
+    module = types.ModuleType("settings")
+    module.value = 1.0
+    yield "module global", lambda: module.value, lambda: setattr(module, "value", 2.0)
+    tensor = torch.ones(())
+    yield "tensor data", lambda: tensor, lambda: setattr(tensor, "data", torch.tensor(2.0))
+    box = [torch.ones(1)]
+    yield "tensor of another shape", lambda: box[0].sum(), lambda: box.__setitem__(0, torch.ones(2))
+
+
+@pytest.mark.parametrize(("read", "change"), [pytest.param(*pair, id=name) for name, *pair in holders()])
+def test_a_changed_value_is_seen(read, change):
+    trainer = scaled_by(read)
+    assert [trainer(), trainer()] == [1, 1]
+    change()
+    assert [trainer(), trainer()] == [2, 2]
+
+
+def test_a_value_read_only_in_a_custom_backward_is_seen(monkeypatch):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * LEVEL
+
+    pair = Twins(mlp(), lambda out, y: F.cross_entropy(Scaled.apply(out), y), engine="reference")
+    pair.step(*labelled())
+    monkeypatch.setitem(globals(), "LEVEL", -3.0)
+    pair.step(*labelled())
+
+
+def test_harmless_changes_do_not_recompile():
+    model = mlp()
+    model.log = []
+    holder = types.SimpleNamespace(scale=1.5, shift=torch.zeros(3))
+    pair = Twins(
+        model, lambda out, y: F.cross_entropy(out * holder.scale + holder.shift, y), engine="reference"
+    )
+    for step in range(4):
+        with torch.set_grad_enabled(step != 2):
+            pair.trainer(*(batch := labelled()))
+        pair.eager_step(*batch)
+        pair.assert_same_state()
+        model.progress = step
+        model.log.append(step)
+        model.eval().train()
+        holder.scale, holder.shift = float("1.5"), torch.randn(3)
+    assert compilations(pair.trainer) == 1
+
+
+def test_a_tensor_rebound_in_one_of_two_places_recompiles():
+    holder = types.SimpleNamespace()
+    holder.a = holder.b = torch.ones(())
+    trainer = scaled_by(lambda: holder.a + 10 * holder.b)
+    assert trainer() == 11
+    holder.b = torch.tensor(2.0)
+    assert trainer() == 21
+
+
+def test_module_hooks_and_patched_methods_are_seen():
+    pair, batch = Twins(mlp(), F.cross_entropy, engine="reference"), labelled()
+    pair.step(*batch)
+    handles = pair.both(lambda model, _: model[0].register_forward_hook(lambda module, args, out: out * 2))
+    pair.step(*batch)
+    for handle in handles:
+        handle.remove()
+    pair.step(*batch)
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, args: args[0] + 1):
+        pair.step(*batch)
+    pair.both(lambda model, _: setattr(model[1], "forward", torch.sin))
+    pair.step(*batch)
+
+
+def test_floats_recompile_only_where_python_reads_them():
+    weight = nn.Parameter(torch.ones(()))
+    options = {"optimizer": torch.optim.SGD([weight], lr=0.0), "engine": "reference", "strict": True}
+    trainer = Trainer(lambda beta, power: weight * beta * 2**power, **options)
+    assert [trainer(beta, 1) for beta in (0.5, 1.5, 2.5)] == [1, 3, 5]
+    assert compilations(trainer) == 1
+    assert trainer(0.5, 3) == 4
+    branching = Trainer(lambda beta: weight * (1 if beta < 1 else 2), **options)
+    assert [branching(beta) for beta in (0.5, 1.5, 0.5)] == [1, 2, 1]
+
+
+def test_an_object_argument_is_watched():
+    weight, settings = nn.Parameter(torch.ones(())), Settings()
+    trainer = Trainer(
+        lambda x: weight * x.own_1, optimizer=torch.optim.SGD([weight], lr=0.0), engine="reference"
+    )
+    assert trainer(settings) == 1
+    settings.own_1 = 2.0
+    assert trainer(settings) == 2
+
+
+def side_effects():
+    """Functions that return 1, 2, 3 on successive calls."""
+    log, counter, array, count = [], itertools.count(1), np.zeros(1), 0
+
+    def append():
+        log.append(None)
+        return len(log)
+
+    def cell():
+        nonlocal count
+        count += 1
+        return count
+
+    def in_array():
+        array[0] += 1
+        return float(array[0])
+
+    return [append, cell, in_array, lambda: next(counter)]
+
+
+@pytest.mark.parametrize("read", side_effects())
+def test_side_effects_happen_once_a_step(read):
+    with pytest.raises(UnsupportedError):
+        scaled_by(read)()
+    trainer = scaled_by(read, strict=False)
+    with pytest.warns(FallbackWarning):
+        assert [trainer() for _ in range(3)] == [1, 2, 3]
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda: np.random.rand(), lambda: GENERATOR.random(), lambda: time.time(), lambda: print() or 1]
+)
+def test_impure_calls_are_refused(read):
+    with pytest.raises(UnsupportedError, match=r"test_guards\.py:\d+"):
+        scaled_by(read)()
+
+
+def test_a_write_that_settles_is_harmless():
+    holder = types.SimpleNamespace(kind=None)
+
+    def read():
+        holder.kind = holder.kind or "plain"
+        return 1.0
+
+    trainer = scaled_by(read)
+    assert [trainer(), trainer()] == [1, 1]
+    assert (holder.kind, compilations(trainer)) == ("plain", 1)
+
+
+def test_a_special_first_call_runs_eagerly_and_the_rest_compile():
+    holder = types.SimpleNamespace(first=True)
+
+    def read():
+        value, holder.first = 5.0 if holder.first else 1.0, False
+        return value
+
+    trainer = scaled_by(read, strict=False)
+    with pytest.warns(FallbackWarning):
+        assert [trainer(), trainer(), trainer()] == [5, 1, 1]
+    assert "is compiled" in str(trainer.explain())
+
+
+def test_autocast_and_threads_are_guarded():
+    trainer, (x, _) = Trainer(mlp(), F.cross_entropy, engine="reference", strict=True), labelled()
+    assert trainer.predict(x).dtype == torch.float32
+    with torch.autocast("cpu", torch.bfloat16):
+        assert trainer.predict(x).dtype == torch.bfloat16
+    assert trainer.predict(x).dtype == torch.float32
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads + 1)
+        trainer.predict(x)
+    finally:
+        torch.set_num_threads(threads)
+    assert "number of threads" in trainer._config.compilations[2]
+
+
+def test_a_running_profiler_is_put_back():
+    def profiler(*_):
+        pass
+
+    sys.setprofile(profiler)
+    try:
+        scaled_by(lambda: 1.0)()
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
