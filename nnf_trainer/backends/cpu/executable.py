@@ -1,7 +1,9 @@
 """Runs a compiled program: one native call, or native segments with library calls between them."""
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -16,7 +18,11 @@ _TIMED_RUNS = 5
 
 
 def allocate(nbytes: int) -> torch.Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    """In huge pages where the system has them: strided passes over the arena would miss the TLB."""
+    memory = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class Native(Executable):

@@ -80,7 +80,10 @@ class Expressions:
         return f"vec<{TYPES[dtype]}, {self.lanes}>" if vector else TYPES[dtype]
 
     def value(self, position: int, vector: bool) -> str:
-        return f"splat<{self.lanes}>(v{position})" if vector and not self.varies[position] else f"v{position}"
+        if not vector or self.varies[position]:
+            return f"v{position}"
+        splat = "splat_mask" if self.kernel.body[position].dtype == torch.bool else "splat"
+        return f"{splat}<{self.lanes}>(v{position})"
 
     def define(self, position: int) -> str:
         x, vector = self.kernel.body[position], self.varies[position]

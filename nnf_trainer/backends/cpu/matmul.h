@@ -9,6 +9,7 @@
 namespace nnf {
 
 constexpr i64 IRREGULAR = -0x7fffffffffffffff;  // in place of a stride, where offsets must be looked up
+constexpr int PREFETCH_ROWS = 6;  // how far ahead packing looks: hardware does not prefetch across pages
 
 template <i64 OuterStride, i64 DepthStride, bool OuterIsVector, bool DepthIsVector> struct Layout {
   static constexpr i64 outer_stride = OuterStride, depth_stride = DepthStride;
@@ -17,11 +18,11 @@ template <i64 OuterStride, i64 DepthStride, bool OuterIsVector, bool DepthIsVect
 
 // Tiles of MR by NR sums, in blocks of MC by NC, advance KC of the K depths at a time. Heights and Widths list
 // the sizes of the tiles that occur, tails included.
-template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool Pack, class Down, class Across>
+template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool PackA, bool PackB, class Down, class Across>
 struct Blocking {
   static constexpr int L = Lanes, MR = Mr, NR = Nr;
   static constexpr i64 K = Depth, MC = Mc, NC = Nc, KC = Kc;
-  static constexpr bool PACK = Pack;
+  static constexpr bool PACK_A = PackA, PACK_B = PackB;
   using Heights = Down;
   using Widths = Across;
 };
@@ -65,15 +66,19 @@ __attribute__((noinline)) void pack_square(const T* data, vec<i32, L> outers, in
 
 // Copies b(j, k), for j in [first, last) and `count` depths from k0, to panels of [KC][NR] elements.
 template <class P, class B, class T>
-__attribute__((noinline)) void pack(const T* b, i64 first, i64 last, i64 k0, int count, T* panels) {
+__attribute__((noinline)) void pack_columns(const T* b, i64 first, i64 last, i64 k0, int count, T* panels) {
   constexpr int L = P::L;
   if constexpr (B::outer_is_vector) {
     for (int k = 0; k < count; k++) {
       const T* row = b + B::depth(k0 + k);
+      const T* ahead = b + B::depth(k0 + k + PREFETCH_ROWS);
       for (i64 j = 0; j < last - first; j += P::NR)
         UNROLL for (int v = 0; v < P::NR; v += L)
-          if (const i64 left = last - first - j - v; left > 0)
-            store(panels + j * P::KC + k * P::NR + v, load<L>(row + B::outer(first + j + v), least(L, left)));
+          if (const i64 left = last - first - j - v; left > 0) {
+            const i64 at = B::outer(first + j + v);
+            __builtin_prefetch(ahead + at);
+            store(panels + j * P::KC + k * P::NR + v, load<L>(row + at, least(L, left)));
+          }
     }
   } else {
     for (i64 j = 0; j < last - first; j += L) {
@@ -85,6 +90,21 @@ __attribute__((noinline)) void pack(const T* b, i64 first, i64 last, i64 k0, int
           pack_square<T, L>(b + B::depth(k0 + k), outers, n, least(L, count - k), out + k * P::NR, P::NR);
       else
         for (int k = 0; k < count; k++) store(out + k * P::NR, gather<L>(b + B::depth(k0 + k), outers, n));
+    }
+  }
+}
+
+// Copies a(i, k), where adjacent i are adjacent in memory, to panels of [KC][MR] elements.
+template <class P, class A, class T>
+__attribute__((noinline)) void pack_rows(const T* a, i64 first, i64 last, i64 k0, int count, T* panels) {
+  for (int k = 0; k < count; k++) {
+    const T* row = a + A::depth(k0 + k) + first;
+    const T* ahead = a + A::depth(k0 + k + PREFETCH_ROWS) + first;
+    for (i64 i = 0; i < last - first; i += P::MR) {
+      __builtin_prefetch(ahead + i);
+      UNROLL for (int v = 0; v < P::MR; v += P::L)  // a store's excess lanes are overwritten by the next k
+        if (const i64 left = last - first - i - v; left > 0)
+          store(panels + i * (P::KC + P::L) + k * P::MR + v, load<P::L>(row + i + v, least(P::L, left)));
     }
   }
 }
@@ -102,9 +122,11 @@ template <int N, int... Others, class F> INLINE void with_size(indices<N, Others
 template <class P, class A, class B, class T, class F>
 INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch, F epilogue) {
   T* const panels = (T*)scratch;
-  T* const block = panels + (P::PACK ? P::KC * P::NC : 0);
-  constexpr i64 B_DEPTH = P::PACK ? P::NR : B::depth_stride;
-  i64 outers[P::MR], depths[A::depth_stride == IRREGULAR ? P::KC : 1];
+  T* const block = panels + (P::PACK_B ? P::KC * P::NC : 0);
+  T* const strips = block + P::MC * P::NC;
+  constexpr i64 A_OUTER = P::PACK_A ? 1 : A::outer_stride, A_DEPTH = P::PACK_A ? P::MR : A::depth_stride;
+  constexpr i64 B_DEPTH = P::PACK_B ? P::NR : B::depth_stride;
+  i64 outers[P::MR], depths[A_DEPTH == IRREGULAR ? P::KC : 1];
   for (i64 jc = j0; jc < j1; jc += P::NC) {
     const i64 j_end = least(jc + P::NC, j1);
     for (i64 ic = i0; ic < i1; ic += P::MC) {
@@ -112,22 +134,24 @@ INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, voi
       for (i64 k0 = 0; k0 < P::K; k0 += P::KC) {
         const int count = least(P::KC, P::K - k0);
         if (P::K > P::KC || ic == i0) {
-          if constexpr (P::PACK) pack<P, B>(b, jc, j_end, k0, count, panels);
-          if constexpr (A::depth_stride == IRREGULAR)
+          if constexpr (P::PACK_B) pack_columns<P, B>(b, jc, j_end, k0, count, panels);
+          if constexpr (A_DEPTH == IRREGULAR)
             for (int k = 0; k < count; k++) depths[k] = A::depth(k0 + k);
         }
+        if constexpr (P::PACK_A) pack_rows<P, A>(a, ic, i_end, k0, count, strips);
         for (i64 i = ic; i < i_end; i += P::MR) {
           const int rows = least(P::MR, i_end - i);
           const T* from = a + (A::depth_stride == IRREGULAR ? 0 : A::depth(k0));
-          if constexpr (A::outer_stride != IRREGULAR) from += A::outer(i);
+          if constexpr (P::PACK_A) from = strips + (i - ic) * (P::KC + P::L);
+          else if constexpr (A::outer_stride != IRREGULAR) from += A::outer(i);
           else for (int r = 0; r < rows; r++) outers[r] = A::outer(i + r);
           for (i64 j = jc; j < j_end; j += P::NR) {
-            const T* panel = P::PACK ? panels + (j - jc) * P::KC : b + B::outer(j) + B::depth(k0);
+            const T* panel = P::PACK_B ? panels + (j - jc) * P::KC : b + B::outer(j) + B::depth(k0);
             T* out = block + (i - ic) * P::NC + (j - jc);
             with_size(typename P::Heights{}, rows, [&](auto height) {
               with_size(typename P::Widths{}, least(P::NR, j_end - j), [&](auto width) {
-                constexpr int COLUMNS = P::PACK ? (width.value + P::L - 1) / P::L * P::L : width.value;
-                tile<T, P::L, height.value, COLUMNS, A::outer_stride, A::depth_stride, B_DEPTH, P::NC>(
+                constexpr int COLUMNS = P::PACK_B ? (width.value + P::L - 1) / P::L * P::L : width.value;
+                tile<T, P::L, height.value, COLUMNS, A_OUTER, A_DEPTH, B_DEPTH, P::NC>(
                     from, outers, depths, panel, count, out, k0 > 0);
               });
             });

@@ -39,7 +39,7 @@ def _plan(tiling: Tiling) -> str:
         return f"indices<{', '.join(map(str, sorted(found, reverse=True)))}>"
 
     sizes = (tiling.a.lanes, tiling.a.depth.extent, tiling.mr, tiling.nr, tiling.mc, tiling.nc, tiling.kc)
-    arguments = [*map(str, sizes), str(tiling.pack).lower()]
+    arguments = [*map(str, sizes), str(tiling.pack_a).lower(), str(tiling.pack_b).lower()]
     arguments += [tiles(tiling.a.outer, tiling.mr), tiles(tiling.b.outer, tiling.nr)]
     return f"using Plan = Blocking<{', '.join(arguments)}>;"
 

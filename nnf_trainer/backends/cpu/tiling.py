@@ -3,6 +3,7 @@
 Every plausible plan is costed in cycles, on a model of a core with two multiply-add and two load ports.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ from .machine import Machine, Split
 _PANEL_BYTES = 256 << 10  # of the packed operand, to stay in the second-level cache
 _BLOCK_BYTES = 256 << 10  # of unfinished sums
 _STRIP_BYTES = 12 << 10  # of finished sums, to stay in the first-level cache
-_DEEPEST_BLOCK = 1024
+_SCATTERED_BYTES = 256 << 10
+_DEEPEST_BLOCK = 384
+_FEWEST_PACKED_ROWS = 64
+_TALLEST = 8  # more rows would crowd the cache's sets, and at irregular offsets the registers
 _LATENCY = 4  # of a multiply-add
 _FEWEST_SHARED = 16384  # multiply-adds
 
@@ -45,7 +49,8 @@ class Tiling:
     b: Operand
     split: Split
     dots: bool
-    pack: bool
+    pack_a: bool
+    pack_b: bool
     mr: int
     nr: int
     mc: int
@@ -58,7 +63,10 @@ class Tiling:
 
     @property
     def scratch_bytes(self) -> int:
-        return (self.pack * self.kc + self.mc) * self.nc * self.a.access.buffer.dtype.itemsize
+        elements = (self.pack_b * self.kc + self.mc) * self.nc + self.pack_a * self.mc * (
+            self.kc + self.a.lanes
+        )
+        return elements * self.a.access.buffer.dtype.itemsize
 
 
 def _sizes(split: Split, variable: Var) -> list[int]:
@@ -113,34 +121,33 @@ def _by_tiles(a: Operand, b: Operand, split: Split, machine: Machine, per_sum: f
     rows, columns = max(_sizes(split, a.outer)), max(_sizes(split, b.outer))
     if b.outer == split.variable and any(bound % lanes for bound in split.bounds[:-1]):
         return
-    row_stride, panel_stride = a.stride(a.outer), b.stride(b.depth)
-    # Rows that share a cache set evict each other, and rows at irregular offsets take a register each.
-    tallest = 8 if row_stride is None or row_stride * itemsize % 2048 == 0 else 16
-    direct = panel_stride is not None and (b.stride(b.outer) == 1 or columns == 1)
-    packing = 0.12 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
-    for pack in [False, True] if direct else [True]:
-        crowded = not pack and abs(panel_stride or 0) * itemsize >= 2048 and depth > 16
-        for vectors in range(1, min(6, -(-columns // lanes)) + 1):
-            nr = vectors * lanes
-            kc = _balanced(depth, _DEEPEST_BLOCK if depth <= _DEEPEST_BLOCK else _DEEPEST_BLOCK // 2, lanes)
-            nc = _balanced(columns, min(_PANEL_BYTES // kc, _STRIP_BYTES // 6) // itemsize, nr)
-            for mr in range(1, min(rows, tallest, (machine.registers - 1 - vectors) // vectors) + 1):
-                most = _BLOCK_BYTES if depth > kc else _STRIP_BYTES
-                mc = _balanced(rows, most // (nc * itemsize), mr)
-                cycles = per_sum * rows * columns
-                cycles += (
-                    pack
-                    * packing
-                    * depth
-                    * _rounded_up(columns, lanes)
-                    * (-(-rows // mc) if depth > kc else 1)
-                )
-                for height, down in _pieces(rows, mr):
-                    for width, across in _pieces(-(-columns // lanes), vectors):
-                        step = max(height * width / 2, (height + width) / 2, _LATENCY) + 0.5 + 0.25 * width
-                        step += 0.04 * height + crowded * 0.4 * width
-                        cycles += down * across * (depth * step + 1.5 * height * width + 25)
-                yield Tiling(a, b, split, False, pack, mr, nr, mc, nc, kc, cycles)
+
+    def scattered(x: Operand) -> bool:
+        """Whether walking the depth in place would crowd the caches' sets and miss the TLB."""
+        step = abs(x.stride(x.depth) or 0) * itemsize
+        return step >= 512 and step * depth > _SCATTERED_BYTES
+
+    pack_a = a.stride(a.outer) == 1 and scattered(a) and columns > 2 * lanes
+    direct = b.stride(b.depth) is not None and (b.stride(b.outer) == 1 or columns == 1)
+    packing = 0.15 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
+    kc = _balanced(depth, _DEEPEST_BLOCK, lanes)
+    for pack_b, vectors in itertools.product(
+        [False, True][not direct :], range(1, min(6, -(-columns // lanes)) + 1)
+    ):
+        nr = vectors * lanes
+        nc = _balanced(columns, min(_PANEL_BYTES // kc, _STRIP_BYTES // 6) // itemsize, nr)
+        for mr in range(1, min(rows, _TALLEST, (machine.registers - 1 - vectors) // vectors) + 1):
+            most = (_BLOCK_BYTES if depth > kc else _STRIP_BYTES) // (nc * itemsize)
+            mc = _balanced(rows, max(most, _FEWEST_PACKED_ROWS * pack_a), mr)
+            packings = pack_b * (-(-rows // mc) if depth > kc else 1)
+            cycles = per_sum * rows * columns + packings * packing * depth * _rounded_up(columns, lanes)
+            cycles += pack_a * 2 * depth * -(-rows // mr) * -(-columns // nc)
+            for height, down in _pieces(rows, mr):
+                for width, across in _pieces(-(-columns // lanes), vectors):
+                    step = max(height * width / 2, (height + width) / 2, _LATENCY) + 0.5
+                    step += 0.05 * height + (0.7 if scattered(b) and not pack_b else 0.15) * width
+                    cycles += down * across * (depth * step + 1.5 * height * width + 25)
+            yield Tiling(a, b, split, False, pack_a, pack_b, mr, nr, mc, nc, kc, cycles)
 
 
 def _by_dots(a: Operand, b: Operand, split: Split, machine: Machine) -> Iterator[Tiling]:
@@ -161,6 +168,7 @@ def _by_dots(a: Operand, b: Operand, split: Split, machine: Machine) -> Iterator
                 b,
                 split,
                 True,
+                False,
                 False,
                 mr,
                 nr,

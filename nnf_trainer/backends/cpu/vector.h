@@ -31,7 +31,7 @@ template <class V> using lane_of = decltype(+V{}[0]);
 template <class To, class From> INLINE To bits(From x) { return __builtin_bit_cast(To, x); }
 template <class T, class V> INLINE vec<T, lanes<V>> convert(V x) { return __builtin_convertvector(x, vec<T, lanes<V>>); }
 template <int L, class T> INLINE vec<T, L> splat(T x) { return x - vec<T, L>{}; }
-template <int L> INLINE mask<L> splat(bool x) { return splat<L>(-i32(x)); }
+template <int L> INLINE mask<L> splat_mask(bool x) { return splat<L>(-i32(x)); }
 INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 clamped(i64 i, i64 extent) { return i < 0 ? 0 : least(i, extent - 1); }
 
