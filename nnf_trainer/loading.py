@@ -96,8 +96,7 @@ class OnnxModule(nn.Module):
             graph_to_torch.run(graph.roots, {x: tensors[name] for name, x in graph.inputs.items()}, device)
         )
         for check in graph.checks:
-            if not next(values):
-                raise check.error(check.message)
+            graph_to_torch.require(next(values), check.error, check.message)
         outputs = tuple(next(values).contiguous() for _ in graph.outputs)
         with torch.no_grad():
             for name in graph.updates:

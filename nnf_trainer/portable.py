@@ -1,20 +1,26 @@
 """A whole step that runs without this package: as standard ONNX, or as a C library."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
+from .backends.standalone import write_library
 from .binding.batches import Batch
 from .cases import Cases, Fallback
 from .config import Config, Mode
 from .errors import UnsupportedError
+from .fitting import _eval_mode
 from .frontend.graph_to_onnx import write_onnx
 from .graph import ops, optimizers
 from .graph.ir import Graph, substitute
 from .runtime import Step
 
 FORMATS = ("onnx", "c")
+Tensors = dict[str, torch.Tensor]
+_Value = TypeVar("_Value")
 
 
 def export_step(config: Config, mode: Mode, path: Path, batch: Batch, format: str) -> None:
@@ -24,17 +30,13 @@ def export_step(config: Config, mode: Mode, path: Path, batch: Batch, format: st
     if mode.differentiates and step.plan is None:
         name = type(config.optimizer).__name__
         raise UnsupportedError(f"the step cannot be exported, because {name} runs its own step in torch")
-    graph, tensors = _standalone(step)
+    graph, tensors = _with_running_seed(*_standalone(step))
     if format == "onnx":
         write_onnx(path, graph, tensors)
         return
-    from .backends.standalone import write_library
-
-    args, kwargs = batch.arguments()
-    inputs = Batch(args if config.loss_func is None else args[:-1], kwargs)
-    predict, constants = _standalone(_interpreted(config, Mode.PREDICT, inputs))
+    predict, more = _with_running_seed(*_prediction(step, batch))
     rates = [optimizers.scalar_name(i, "lr") for i in range(len(step.plan.groups) if step.plan else 0)]
-    write_library(path, graph, predict, constants | tensors, [name for name in rates if name in tensors])
+    write_library(path, graph, predict, more | tensors, [name for name in rates if name in tensors])
 
 
 def _interpreted(config: Config, mode: Mode, batch: Batch) -> Step:
@@ -46,7 +48,7 @@ def _interpreted(config: Config, mode: Mode, batch: Batch) -> Step:
     return case
 
 
-def _standalone(step: Step) -> tuple[Graph, dict[str, torch.Tensor]]:
+def _standalone(step: Step) -> tuple[Graph, Tensors]:
     """The graph with all state as inputs, in `state_dict` layout, and the current value of each."""
     graph = step.graph
     tensors = {name: x.detach() for name, x in (step.bound | step.held).items()}
@@ -64,3 +66,34 @@ def _standalone(step: Step) -> tuple[Graph, dict[str, torch.Tensor]]:
                 updates[name] = ops.permute(updates[name], ops.inverse(order))
     graph = replace(graph, inputs=inputs, updates=updates)
     return graph.with_roots(substitute(graph.roots, views)), {k: x.contiguous() for k, x in tensors.items()}
+
+
+def _prediction(step: Step, batch: Batch) -> tuple[Graph, Tensors]:
+    """The model in eval mode, with the names that `step` has for the tensors that both use."""
+    config, (args, kwargs) = step.config, batch.arguments()
+    with _eval_mode(config, ()):
+        prediction = _interpreted(
+            config, Mode.PREDICT, Batch(args[:-1] if config.loss_func is not None else args, kwargs)
+        )
+    graph, tensors = _standalone(prediction)
+    shared = {id(x): name for name, x in (config.named_tensors() | step.captured).items()}
+    names = {name: shared.get(id(x), f"predict.{name}") for name, x in prediction.captured.items()}
+
+    def renamed(values: Mapping[str, _Value]) -> dict[str, _Value]:
+        return {names.get(name, name): x for name, x in values.items()}
+
+    inputs = {name: ops.placeholder(name, x.shape, x.dtype) for name, x in renamed(graph.inputs).items()}
+    graph = graph.with_roots(substitute(graph.roots, dict(zip(graph.inputs.values(), inputs.values()))))
+    return replace(graph, inputs=inputs, updates=renamed(graph.updates)), renamed(tensors)
+
+
+def _with_running_seed(graph: Graph, tensors: Tensors) -> tuple[Graph, Tensors]:
+    """With no generator to draw from, the seed is state. It starts from torch's, which is left as it was."""
+    if "seed" not in graph.inputs or "seed" in tensors:
+        return graph, tensors
+    generator = torch.default_generator.clone_state()
+    seed = torch.empty(2, dtype=torch.int32, device="cpu").random_(generator=generator)
+    return replace(graph, updates={**graph.updates, "seed": graph.inputs["seed"] + 1}), {
+        **tensors,
+        "seed": seed,
+    }

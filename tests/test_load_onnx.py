@@ -9,11 +9,11 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.workloads import lenet
 from helpers import Twins, labelled, mlp
 from onnx import numpy_helper
 from torch import nn
 
+from benchmarks.workloads import lenet
 from nnf_trainer import UnsupportedError, load_onnx
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -204,6 +204,12 @@ def test_bad_external_data_is_refused(fault, mlp_file, tmp_path):
 def test_unsupported_ops_are_all_listed(tmp_path):
     text = "g (float[2, 2] x) => (int64[0, n] y) { a = Det(x)\n y = NonZero(a) }"
     with pytest.raises(UnsupportedError, match="Det, NonZero"):
+        load_onnx(parsed(text, tmp_path / "m.onnx"))
+
+
+def test_a_file_cannot_use_our_own_domain(tmp_path):
+    text = "g (float[2] x) => (float[2] y) { y = nnf_trainer.Call(x) }"
+    with pytest.raises(UnsupportedError, match=r"nnf_trainer\.Call"):
         load_onnx(parsed(text, tmp_path / "m.onnx"))
 
 

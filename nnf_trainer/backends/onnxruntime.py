@@ -102,6 +102,8 @@ def _standard(
             foreign.add(node.op_type)
     if foreign:
         raise UnsupportedError(f"onnxruntime-training has nothing like {', '.join(sorted(foreign))}")
+    for node in kept:
+        node.name = node.output[0]  # its fusions clash on nodes that have none
     standard = helper.make_graph(
         kept, "objective", model.graph.input, model.graph.output, model.graph.initializer
     )

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +42,6 @@ def write_onnx(path: Path, graph: Graph, tensors: Mapping[str, torch.Tensor]) ->
 
 
 def to_onnx(graph: Graph, tensors: Mapping[str, torch.Tensor]) -> onnx.ModelProto:
-    if "seed" in graph.inputs:
-        seed = graph.inputs["seed"]
-        graph = replace(graph, updates={**graph.updates, "seed": seed + 1})
-        tensors = {
-            "seed": torch.tensor(divmod(torch.initial_seed() % 2**62, 2**31), dtype=torch.int32),
-            **tensors,
-        }
     graph = graph.rewritten(_lowered)
     missing = {calls.name_of(node.attrs["target"]) for node in _calls(graph.roots)} - set(_CALLS)
     if missing:
@@ -162,8 +154,9 @@ class _Writer:
         return f"/{next(self._serials)}"
 
     def _op(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op, inputs, [self._fresh()], **attributes))
-        return self.nodes[-1].output[0]
+        name = self._fresh()  # onnxruntime's fusions clash on nodes that have none
+        self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
+        return name
 
     def _tensor(self, tensor: torch.Tensor) -> str:
         proto = to_proto(tensor)

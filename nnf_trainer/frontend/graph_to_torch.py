@@ -8,10 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from ..graph import interpreter
 from ..graph.convolution import Geometry
 from ..graph.ir import Node, toposort
+
+
+def require(holds: Tensor, error: type[Exception], message: str) -> None:
+    """Raises unless the scalar `holds` is true. The tracer sees this call, and makes it a check."""
+    if has_torch_function((holds,)):
+        handle_torch_function(require, (holds,), holds, error, message)
+    elif not holds:
+        raise error(message)
 
 
 class _WithGradientOf(torch.autograd.Function):

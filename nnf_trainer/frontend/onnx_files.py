@@ -10,7 +10,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from .onnx_to_graph import require_rules
+from .onnx_to_graph import STANDARD_DOMAINS, require_rules
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -22,7 +22,7 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, set[str]]:
     """A valid model that we can import, with all its data, and the names of its external initializers."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
-        require_rules(inlined(model))
+        require_rules(inlined(model), STANDARD_DOMAINS)  # in our own, a file could call any torch op
         onnx.checker.check_model(path)  # which also refuses data outside the model's folder
         external = {x.name for x in model.graph.initializer if external_data_helper.uses_external_data(x)}
         onnx.load_external_data_for_model(model, os.fspath(path.parent))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,8 @@ STANDARD_RULES: dict[str, Callable[..., Node | Sequence[Node]]] = {
     for name, rule in vars(file).items()
     if name[0].isupper() and inspect.isfunction(rule)
 }
-_TABLES = {"": STANDARD_RULES, "ai.onnx": STANDARD_RULES, domain.DOMAIN: domain.RULES}
+STANDARD_DOMAINS = ("", "ai.onnx")
+_TABLES = {**dict.fromkeys(STANDARD_DOMAINS, STANDARD_RULES), domain.DOMAIN: domain.RULES}
 
 
 def to_graph(model: onnx.ModelProto, inputs: Mapping[str, Node] | None = None) -> Graph:
@@ -69,7 +70,7 @@ def to_graph(model: onnx.ModelProto, inputs: Mapping[str, Node] | None = None) -
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    return max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -81,12 +82,12 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from all_nodes(attribute.g)
 
 
-def require_rules(model: onnx.ModelProto) -> None:
-    """Raises one error that lists every op with no rule."""
+def require_rules(model: onnx.ModelProto, domains: Container[str] = _TABLES) -> None:
+    """Raises one error that lists every op with no rule in `domains`."""
     opset = standard_opset(model)
     missing = set()
     for node in all_nodes(model.graph):
-        if node.op_type not in _TABLES.get(node.domain, ()):
+        if node.domain not in domains or node.op_type not in _TABLES[node.domain]:
             missing.add(f"{node.domain}.{node.op_type}".lstrip("."))
         elif node.domain != domain.DOMAIN and _predates_its_rule(node.op_type, opset):
             missing.add(f"{node.op_type} before opset {OLDEST_OPSET}")

@@ -1,0 +1,147 @@
+// The functions that are the same for every model. The generated model.cpp defines the tables first.
+// Nothing here needs the C++ library, so a C program links with libm alone.
+#pragma once
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "nnf_model.h"
+#include "safetensors.h"
+
+namespace {
+
+constexpr size_t ALIGNMENT = 64;
+
+const Tensor *find_tensor(const char *name) {
+  for (const Tensor *tensor = TENSORS; tensor->name; ++tensor)
+    if (!strcmp(tensor->name, name)) return tensor;
+  return nullptr;
+}
+
+// Where in a model's memory a tensor is, if it has exactly `bytes`.
+nnf_status locate(const nnf_model *model, const char *name, const void *data, size_t bytes, size_t *offset) {
+  if (!model || !name || !data) return NNF_BAD_ARGUMENT;
+  const Tensor *tensor = find_tensor(name);
+  if (!tensor) return NNF_UNKNOWN_TENSOR;
+  *offset = tensor->offset;
+  return tensor->bytes == bytes ? NNF_OK : NNF_WRONG_SIZE;
+}
+
+// The caller frees `*bytes`, even after a failure.
+nnf_status read_file(const char *path, char **bytes, size_t *size) {
+  FILE *file = fopen(path, "rb");
+  if (!file) return NNF_IO_ERROR;
+  nnf_status status = NNF_OK;
+  for (size_t capacity = 1 << 16; status == NNF_OK && !feof(file); capacity *= 2) {
+    char *larger = (char *)realloc(*bytes, capacity);
+    if (larger) *bytes = larger;
+    if (larger) *size += fread(larger + *size, 1, capacity - *size, file);
+    status = !larger ? NNF_OUT_OF_MEMORY : ferror(file) ? NNF_IO_ERROR : NNF_OK;
+  }
+  fclose(file);
+  return status;
+}
+
+// Copies the file's tensors to `memory`. With no memory, only says whether they fit.
+bool copy_tensors(const safetensors::File &file, char *memory, bool needs_all) {
+  for (const Tensor *tensor = TENSORS; tensor->name; ++tensor) {
+    const safetensors::Text entry = safetensors::member(file.header, tensor->key);
+    if (!entry.found() && tensor->optional && !needs_all) continue;
+    const char *data = file.data_of(entry, tensor->dtype, tensor->shape, tensor->bytes);
+    if (!data) return false;
+    if (memory) memcpy(memory + tensor->offset, data, tensor->bytes);
+  }
+  return true;
+}
+
+nnf_status load(char *memory, const char *path, bool needs_all) {
+  char *bytes = nullptr;
+  size_t size = 0;
+  safetensors::File file;
+  nnf_status status = read_file(path, &bytes, &size);
+  if (status == NNF_OK && !(file.open(bytes, size) && copy_tensors(file, nullptr, needs_all))) status = NNF_BAD_FILE;
+  if (status == NNF_OK) copy_tensors(file, memory, needs_all);
+  free(bytes);
+  return status;
+}
+
+bool write_file(const char *memory, const char *path) {
+  FILE *file = fopen(path, "wb");
+  if (!file) return false;
+  const uint64_t length = sizeof FILE_HEADER - 1;
+  fwrite(&length, sizeof length, 1, file);
+  fwrite(FILE_HEADER, 1, length, file);
+  for (const Tensor *tensor = TENSORS; tensor->name; ++tensor) fwrite(memory + tensor->offset, 1, tensor->bytes, file);
+  const bool written = !ferror(file);
+  return fclose(file) == 0 && written;
+}
+
+}  // namespace
+
+struct nnf_model {
+  char *memory;  // the tensors, then what a call works in
+  const char *batch_error;
+};
+
+nnf_status nnf_create(const char *path, nnf_model **result) {
+  if (result) *result = nullptr;
+  if (!path || !result) return NNF_BAD_ARGUMENT;
+  nnf_model *model = (nnf_model *)malloc(sizeof(nnf_model));
+  if (!model) return NNF_OUT_OF_MEMORY;
+  *model = {(char *)aligned_alloc(ALIGNMENT, MEMORY_BYTES), ""};
+  const nnf_status status = model->memory ? load(model->memory, path, true) : NNF_OUT_OF_MEMORY;
+  if (status == NNF_OK) *result = model;
+  else nnf_destroy(model);
+  return status;
+}
+
+void nnf_destroy(nnf_model *model) {
+  if (model) free(model->memory);
+  free(model);
+}
+
+nnf_status nnf_set_learning_rate(nnf_model *model, double rate) {
+  if (!model || !isfinite(rate) || rate < 0) return NNF_BAD_ARGUMENT;
+  for (const char *const *name = LEARNING_RATES; *name; ++name) nnf_write_tensor(model, *name, &rate, sizeof rate);
+  return NNF_OK;
+}
+
+nnf_status nnf_tensor_bytes(const nnf_model *model, const char *name, size_t *bytes) {
+  if (!model || !name || !bytes) return NNF_BAD_ARGUMENT;
+  const Tensor *tensor = find_tensor(name);
+  if (tensor) *bytes = tensor->bytes;
+  return tensor ? NNF_OK : NNF_UNKNOWN_TENSOR;
+}
+
+nnf_status nnf_read_tensor(const nnf_model *model, const char *name, void *data, size_t bytes) {
+  size_t offset;
+  const nnf_status status = locate(model, name, data, bytes, &offset);
+  if (status == NNF_OK) memcpy(data, model->memory + offset, bytes);
+  return status;
+}
+
+nnf_status nnf_write_tensor(nnf_model *model, const char *name, const void *data, size_t bytes) {
+  size_t offset;
+  const nnf_status status = locate(model, name, data, bytes, &offset);
+  if (status == NNF_OK) memcpy(model->memory + offset, data, bytes);
+  return status;
+}
+
+nnf_status nnf_save(const nnf_model *model, const char *path) {
+  if (!model || !path) return NNF_BAD_ARGUMENT;
+  const size_t size = strlen(path) + sizeof ".partial";
+  char *partial = (char *)malloc(size);
+  if (!partial) return NNF_OUT_OF_MEMORY;
+  snprintf(partial, size, "%s.partial", path);
+  const bool saved = write_file(model->memory, partial) && rename(partial, path) == 0;
+  if (!saved) remove(partial);
+  free(partial);
+  return saved ? NNF_OK : NNF_IO_ERROR;
+}
+
+nnf_status nnf_load(nnf_model *model, const char *path) {
+  return model && path ? load(model->memory, path, false) : NNF_BAD_ARGUMENT;
+}
+
+const char *nnf_batch_error(const nnf_model *model) { return model ? model->batch_error : ""; }
