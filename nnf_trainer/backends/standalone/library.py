@@ -164,14 +164,15 @@ class _Function:
         table = [f"memory + {offsets['arena']}", f"memory + {offsets['scratch']}"]
         table += map(self._pointer, self.source.buffers)
         messages = ['""', *(_literal(check.message) for check in self.source.checks)]
-        body = [
-            f"alignas({_ALIGNMENT}) static const char constant_{i}[] = {_literal(weights.raw_bytes(x.data.tensor))};"
-            for i, x in enumerate(self.source.buffers)
-            if x.data
-        ]
+        missing = " || ".join(f"!{name}" for name in ("model", *self.inputs.values()))
+        body = []
+        for i, buffer in enumerate(self.source.buffers):
+            if buffer.data:
+                data = _literal(weights.raw_bytes(buffer.data.tensor))
+                body.append(f"alignas({_ALIGNMENT}) static const char constant_{i}[] = {data};")
         body += [
             f"static const char *const failures[] = {{{', '.join(messages)}}};",
-            f"if ({' || '.join(f'!{name}' for name in ('model', *self.inputs.values()))}) return NNF_BAD_ARGUMENT;",
+            f"if ({missing}) return NNF_BAD_ARGUMENT;",
             "char *const memory = model->memory;",
             "void *const table[] = {",
             *(f"  {pointer}," for pointer in table),
@@ -198,9 +199,9 @@ def _model_source(
     for name, x in tensors.items():
         texts = [name, *map(weights.compact_json, (name, weights.DTYPES[x.dtype], x.shape))]
         optional = name == "seed" or name.startswith("optimizer.")
-        rows.append(
-            f"  {{{', '.join(map(_literal, texts))}, {offsets[name]}, {x.nbytes}, {str(optional).lower()}}},"
-        )
+        fields = [*map(_literal, texts), str(offsets[name]), str(x.nbytes), str(optional).lower()]
+        rows.append(f"  {{{', '.join(fields)}}},")
+    rate_names = ", ".join([*map(_literal, rates), "nullptr"])
     return "\n".join(
         [
             "#include <stddef.h>",
@@ -214,7 +215,7 @@ def _model_source(
             *rows,
             "  {},",
             "};",
-            f"static const char *const LEARNING_RATES[] = {{{', '.join([*map(_literal, rates), 'nullptr'])}}};",
+            f"static const char *const LEARNING_RATES[] = {{{rate_names}}};",
             f"static const size_t MEMORY_BYTES = {max(function.workspace[1] for function in functions)};",
             f"static const char FILE_HEADER[] = {_literal(weights.file_header(tensors))};",
             "",
