@@ -1,0 +1,10 @@
+"""The CUDA back end: generated Triton and library calls, replayed as one CUDA graph."""
+
+from ...graph.ir import Graph
+from ..base import Executable, Options
+from .executable import CapturedStep
+from .gpu import Gpu
+
+
+def build(graph: Graph, options: Options) -> Executable:
+    return CapturedStep(graph, options, Gpu(options.device))

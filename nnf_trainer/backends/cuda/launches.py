@@ -1,0 +1,166 @@
+"""A step as the GPU sees it: launches, each of which runs one or more independent tasks side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...schedule.index import Index, Var, digit
+from ...schedule.lowering import substituted
+from ...schedule.program import Access, Buffer, Call, Kernel, summary
+
+ONCE = Var("t", 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """A kernel, cut into tiles of `blocks`. In a `Repeat` it is at `time` = 0 in the wave `start`."""
+
+    kernel: Kernel
+    blocks: Mapping[Var, int]
+    time: Var = ONCE
+    start: int = 0
+    warps = 4
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
+
+    @property
+    def spread(self) -> tuple[Var, ...]:
+        """The variables whose tiles go to different programs."""
+        return self.kernel.outer
+
+    def tiles(self, variable: Var) -> int:
+        return -(-variable.extent // self.blocks[variable])
+
+    @property
+    def programs(self) -> int:
+        return math.prod(map(self.tiles, self.spread))
+
+
+@dataclass(frozen=True, eq=False)
+class Persistent:
+    """A whole loop over `step`. Each program takes one `row` through all of it, a kernel in one tile."""
+
+    step: Var
+    row: Var
+    kernels: tuple[Kernel, ...]
+    warps: int
+    time = ONCE
+    start = 0
+
+    @property
+    def programs(self) -> int:
+        return self.row.extent
+
+
+Task = Tiled | Persistent
+
+
+def reads_of(task: Task) -> list[Access]:
+    return [access for kernel in task.kernels for access in kernel.reads]
+
+
+def writes_of(task: Task) -> list[Access]:
+    return [access for kernel in task.kernels for access in kernel.writes]
+
+
+@dataclass(eq=False)
+class Launch:
+    tasks: list[Task]
+
+    @property
+    def programs(self) -> int:
+        return sum(task.programs for task in self.tasks)
+
+    @property
+    def reads(self) -> list[Access]:
+        return [access for task in self.tasks for access in reads_of(task)]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [access for task in self.tasks for access in writes_of(task)]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(access.buffer for access in (*self.reads, *self.writes)))
+
+    def runs_in(self, wave: int) -> bool:
+        return any(0 <= wave - task.start < task.time.extent for task in self.tasks)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Makes its launches, in order, once for each wave."""
+
+    body: tuple[Launch, ...]
+
+    @property
+    def waves(self) -> range:
+        return range(max(task.start + task.time.extent for launch in self.body for task in launch.tasks))
+
+    @property
+    def reads(self) -> list[Access]:
+        return [access for launch in self.body for access in launch.reads]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [access for launch in self.body for access in launch.writes]
+
+
+Stage = Launch | Repeat | Call
+
+
+def launches_of(stages: Sequence[Stage]) -> Iterator[Launch]:
+    for stage in stages:
+        yield from stage.body if isinstance(stage, Repeat) else [stage] if isinstance(stage, Launch) else []
+
+
+def launch_count(stage: Stage) -> int:
+    """A library call counts as one."""
+    if isinstance(stage, Repeat):
+        return sum(launch.runs_in(wave) for wave in stage.waves for launch in stage.body)
+    return 1
+
+
+def describe(stage: Stage) -> tuple[str, str, tuple[str, ...]]:
+    """A stage's kind, one line on what it does, and the modules that it came from."""
+    if isinstance(stage, Call):
+        return stage.kind, summary(stage), stage.origins
+    tasks = [task for launch in launches_of([stage]) for task in launch.tasks]
+    origins = tuple(dict.fromkeys(name for task in tasks for k in task.kernels for name in k.origins))
+    text = " | ".join(dict.fromkeys(map(_task_summary, tasks)))
+    if isinstance(stage, Repeat):
+        return "loop", f"{launch_count(stage)} launches of ({text})", origins
+    kinds = {"loop" if isinstance(task, Persistent) else task.kernel.kind for task in tasks}
+    return kinds.pop() if len(kinds) == 1 else "shared", text, origins
+
+
+def _task_summary(task: Task) -> str:
+    text = "; ".join(map(summary, task.kernels))
+    return f"persistent {task.step.extent} x ({text})" if isinstance(task, Persistent) else text
+
+
+def unravelled(position: Index, variables: Sequence[Var]) -> dict[Var, Index]:
+    """Each variable's value at a row-major position in their space."""
+    extents = [variable.extent for variable in variables]
+    return {v: digit(position, math.prod(extents[i + 1 :]), v.extent) for i, v in enumerate(variables)}
+
+
+def points(variables: Sequence[Var]) -> int:
+    return math.prod(variable.extent for variable in variables)
+
+
+def flattened(kernel: Kernel, suffix: str = "") -> Kernel:
+    """A kernel that is no matmul, over one outer variable `x` and at most one inner variable `r`."""
+    x, r = Var(f"x{suffix}", points(kernel.outer)), Var(f"r{suffix}", points(kernel.inner))
+    values = unravelled(Index.of(x), kernel.outer) | unravelled(Index.of(r), kernel.inner)
+    return dataclasses.replace(substituted(kernel, values), outer=(x,), inner=(r,) if kernel.inner else ())
+
+
+def power_of_two(count: int) -> int:
+    """The least one that is not below `count`."""
+    return 1 << max(count - 1, 0).bit_length()

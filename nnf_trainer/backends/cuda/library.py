@@ -1,0 +1,168 @@
+"""Hands convolutions, attention and large matmuls to cuDNN, flash attention and cuBLAS, through ATen.
+
+Each function here returns new tensors, in the layout that its library computes them in.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...graph import ops
+from ...graph.convolution import Geometry
+from ...graph.ir import Graph, Node, Rule, Shape, Slot, toposort
+
+_HEAD_ALIGNMENT = 8  # the fused attention kernels take no other head size
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.matmul(a, b)
+
+
+def _settings(geometry: Geometry) -> tuple[Any, ...]:
+    padding = [before for before, _ in geometry.padding]
+    return geometry.stride, padding, geometry.dilation, False, [0] * len(padding), geometry.groups
+
+
+def _channels_last(weight: Shape) -> Shape:
+    return (weight[0], *weight[2:], weight[1])
+
+
+def _filters(w: Tensor, geometry: Geometry) -> Tensor:
+    return w.view(_channels_last(geometry.weight)).movedim(-1, 1)
+
+
+def conv(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    return torch.convolution(x.movedim(-1, 1), _filters(w, geometry), None, *_settings(geometry)).movedim(
+        1, -1
+    )
+
+
+def _conv_gradient(which: int, g: Tensor, x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    operands = (g.movedim(-1, 1), x.movedim(-1, 1), _filters(w, geometry), None)
+    wanted = [which == 0, which == 1, False]
+    return torch.ops.aten.convolution_backward(*operands, *_settings(geometry), wanted)[which].movedim(1, -1)
+
+
+def conv_input_grad(g: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    return _conv_gradient(0, g, g.new_empty(geometry.source), w, geometry)
+
+
+def conv_weight_grad(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
+    return _conv_gradient(1, g, x, g.new_empty(geometry.weight), geometry)
+
+
+def attention(operands: Sequence[Tensor], scale: float, causal: bool) -> Tensor:
+    return F.scaled_dot_product_attention(*operands, scale=scale, is_causal=causal).transpose(1, 2)
+
+
+def attention_grad(g: Tensor, operands: Sequence[Tensor], scale: float, causal: bool) -> list[Tensor]:
+    """Runs the forward kernel again, which spares us what each of torch's kernels saves for its backward."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in operands[:3]]
+        result = attention([*leaves, *operands[3:]], scale, causal)
+        return [x.transpose(1, 2) for x in torch.autograd.grad(result, leaves, g.transpose(1, 2))]
+
+
+FUNCTIONS = (matmul, conv, conv_input_grad, conv_weight_grad, attention, attention_grad)
+
+
+def _call(
+    function: Callable[..., Any], inputs: Sequence[Node], shapes: Sequence[Shape], *args: Any
+) -> list[Node]:
+    return ops.call(function, inputs, [(shape, inputs[0].dtype) for shape in shapes], args, fallible=False)
+
+
+def _convolution(node: Node) -> Node | None:
+    geometry: Geometry = node.attrs["geometry"]
+    if not 1 <= len(geometry.taps) <= 3 or not node.dtype.is_floating_point:
+        return None
+    # cuDNN pads both ends alike, and never cuts.
+    even = [max(0, min(pair)) for pair in geometry.padding]
+    extra = [(before - pad, after - pad) for (before, after), pad in zip(geometry.padding, even)]
+    sizes = [size + sum(pair) for size, pair in zip(geometry.source[1:-1], extra)]
+    source = (geometry.source[0], *sizes, geometry.source[-1])
+    geometry = dataclasses.replace(geometry, source=source, padding=tuple((pad, pad) for pad in even))
+
+    def padded(x: Node, sign: int) -> Node:
+        for axis, (before, after) in enumerate(extra, start=1):
+            x = ops.pad(x, axis, sign * before, sign * after)
+        return x
+
+    a, b = node.inputs
+    arguments = (Slot(0), Slot(1), geometry)
+    if node.op == "conv_weight_grad":
+        (result,) = _call(conv_weight_grad, [a, padded(b, 1)], [_channels_last(geometry.weight)], *arguments)
+        return ops.move_axis(result, -1, 1)
+    filters = ops.reshape(ops.move_axis(b, 1, -1), (b.size,))  # so that one copy serves both directions
+    if node.op == "conv":
+        return _call(conv, [padded(a, 1), filters], [node.shape], *arguments)[0]
+    return padded(_call(conv_input_grad, [a, filters], [source], *arguments)[0], -1)
+
+
+def _attention(node: Node) -> Node | None:
+    operands = node.inputs[node.op == "attention_grad" :]
+    q, k, v, *bias = operands
+    which, causal = node.attrs.get("of"), node.attrs["causal"]
+    fused = q.rank == 4 and q.dtype != torch.float64 and q.shape[:2] == k.shape[:2] == v.shape[:2]
+    aligned = q.shape[-1] % _HEAD_ALIGNMENT == 0 == v.shape[-1] % _HEAD_ALIGNMENT
+    if not fused or not aligned or which == 3 or any(causal or x.dtype != q.dtype for x in bias):
+        return None
+    operands = (q, k, v, *(ops.reshape(x, (1,) * (4 - x.rank) + x.shape) for x in bias))
+
+    def heads_inside(x: Node) -> Node:
+        return ops.move_axis(x, 1, 2)
+
+    settings = (node.attrs["scale"], causal)
+    if which is None:
+        slots = tuple(map(Slot, range(len(operands))))
+        return heads_inside(_call(attention, operands, [heads_inside(node).shape], slots, *settings)[0])
+    slots = tuple(map(Slot, range(1, len(operands) + 1)))
+    shapes = [heads_inside(x).shape for x in (q, k, v)]
+    return heads_inside(
+        _call(attention_grad, [node.inputs[0], *operands], shapes, Slot(0), slots, *settings)[which]
+    )
+
+
+def _work(node: Node) -> Shape:
+    """A matmul's result size and depth, which simplification leaves as they are."""
+    return node.size, node.inputs[0].shape[-1]
+
+
+def _between_loops(graph: Graph) -> set[Shape]:
+    """The matmuls that carry one layer's sequence to the next."""
+    nodes = toposort(graph.roots)
+    before: dict[Node, set[object]] = {}
+    after: dict[Node, set[object]] = {node: set() for node in nodes}
+
+    def loops(node: Node, others: set[object]) -> set[object]:
+        return {(node.attrs["length"], node.attrs["reverse"])} if node.op == "scan" else others
+
+    for node in nodes:
+        before[node] = set().union(*(loops(x, before[x]) for x in node.inputs))
+    for node in reversed(nodes):
+        for x in node.inputs:
+            after[x] |= loops(node, after[node])
+    return {_work(node) for node in nodes if node.op == "matmul" and before[node] & after[node]}
+
+
+def rule(graph: Graph, largest_matmul: int, fused_attention: bool, wavefront: bool) -> Rule:
+    """Matmuls of up to `largest_matmul` multiplications stay ours, as do those that a wavefront needs."""
+    kept = _between_loops(graph) if wavefront else set()
+
+    def replace(node: Node) -> Node | None:
+        if node.size == 0 or any(x.size == 0 for x in node.inputs):
+            return None
+        if node.op in ("conv", "conv_input_grad", "conv_weight_grad"):
+            return _convolution(node)
+        if node.op in ("attention", "attention_grad"):
+            return _attention(node) if fused_attention else None
+        if node.op == "matmul" and math.prod(_work(node)) > largest_matmul and _work(node) not in kept:
+            return _call(matmul, node.inputs, [node.shape], Slot(0), Slot(1))[0]
+        return None
+
+    return replace

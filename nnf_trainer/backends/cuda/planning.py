@@ -1,0 +1,104 @@
+"""The stages from a training graph to launches and their source."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...graph.ir import Graph, Shape
+from ...schedule.memory import plan_arena
+from ...schedule.program import Buffer, Call, Kernel, Loop, Program, Require
+from ...schedule.scheduler import schedule, to_primitives
+from ..base import Options
+from . import hazards, library, wavefront
+from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of
+from .persistent import persistent
+from .render import KernelText, render
+from .rewrites import with_wide_atomics
+from .sharing import into_launches
+from .tiling import tiled
+from .wavefront import Wavefront, Work
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices that only timing can settle. The defaults are a guess at the best."""
+
+    persistent: bool = True  # for narrow loops
+    wavefront: bool = True  # for the other loops
+    largest_matmul: int = 2**26  # multiplications: anything larger goes to cuBLAS
+    fused_attention: bool = True
+    matmul_programs: int = 96  # tiles shrink until a matmul has this many
+
+
+PLAIN = Plan(persistent=False, wavefront=False)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A step, ready to compile."""
+
+    program: Program  # what the scheduler made, before launches were formed
+    stages: tuple[Stage, ...]
+    kernels: Mapping[Launch, KernelText]
+    offsets: Mapping[Buffer, int]  # in the arena. A temporary that is not here is a library's own result
+    arena_bytes: int
+
+    @property
+    def outputs(self) -> tuple[tuple[Buffer, Shape], ...]:
+        return self.program.outputs
+
+    @property
+    def launch_count(self) -> int:
+        return sum(map(launch_count, self.stages))
+
+
+def lay_out(graph: Graph, options: Options, plan: Plan) -> Layout:
+    across = options.block_fusion
+    calls = library.rule(graph, plan.largest_matmul, plan.fused_attention, across and plan.wavefront)
+    program = schedule(to_primitives(graph, calls).rewritten(with_wide_atomics), options.fusion_level)
+    work: list[Work] = []
+    for step in program.steps:
+        if isinstance(step, Loop):
+            whole = persistent(step) if across and plan.persistent else None
+            work.append(whole or Wavefront.of(step, rotate=across and plan.wavefront))
+        elif not isinstance(step, Require):
+            work.append(step)
+    if across and plan.wavefront:
+        work = wavefront.merged(work)
+    stages = into_launches([_as_task(item, plan, across) for item in work], across)
+    outside = _left_in_place(stages)
+    offsets, arena_bytes = plan_arena([_in_arena(stage, outside) for stage in stages])
+    hazards.verify(stages, offsets)
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    kernels = {launch: render(launch, tf32) for launch in launches_of(stages)}
+    return Layout(program, tuple(stages), kernels, offsets, arena_bytes)
+
+
+def _as_task(work: Work, plan: Plan, share: bool) -> Task | Repeat | Call:
+    if isinstance(work, Kernel):
+        return tiled(work, plan.matmul_programs)
+    if not isinstance(work, Wavefront):
+        return work
+    programs = max(1, plan.matmul_programs // len(work.layers))
+    tasks = [tiled(member.kernel, programs, member.time, member.start) for member in work.members]
+    return Repeat(tuple(launches_of(into_launches(tasks, share))))
+
+
+def _left_in_place(stages: Sequence[Stage]) -> set[Buffer]:
+    """The library results that are used where the library allocates them, which saves a copy each.
+
+    That memory is the CUDA graph's own, so it serves only a step that is captured whole.
+    """
+    calls = [stage for stage in stages if isinstance(stage, Call)]
+    if any(call.attrs["fallible"] for call in calls):
+        return set()
+    results = [view for call in calls if call.attrs["target"] in library.FUNCTIONS for view in call.results]
+    return {view.buffer for view in results if view and view.buffer.kind == "arena"}
+
+
+def _in_arena(stage: Stage, outside: set[Buffer]) -> Any:
+    reads, writes = ([x for x in part if x.buffer not in outside] for part in (stage.reads, stage.writes))
+    return SimpleNamespace(reads=reads, writes=writes)

@@ -1,0 +1,70 @@
+"""Graph rewrites that only a GPU needs."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from ...graph import ops
+from ...graph.ir import Check, Graph, Node, apply, full, originating
+from ...schedule.lowering import register_type
+
+STATUS = (
+    "<status>"  # int64 state: the number of failed steps times the number of checks, plus the last's check
+)
+
+
+def with_deferred_checks(graph: Graph) -> Graph:
+    """A step cannot stop half way without waiting for the host. So a failed check makes it do nothing.
+
+    State keeps its value, results are NaN, gradients that are outputs are zero, and STATUS changes.
+    """
+    if not graph.checks:
+        return graph
+    status = ops.placeholder(STATUS, (), torch.int64)
+    with originating("checks"):
+        conditions = [ops.reshape(check.holds, ()) for check in graph.checks]
+        passed = functools.reduce(operator.and_, conditions)
+        cause = full((), len(conditions) - 1, torch.int64)
+        for number in reversed(range(len(conditions) - 1)):
+            cause = ops.where(conditions[number], cause, number)
+        failed = status - apply("rem", status, len(conditions)) + len(conditions) + cause
+        updates = {STATUS: ops.where(passed, status, failed)}
+    outputs = {}
+    for name, x in graph.updates.items():
+        with originating(x.origin):
+            updates[name] = ops.where(passed, x, graph.inputs[name])
+    for name, x in graph.outputs.items():
+        with originating(x.origin):
+            outputs[name] = ops.where(passed, x, _after_failure(graph, name))
+    # The one check that is left is never run. It has the scheduler settle `passed` before any update.
+    return Graph(
+        {**graph.inputs, STATUS: status}, outputs, updates, (Check(passed, AssertionError, "checks"),)
+    )
+
+
+def _after_failure(graph: Graph, output: str) -> Node:
+    x = graph.outputs[output]
+    owner, _, role = output.rpartition(".")
+    if owner in graph.inputs and role in ("grad", "next"):  # these are added to, or replace, user's tensors
+        return graph.inputs[owner] if role == "next" else ops.zeros_like(x)
+    return full(x.shape, math.nan, x.dtype) if x.dtype.is_floating_point else x
+
+
+def failure(checks: Sequence[Check], status: int) -> Exception:
+    check = checks[status % len(checks)]
+    return check.error(
+        f"{check.message} (on a GPU this is reported late; the step that met it changed nothing)"
+    )
+
+
+def with_wide_atomics(node: Node) -> Node | None:
+    """A rewrite rule: atomic additions need 32 bits or more."""
+    wide = torch.int32 if node.dtype == torch.bool else register_type(node.dtype)
+    if node.op != "scatter_add" or wide == node.dtype:
+        return None
+    base, index, values = node.inputs
+    total = ops.scatter_add(ops.cast(base, wide), index, ops.cast(values, wide), node.attrs["axis"])
+    return ops.cast(total, node.dtype)

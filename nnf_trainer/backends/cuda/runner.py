@@ -1,0 +1,125 @@
+"""Compiles a layout, holds its memory, and makes its launches and calls."""
+
+import tempfile
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...graph import calls
+from ...schedule.memory import lifetimes
+from ...schedule.program import Buffer, Call, View, format_program
+from ..base import Options
+from .gpu import Gpu
+from .launches import Launch, Repeat, Stage, describe
+from .planning import Layout
+from .render import KernelText, module_text
+
+
+def load_kernels(layout: Layout, files: int | None, folder: Path) -> dict[str, Any]:
+    """Triton reads a kernel from a file. Its cache keys on line numbers, so by default each has its own."""
+    kernels = list(dict.fromkeys(layout.kernels.values()))
+    count = min(files or len(kernels), len(kernels))
+    loaded: dict[str, Any] = {}
+    for number in range(count):
+        loaded |= _load(kernels[number::count], folder / f"kernels_{number}.py")
+    return loaded
+
+
+def _load(kernels: Sequence[KernelText], path: Path) -> dict[str, Any]:
+    text, module = module_text(kernels), types.ModuleType("nnf_trainer_kernels")
+    path.write_text(text, encoding="utf-8")
+    exec(compile(text, path, "exec"), vars(module))
+    return {kernel.name: getattr(module, kernel.name) for kernel in kernels}
+
+
+def signatures(layout: Layout, loaded: Mapping[str, Any]) -> list[tuple[Any, Sequence[torch.dtype], int]]:
+    """Each distinct kernel, with its buffers' dtypes and its warps."""
+    found = {(k.name, tuple(b.dtype for b in x.buffers), k.warps): None for x, k in layout.kernels.items()}
+    return [(loaded[name], dtypes, warps) for name, dtypes, warps in found]
+
+
+class Runner:
+    def __init__(self, layout: Layout, options: Options, gpu: Gpu) -> None:
+        self.layout, self._options, self._gpu = layout, options, gpu
+        with tempfile.TemporaryDirectory() as folder:
+            self._kernels = load_kernels(layout, options.source_files, Path(folder))
+            gpu.compile(signatures(layout, self._kernels))
+        self._tensors: dict[Buffer, Tensor] = {}
+        self._dying: dict[int, list[Buffer]] = {}  # by a stage's id, the library results that it reads last
+        for buffer, (_, last) in lifetimes(layout.stages).items():
+            if buffer not in layout.offsets:
+                self._dying.setdefault(id(layout.stages[last]), []).append(buffer)
+        self._inputs = [buffer for buffer in layout.program.buffers if buffer.kind == "input"]
+        self.memory: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+
+    def dump(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in folder.glob("kernels_*.py"):
+            stale.unlink()
+        load_kernels(self.layout, self._options.source_files, folder)
+        (folder / "program.txt").write_text(format_program(self.layout.program), encoding="utf-8")
+        lines = []
+        for stage in self.layout.stages:
+            launches = (
+                stage.body if isinstance(stage, Repeat) else [stage] if isinstance(stage, Launch) else []
+            )
+            names = [self.layout.kernels[launch].name for launch in launches]
+            lines.append(" ".join([*names, *describe(stage)[:2]]) + "\n")
+        (folder / "launches.txt").write_text("".join(lines), encoding="utf-8")
+
+    def allocate(self) -> None:
+        layout, gpu = self.layout, self._gpu
+        arena = gpu.empty(layout.arena_bytes, torch.uint8)
+        for buffer, offset in layout.offsets.items():
+            self._tensors[buffer] = arena[offset : offset + buffer.nbytes].view(buffer.dtype)
+        self.memory = [arena]
+        for buffer in layout.program.buffers:
+            if buffer.kind == "output" or buffer.data:
+                tensor = self._tensors[buffer] = gpu.empty(buffer.size, buffer.dtype)
+                self.memory.append(tensor.copy_(buffer.data.tensor.view(-1)) if buffer.data else tensor)
+        self.outputs = [self._tensors[buffer].view(shape) for buffer, shape in layout.outputs]
+
+    def release(self) -> None:
+        self._tensors, self.memory, self.outputs = {}, [], []
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors.update((buffer, tensors[buffer.name].view(-1)) for buffer in self._inputs)
+
+    def run(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            self.run_again(stage)
+            for buffer in self._dying.get(id(stage), ()):
+                del self._tensors[buffer]
+
+    def run_again(self, stage: Stage) -> None:
+        """Runs one stage, and keeps all that it reads."""
+        if isinstance(stage, Call):
+            self._call(stage)
+        elif isinstance(stage, Launch):
+            self._launch(stage, 0)
+        else:
+            for wave in stage.waves:
+                for launch in stage.body:
+                    if launch.runs_in(wave):
+                        self._launch(launch, wave)
+
+    def _launch(self, launch: Launch, wave: int) -> None:
+        kernel, tensors = self.layout.kernels[launch], [self._tensors[buffer] for buffer in launch.buffers]
+        self._gpu.launch(self._kernels[kernel.name], launch.programs, kernel.warps, [wave, *tensors])
+
+    def _view(self, view: View) -> Tensor:
+        flat = self._tensors[view.buffer]
+        return flat.as_strided(view.shape, view.strides, int(flat.storage_offset()) + view.offset)
+
+    def _call(self, call: Call) -> None:
+        results = calls.prepare(call.attrs, [self._view(x) for x in call.arguments], self._gpu.device)()
+        for view, result in zip(call.results, results, strict=True):
+            if view and view.buffer.kind == "arena" and view.buffer not in self.layout.offsets:
+                self._tensors[view.buffer] = result.contiguous().view(-1)
+            elif view:
+                self._view(view).copy_(result)

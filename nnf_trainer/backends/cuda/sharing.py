@@ -1,0 +1,50 @@
+"""Lets independent tasks share a launch. A task moves up, to the first launch that it need not wait for."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ...schedule.program import Call
+from .hazards import conflict, conflict_in_a_wave, footprint
+from .launches import Launch, Persistent, Repeat, Task, Tiled
+
+_FURTHEST = 8  # stages that a task may move up by: any more lengthens lifetimes for little gain
+_MOST_BUFFERS = 160  # a kernel's arguments
+_MOST_TASKS = 16
+_FEW_PROGRAMS = 1024  # with more the GPU is full, and a heavy task's registers would slow the light ones
+
+Fixed = TypeVar("Fixed", bound=Repeat | Call)
+
+
+def into_launches(work: Sequence[Task | Fixed], share: bool) -> list[Launch | Fixed]:
+    stages: list[Launch | Fixed] = []
+    for item in work:
+        if not isinstance(item, Tiled | Persistent):
+            stages.append(item)
+            continue
+        host = None
+        for stage in reversed(stages[-_FURTHEST:] if share else []):
+            if _must_follow(item, stage):
+                break
+            if isinstance(stage, Launch) and _has_room(stage, item):
+                host = stage
+        if host:
+            host.tasks.append(item)
+        else:
+            stages.append(Launch([item]))
+    return stages
+
+
+def _must_follow(task: Task, stage: Launch | Repeat | Call) -> bool:
+    if isinstance(stage, Launch):
+        return any(conflict_in_a_wave(other, task) for other in stage.tasks)
+    may_fail = isinstance(stage, Call) and stage.attrs["fallible"]  # then no state may have been written
+    return may_fail or conflict((stage.reads, stage.writes), footprint(task))
+
+
+def _has_room(launch: Launch, task: Task) -> bool:
+    joined = Launch([*launch.tasks, task])
+    if len(joined.tasks) > _MOST_TASKS or len(joined.buffers) > _MOST_BUFFERS:
+        return False
+    light = [x for x in joined.tasks if isinstance(x, Tiled) and not x.kernel.operands]
+    slowed = len(light) < len(joined.tasks) and sum(x.programs for x in light) > _FEW_PROGRAMS
+    return task.warps == launch.tasks[0].warps and not slowed

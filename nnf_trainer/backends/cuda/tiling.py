@@ -1,0 +1,130 @@
+"""Chooses each kernel's form and tile sizes."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ...schedule.index import Digit, Index, Lookup, Var
+from ...schedule.lowering import register_type
+from ...schedule.program import Access, Instruction, Kernel, Store
+from .launches import ONCE, Tiled, flattened, points, power_of_two
+
+_THREADS = 32 * Tiled.warps
+_LARGEST_TILE = 2048
+_MATMUL_TILES = ((128, 64), (64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
+_SMALLEST_DOT = 16  # `tl.dot` pads anything less, so a product that is much thinner is better summed
+_MULTIPROCESSORS = 128  # roughly
+
+
+def tiled(kernel: Kernel, wanted_programs: int, time: Var = ONCE, start: int = 0) -> Tiled:
+    """A matmul takes the largest tile that still makes `wanted_programs`."""
+    if kernel.operands and not _is_summed(kernel):
+        return Tiled(kernel, _matmul_blocks(kernel, wanted_programs), time, start)
+    kernel = flattened(as_reduction(kernel))
+    if kernel.kind == "scatter" and not torch.are_deterministic_algorithms_enabled():
+        # Atomic additions may come in any order, so collisions need no loop.
+        variables = (*kernel.inner, *kernel.outer) if kernel.inner and _is_across(kernel) else None
+        kernel = flattened(
+            dataclasses.replace(kernel, outer=variables or (*kernel.outer, *kernel.inner), inner=())
+        )
+    return Tiled(kernel, _blocks(kernel), time, start)
+
+
+def _is_summed(kernel: Kernel) -> bool:
+    assert kernel.operands
+    _, rows, columns = kernel.outer
+    thin = min(rows.extent, columns.extent) <= _SMALLEST_DOT // 2 and kernel.inner[0].extent > _SMALLEST_DOT
+    return thin or kernel.operands[0].buffer.dtype == torch.float64
+
+
+def _matmul_blocks(kernel: Kernel, wanted_programs: int) -> dict[Var, int]:
+    assert kernel.operands
+    (batch, row, column), (depth,) = kernel.outer, kernel.inner
+
+    def fitted(variable: Var, block: int) -> int:
+        return max(_SMALLEST_DOT, min(block, power_of_two(variable.extent)))
+
+    deepest = 128 // kernel.operands[0].buffer.dtype.itemsize
+    for rows, columns in _MATMUL_TILES:
+        blocks = {batch: 1, row: fitted(row, rows), column: fitted(column, columns)}
+        if Tiled(kernel, blocks).programs >= wanted_programs:
+            break
+    return blocks | {depth: fitted(depth, deepest)}
+
+
+def _blocks(kernel: Kernel) -> dict[Var, int]:
+    (x,) = kernel.outer
+    whole, share = power_of_two(x.extent), power_of_two(x.extent // (2 * _MULTIPROCESSORS))
+    if not kernel.inner:
+        return {x: min(whole, max(share, _THREADS), _LARGEST_TILE // 2)}
+    (r,) = kernel.inner
+    if kernel.kind == "scatter":  # one thread makes all the additions that can collide, in order
+        return {x: min(whole, _THREADS), r: 1}
+    fewest = min(whole, 16) if _is_across(kernel) else 1  # neighbouring threads should read neighbours
+    depth = min(power_of_two(r.extent), _LARGEST_TILE // fewest)
+    return {x: min(whole, max(fewest, share, _THREADS // depth), _LARGEST_TILE // depth), r: depth}
+
+
+def _is_across(kernel: Kernel) -> bool:
+    """Whether memory is laid out along the outer variable, rather than the inner one."""
+    (x,), (r,) = kernel.outer, kernel.inner
+    accesses = [a for a in (*kernel.reads, *kernel.writes) if {x, r} <= a.index.variables]
+    if not accesses:
+        return False
+    index = max(accesses, key=lambda access: access.index.bounds[1] - access.index.bounds[0]).index
+    steps = [min(abs(weight) for _, weight in index.part(variable).terms) for variable in (x, r)]
+    return steps[0] < steps[1]
+
+
+def as_reduction(kernel: Kernel) -> Kernel:
+    """A matmul as a sum of products. Any other kernel stays as it is."""
+    if not kernel.operands:
+        return kernel
+    dtype = register_type(kernel.operands[0].buffer.dtype)
+    product = [
+        *(Instruction("load", dtype, attr=operand) for operand in kernel.operands),
+        Instruction("mul", dtype, (0, 1)),
+        Instruction("sum", dtype, (2,)),
+    ]
+    body, stores = appended(product, kernel, lambda x: 3 if x.op == "product" else None)
+    return dataclasses.replace(kernel, body=body, stores=stores, operands=None)
+
+
+def appended(
+    first: Sequence[Instruction], kernel: Kernel, known: Callable[[Instruction], int | None]
+) -> tuple[tuple[Instruction, ...], tuple[Store, ...]]:
+    """The kernel's body after `first`, and its stores. `known` tells which of `first` gives an instruction."""
+    body, positions = list(first), list[int]()
+    for x in kernel.body:
+        position = known(x)
+        if position is None:
+            position, attr = len(body), x.attr
+            if x.index:
+                index = _renumbered(x.index, positions)
+                attr = Access(attr.buffer, index) if x.op == "load" else index
+            body.append(Instruction(x.op, x.dtype, tuple(positions[i] for i in x.args), attr))
+        positions.append(position)
+    stores = tuple(
+        Store(
+            Access(s.access.buffer, _renumbered(s.access.index, positions)), positions[s.value], s.accumulate
+        )
+        for s in kernel.stores
+    )
+    return tuple(body), stores
+
+
+def _renumbered(index: Index, positions: Sequence[int]) -> Index:
+    terms = []
+    for atom, weight in index.terms:
+        if isinstance(atom, Lookup):
+            atom = Lookup(positions[atom.value], atom.extent)
+        elif isinstance(atom, Digit):
+            atom = Digit(_renumbered(atom.base, positions), atom.divisor, atom.extent)
+        terms.append((atom, weight))
+    return Index(tuple(terms), index.constant)
+
+
+def tile_size(kernel: Kernel) -> int:
+    """The elements of a tile that holds all of a flattened kernel."""
+    return power_of_two(points(kernel.outer)) * power_of_two(points(kernel.inner))

@@ -1,0 +1,124 @@
+"""The benchmark's models on the CUDA back end: small ones run, and full-size ones are counted and compiled."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+pytest.importorskip("triton")
+
+import emulator
+from helpers import Twins
+
+from benchmarks import workloads
+from benchmarks.workloads import WORKLOADS
+from nnf_trainer import Trainer, pipeline
+from nnf_trainer.backends import cuda
+from nnf_trainer.backends.cuda.planning import Plan, lay_out
+
+
+def small_mlp():
+    layers = [nn.Linear(36, 40), nn.ReLU(), nn.Linear(40, 17), nn.ReLU(), nn.Linear(17, 10)]
+    return nn.Sequential(nn.Flatten(), *layers, nn.LogSoftmax(dim=1))
+
+
+def small_lenet():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 3, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(3, 4, 3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 12), nn.ReLU(), nn.Linear(12, 10)),
+    )
+
+
+def small_resnet():
+    block = pytest.importorskip("torchvision.models.resnet").BasicBlock
+    shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
+    return nn.Sequential(
+        *(nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(block(4, 4), block(4, 8, 2, shortcut), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)),
+    )
+
+
+def images(*shape):
+    return lambda: (torch.randn(shape), torch.randint(10, shape[:1]))
+
+
+SGD = functools.partial(torch.optim.SGD, lr=0.05)
+MOMENTUM = functools.partial(SGD, momentum=0.9, weight_decay=5e-4)
+# With the default eps, Adam turns the rounding noise in a gradient that should be zero into a whole step.
+ADAM = functools.partial(torch.optim.Adam, eps=1e-4)
+ADAMW = functools.partial(torch.optim.AdamW, eps=1e-4)
+SMALL = {
+    "mlp_b5": (small_mlp, F.nll_loss, SGD, images(5, 1, 6, 6)),
+    "mlp_b256": (small_mlp, F.nll_loss, SGD, images(33, 1, 6, 6)),
+    "rnn": (lambda: workloads.RowReader(workloads.TanhCell, 4, 17), F.nll_loss, SGD, images(9, 1, 6, 28)),
+    "lstm_small": (
+        lambda: workloads.RowReader(workloads.GatedCell, 2, 6),
+        F.nll_loss,
+        SGD,
+        images(3, 1, 6, 28),
+    ),
+    "tabular_adam": (workloads.tabular, F.mse_loss, ADAM, lambda: (torch.randn(17, 17), torch.randn(17, 6))),
+    "lenet": (small_lenet, F.cross_entropy, MOMENTUM, images(3, 1, 12, 12)),
+    "char_gpt": (
+        lambda: workloads.CharModel(11, 6, 16, 2, 1),
+        workloads.next_token_loss,
+        ADAMW,
+        lambda: (torch.randint(11, (2, 6)), torch.randint(11, (2, 6))),
+    ),
+    "resnet18": (small_resnet, F.cross_entropy, MOMENTUM, images(3, 3, 16, 16)),
+}
+MOST_LAUNCHES = {"mlp_b5": 12, "tabular_adam": 12, "lstm_small": 30, "rnn": 100}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_smaller_version_matches_eager(name):
+    model, loss, optimizer, batch = SMALL[name]
+    plan = Plan(persistent=name != "rnn")  # at full size its cells are too wide for that
+    with emulator.cuda_back_end(plan) as built, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        twins = Twins(model(), loss, optimizer, device=emulator.DEVICE, verify=False)
+        for _ in range(3):
+            twins.step(*batch())
+    assert len(built) == 1
+
+
+class _BuiltError(BaseException):
+    """Carries a graph out of a Trainer, before anything runs."""
+
+
+@functools.cache
+def full_size(name, autocast=False):
+    def stop(graph, options):
+        raise _BuiltError(cuda.rewrites.with_deferred_checks(graph), options)
+
+    workload = WORKLOADS[name]()
+    trainer = Trainer(workload.model, workload.loss, optimizer=workload.optimizer, strict=True)
+    with (
+        mock.patch.dict(pipeline.BACKENDS, cpu="cuda"),
+        mock.patch.object(cuda, "build", stop),
+        torch.autocast("cpu", enabled=autocast),
+        pytest.raises(_BuiltError) as caught,
+    ):
+        trainer(*workload.batch)
+    return caught.value.args
+
+
+@pytest.mark.parametrize("name", MOST_LAUNCHES)
+def test_launches_per_step(name):
+    assert lay_out(*full_size(name), Plan()).launch_count <= MOST_LAUNCHES[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", emulator.SHARED_MEMORY)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_full_size_kernel_compiles_and_fits(name, capability):
+    assert emulator.compile_for(lay_out(*full_size(name), Plan()), capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mlp_b256", "lstm_small", "char_gpt"])
+def test_full_size_kernels_compile_under_autocast_with_the_largest_tiles(name):
+    plan = Plan(largest_matmul=2**30, matmul_programs=24, fused_attention=False)
+    assert emulator.compile_for(lay_out(*full_size(name, autocast=True), plan), 80)
