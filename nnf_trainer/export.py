@@ -14,13 +14,15 @@ from torch import nn
 
 from .errors import UnsupportedError
 from .frontend import serialize, trees, values
-from .frontend.tracing import draws, floats
-from .frontend.tracing.captures import require_plain
+from .frontend.tracing import draws, floats, premises
+from .frontend.tracing.captures import in_memory_order, require_plain
 from .frontend.tracing.functions import Functions
 from .frontend.tracing.layers import Layers
-from .frontend.tracing.memory import memory_order
+from .frontend.tracing.premises import Premises
 from .frontend.tracing.tracer import Tracer
 from .frontend.values import Value
+
+__all__ = ["Exported", "Output", "export", "in_memory_order", "same_draws"]
 
 _PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, numpy.generic, torch.dtype, torch.device)
 
@@ -47,13 +49,16 @@ class Exported:
     captured: Mapping[str, torch.Tensor]
     # Real tensors that were read as views of a captured one. The model holds while they stay in place.
     aliases: Sequence[torch.Tensor]
-    # The captured inputs whose values Python read, as in `if self.enabled:`. It holds while those last.
-    frozen: Sequence[str]
+    # What Python read of the values of captured tensors, as in `if self.enabled:`. It must hold at each step.
+    premises: Premises | None
     # The captured inputs to differentiate by. A trained tensor that the objective never used is absent.
     trained: Sequence[str]
     # Input that the objective writes to -> the output with its next value, in the input's own layout.
     # It may be a batch tensor, or a trained one, whose optimizer then starts from that value.
     updates: Mapping[str, str]
+    # Captured input that the objective gives another shape -> the output with the tensor that it becomes.
+    resized: Mapping[str, str]
+    communicates: bool  # whether it calls collectives
     seed: str | None  # the int32[2] input behind all random draws
     loss: str | None  # the output to differentiate: it has one element, and is also part of the result
     structure: trees.Structure
@@ -88,50 +93,55 @@ def export(
     leaves, structure = trees.flatten((args, kwargs))
     running = {position for position, leaf in enumerate(leaves) if type(leaf) is float}
     while True:
-        trace = _Trace(Tracer(device, trained, names or {}, modules or {}), leaves, running)
+        attempt = _Attempt(Tracer(device, trained, names or {}, modules or {}), leaves, running)
         try:
-            exported = contextvars.copy_context().run(trace.run, objective, structure, needs_loss)
+            exported = contextvars.copy_context().run(attempt.run, objective, structure, needs_loss)
         except Exception:
             if not running:
                 raise
-            running = running - trace.baked if trace.baked else set()  # a stand-in may have been the cause
+            running = (
+                running - attempt.baked if attempt.baked else set()
+            )  # a stand-in may have been the cause
             continue
-        if not trace.baked:
+        if not attempt.baked:
             return exported
-        running -= trace.baked
+        running -= attempt.baked
 
 
-class _Trace:
-    """One attempt, in which the floats at the positions in `running` are run-time inputs."""
+class _Attempt:
+    """One trace, in which the floats at the positions in `running` are run-time inputs."""
 
     def __init__(self, tracer: Tracer, leaves: Sequence[Any], running: set[int]) -> None:
-        self.tracer, self.leaves, self.running = tracer, leaves, running
+        self.tracer, self.trace, self.leaves, self.running = tracer, tracer.trace, leaves, running
         self.baked: set[int] = set()
         self.inputs: dict[str, Value] = {}
         self.fed: dict[str, int] = {}
         self.fakes: dict[str, torch.Tensor] = {}
 
     def run(self, objective: Callable[..., Any], batch: trees.Structure, needs_loss: bool) -> Exported:
-        tracer, functions = self.tracer, Functions(self.tracer)
+        trace, functions = self.trace, Functions(self.trace)
         try:
             with _traceable():
                 args, kwargs = trees.unflatten(batch, map(self._stand_in, range(len(self.leaves))))
-                with tracer, functions:
+                with self.tracer, functions:
                     result = objective(*args, **kwargs)
                     leaves, structure = trees.flatten(result)
-                    with tracer.recording():
-                        loss = trees.find_loss(result) if needs_loss else None
-                        outputs, leaves = self._outputs(leaves, loss)
+                    with trace.recording():
+                        outputs, leaves = self._outputs(
+                            leaves, trees.find_loss(result) if needs_loss else None
+                        )
                     self._trace_backwards(outputs.get("loss"))
                 functions.refuse_hooks()
-                self._refuse(*tracer.captures.conflicts(), *self._unsteady())
-                return self._exported(outputs, structure, leaves)
+                trace.causes += [*trace.captures.conflicts(), *self._unsteady_readings()]
+                if not trace.causes:
+                    return self._exported(outputs, structure, leaves)
         except Exception:
-            self._refuse()  # what goes wrong after a refusal is only its consequence
-            raise
+            if not trace.causes:  # what goes wrong after a refusal is only its consequence
+                raise
         finally:
-            for tensor in tracer.given_history:
+            for tensor in trace.edges.given_history:
                 tensor.detach_()
+        raise UnsupportedError("\n".join(dict.fromkeys(trace.causes)))
 
     def _stand_in(self, position: int) -> Any:
         leaf, name = self.leaves[position], f"input_{len(self.fed)}"
@@ -146,7 +156,7 @@ class _Trace:
         if leaf.is_complex():
             raise UnsupportedError("a tensor of the batch is complex: pass torch.view_as_real of it")
         self.fed[name], self.inputs[name] = position, values.placeholder(leaf.shape, leaf.dtype)
-        self.fakes[name] = self.tracer.memory.new(self.inputs[name], self.tracer.device)
+        self.fakes[name] = self.trace.memory.new(self.inputs[name], self.trace.device)
         return self.fakes[name].requires_grad_(leaf.requires_grad)
 
     def _outputs(self, leaves: list[Any], loss: torch.Tensor | None) -> tuple[dict[str, Value], list[Any]]:
@@ -154,54 +164,55 @@ class _Trace:
         if any(x.is_complex() for x in tensors.values()):
             raise UnsupportedError("a result is complex: return torch.view_as_real of it")
         names = {key: "loss" if x is loss else f"output_{i}" for i, (key, x) in enumerate(tensors.items())}
-        outputs = {names[key]: self.tracer.edges.read(x) for key, x in tensors.items()}
+        outputs = {names[key]: self.trace.edges.read(x) for key, x in tensors.items()}
         plain = [floats.baked(x) if isinstance(x, _PLAIN) else None for x in leaves]
         return outputs, [Output(names[id(x)]) if id(x) in names else kept for x, kept in zip(leaves, plain)]
 
     def _trace_backwards(self, loss: Value | None) -> None:
-        tracer = self.tracer
-        checks, writes = len(tracer.checks), self._writes()
-        tracer.gradients.trace_backwards(loss)
-        del tracer.checks[checks:]  # they repeat those of the forward pass
+        trace = self.trace
+        checks, writes = len(trace.checks), self._writes()
+        trace.gradients.trace_backwards(loss)
+        del trace.checks[checks:]  # they repeat those of the forward pass
         if self._writes() != writes:
-            tracer.causes.append("a custom backward writes to a parameter, a buffer or the batch")
+            trace.causes.append("a custom backward writes to a parameter, a buffer or the batch")
 
     def _writes(self) -> int:
-        twins = [*self.fakes.values(), *(capture.twin for capture in self.tracer.captures.inputs.values())]
-        with self.tracer.recording():
-            return sum(self.tracer.memory.storage(twin).writes for twin in twins)
+        twins = [*self.fakes.values(), *(capture.twin for capture in self.trace.captures.inputs.values())]
+        with self.trace.recording():
+            return sum(self.trace.memory.storage(twin).writes for twin in twins)
 
-    def _unsteady(self) -> Iterator[str]:
-        for name, (capture, line) in self.tracer.frozen.items():
-            if self.tracer.captures.is_written(capture):
-                yield f"the value of {name}, which the step changes, is read in Python ({line})"
-
-    def _refuse(self, *more: str) -> None:
-        if causes := list(dict.fromkeys([*self.tracer.causes, *more])):
-            self.tracer.causes = causes
-            raise UnsupportedError("\n".join(causes)) from None
+    def _unsteady_readings(self) -> Iterator[str]:
+        """A truth value has two cases to compile, but a number that the step changes would have no end."""
+        for reading in self.trace.readings:
+            for capture in filter(self.trace.captures.is_written, reading.sources):
+                if reading.value.dtype != torch.bool or reading.value.size > 1:
+                    yield f"the value of {capture.name}, which the step changes, is read in Python ({reading.line})"
 
     def _exported(self, outputs: dict[str, Value], structure: trees.Structure, leaves: list[Any]) -> Exported:
-        tracer, captures = self.tracer, self.tracer.captures.inputs.values()
-        inputs = self.inputs | {capture.name: capture.input for capture in captures}
-        storages = {name: tracer.memory.storage(fake) for name, fake in self.fakes.items()}
+        trace, memory, captures = self.trace, self.trace.memory, self.trace.captures
+        inputs = self.inputs | {capture.name: capture.input for capture in captures.inputs.values()}
+        storages = {name: memory.storage(fake) for name, fake in self.fakes.items()}
         updates = {name: storage.contents for name, storage in storages.items() if storage.writes}
-        for capture in filter(tracer.captures.is_written, captures):
-            updates[capture.name] = values.permute(
-                tracer.memory.storage(capture.twin).contents, capture.order
-            )
-        if tracer.draws:
-            inputs["seed"] = tracer.seed
-        next_values = {f"{name}.next": value for name, value in updates.items()}
+        resized = {}
+        for key, capture in captures.inputs.items():
+            if key in captures.resized:
+                resized[capture.name] = memory.read(captures.resized[key])
+            elif captures.is_written(capture):
+                updates[capture.name] = values.permute(memory.storage(capture.twin).contents, capture.order)
+        if trace.draws:
+            inputs["seed"] = trace.seed
+        outputs = outputs | {f"{name}.next": value for name, value in (updates | resized).items()}
         return Exported(
-            model=serialize.to_model(inputs, outputs | next_values, tracer.checks),
+            model=serialize.to_model(inputs, outputs, trace.checks),
             fed=self.fed,
-            captured={capture.name: capture.real for capture in captures},
-            aliases=tracer.captures.aliases,
-            frozen=list(tracer.frozen),
-            trained=[capture.name for capture in captures if capture.input.live],
+            captured={capture.name: capture.real for capture in captures.inputs.values()},
+            aliases=captures.aliases,
+            premises=premises.gather(trace.readings),
+            trained=[capture.name for capture in captures.inputs.values() if capture.input.live],
             updates={name: f"{name}.next" for name in updates},
-            seed="seed" if tracer.draws else None,
+            resized={name: f"{name}.next" for name in resized},
+            communicates=trace.exchanged is not None,
+            seed="seed" if trace.draws else None,
             loss="loss" if "loss" in outputs else None,
             structure=structure,
             leaves=leaves,
@@ -223,13 +234,6 @@ def _traceable() -> Iterator[None]:
     finally:
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(caching)
-
-
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """A captured tensor, or one with its strides, as the model takes it. That is contiguous if it is dense."""
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    return tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor.stride()))
 
 
 @contextmanager

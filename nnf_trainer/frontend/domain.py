@@ -5,6 +5,7 @@
 | `StopGradient` | Its inputs, through which no gradient flows. |
 | `CustomGradient` | Values with a `backward` graph of their own, as `ops.custom_gradient`. |
 | `Call` | A torch operator with no rule of ours, as `operators.describe` writes it. |
+| `Collective` | An exchange between ranks. Its second result orders it before the next. |
 | `Check` | Unless its input is true, the step raises `error(message)` and writes nothing. |
 | `Uniform` | Draws from [0, 1), given by the seed and a stream number. |
 | `Attention` | Scaled dot-product attention, which joined the standard after opset 21. |
@@ -16,15 +17,15 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx
+import torch
 
 from ..graph import composites, ops
 from ..graph.ir import Body, Node, Slot, apply
-from . import operators
+from . import collectives, operators
 from .onnx_rules.context import Context, ints, torch_dtype
 
 DOMAIN = "nnf_trainer"
 _ERRORS = {error.__name__: error for error in (IndexError, ValueError, RuntimeError, AssertionError)}
-_ERRORS["ZeroDivisionError"] = ZeroDivisionError
 
 
 def as_real(type_: ops.Type) -> ops.Type:
@@ -52,6 +53,12 @@ def Call(ctx: Context, *inputs: Node, description: str, shapes: str, dtypes: tup
     return ops.call(operators.Call(description), inputs, types, slots, (("device", None),))
 
 
+def Collective(ctx: Context, x: Node, *after: Node, kind: str, group: str, source: int) -> list[Node]:
+    exchange = collectives.Exchange(kind, group, source)
+    types = [(exchange.shape(x.shape), x.dtype), ((), torch.bool)]
+    return ops.call(exchange, [x, *after], types, (Slot(0),))
+
+
 def Check(ctx: Context, holds: Node, *, error: str, message: str) -> list[Node]:
     ctx.check(holds, _ERRORS[error], message)
     return []
@@ -76,5 +83,5 @@ def Expm1(ctx: Context, x: Node) -> Node:
     return apply("expm1", x)
 
 
-_OPERATORS = (StopGradient, CustomGradient, Call, Check, Uniform, Attention, Log1p, Expm1)
+_OPERATORS = (StopGradient, CustomGradient, Call, Collective, Check, Uniform, Attention, Log1p, Expm1)
 RULES: dict[str, Callable[..., Any]] = {rule.__name__: rule for rule in _OPERATORS}

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from ..errors import UnsupportedError
 from . import trees
 from .values import Value
+
+Args, Kwargs = Sequence[Any], Mapping[str, Any]
 
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 
 
-def bound(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def bound(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """The arguments that were given, by name."""
     return {**dict(zip((argument.name for argument in op._schema.arguments), args)), **kwargs}
 
@@ -28,7 +31,7 @@ def _written_names(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def written(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
     """The tensors among the arguments that `op` writes to."""
     names = _written_names(op)
     if op._schema.name in _BATCH_NORMS and bound(op, args, kwargs)["training"]:
@@ -85,12 +88,9 @@ def mapped(function: Callable[[Any], Any], kind: type, argument: Any) -> Any:
 
 
 def describe(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], draws: Value | None = None
+    op: OpOverload, args: Args, kwargs: Kwargs, draws: Value | None = None
 ) -> tuple[str, list[Value]]:
-    """The call as JSON, and its tensor inputs. `draws` seeds a random operator.
-
-    Raises `TypeError` for an argument that text cannot hold.
-    """
+    """The call as JSON, and its tensor inputs. `draws` seeds a random operator."""
     inputs: list[Value] = []
 
     def encode(argument: Any) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def describe(
             return {"device": None}
         if isinstance(argument, complex):
             return {"complex": [argument.real, argument.imag]}
-        raise TypeError(f"{op} takes a {type(argument).__name__}")
+        raise UnsupportedError(f"{op} takes a {type(argument).__name__}, which cannot be exported")
 
     return json.dumps([str(op), args, list(kwargs.items()), draws], default=encode), inputs
 

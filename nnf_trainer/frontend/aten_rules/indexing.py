@@ -17,8 +17,10 @@ from ..values import (
     emit,
     equal,
     expand,
+    iota,
     lifted,
     permute,
+    reduce,
     reshape,
     sliced,
     stopped,
@@ -104,6 +106,15 @@ def index_add(site: Site, x: Value, axis: int, index: Value, source: Value, alph
     x, source = _with_an_axis(x), _with_an_axis(source)
     column = reshape(index, resized((1,) * x.rank, axis, index.size))
     return scatter_add(site, x, axis, expand(column, source.shape), source if alpha == 1 else source * alpha)
+
+
+@rule("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(site: Site, x: Value, axis: int, index: Value, value: Operand) -> Value:
+    x = _with_an_axis(x)
+    size = x.shape[axis]
+    index = reshape(checked(site, index, size, "index_fill", wraps=True), (index.size, 1))
+    hits = reduce("ReduceSum", cast(equal(index, iota(size)), torch.int32), 0)
+    return where(reshape(hits > 0, resized((1,) * x.rank, axis, size)), lifted(value, x.dtype), x)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from ...errors import UnsupportedError
 from ...graph.ops import inverse
 from .. import values
 from ..values import Value
-from .memory import Layout, Memory, is_dense, memory_order
+from .fakes import Layout, memory_order, unseen
+from .memory import Memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,18 @@ class Capture:
     initial: Value  # its axes are the tensor's own
 
 
+def _axis_order(tensor: Tensor) -> list[int]:
+    as_it_is = tensor.is_contiguous() or tensor.is_complex()
+    return list(range(tensor.dim())) if as_it_is else memory_order(tensor.stride())
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A captured tensor, or one with its strides, as the model takes it: contiguous, if it is dense."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.is_contiguous() else tensor.permute(_axis_order(tensor))
+
+
 def _span(tensor: Tensor) -> range:
     """The addresses from the tensor's first byte to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
@@ -36,7 +49,7 @@ def _span(tensor: Tensor) -> range:
 def _contains(owner: Tensor, tensor: Tensor) -> bool:
     outer, inner = _span(owner), _span(tensor)
     inside = bool(inner) and outer.start <= inner.start and inner.stop <= outer.stop
-    return inside and owner.dtype == tensor.dtype and is_dense(Layout.of(owner))
+    return inside and owner.dtype == tensor.dtype and Layout.of(owner).is_dense
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -56,6 +69,7 @@ class Captures:
     def __init__(self, memory: Memory, trained: Sequence[Tensor], names: Mapping[str, Tensor]) -> None:
         self.inputs: dict[int, Capture] = {}  # by the `id` of the real tensor
         self.aliases: list[Tensor] = []
+        self.resized: dict[int, Tensor] = {}  # the fakes that took the place of real tensors, by `id`
         self.trained = {id(tensor): tensor for tensor in trained}
         self._memory = memory
         self._twins: dict[int, Tensor] = {}
@@ -69,7 +83,7 @@ class Captures:
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._twins:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with unseen():
                 self._twins[id(tensor)] = self._twin(tensor)
         return self._twins[id(tensor)]
 
@@ -82,19 +96,15 @@ class Captures:
             owners.append(tensor)
             return self._capture(tensor)
         self.aliases.append(tensor)
-        self.fake(owner)
-        offset = tensor.storage_offset() - owner.storage_offset()
-        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
-        meta.set_(self.fake(owner).untyped_storage(), offset, tensor.shape, tensor.stride())
-        return self._memory.fake(meta, tensor.device)
+        layout = Layout.of(tensor)
+        offset = layout.offset - Layout.of(owner).offset
+        return self._memory.fakes.view(self.fake(owner), layout._replace(offset=offset))
 
     def _capture(self, tensor: Tensor) -> Tensor:
         trained = id(tensor) in self.trained
         if trained and tensor.is_complex():
             raise UnsupportedError("a trained parameter is complex")
-        order = list(range(tensor.dim())) if tensor.is_contiguous() else memory_order(tensor.stride())
-        if tensor.is_complex():
-            order = sorted(order)
+        order = _axis_order(tensor)
         given = values.placeholder([tensor.shape[axis] for axis in order], tensor.dtype)
         given.live = trained and tensor.requires_grad
         initial = values.permute(given, inverse(order))
@@ -110,7 +120,7 @@ class Captures:
         """Separate inputs must not share memory that the step changes."""
         captures = sorted(self.inputs.values(), key=lambda capture: _span(capture.real).start)
         for i, first in enumerate(captures):
-            if self.is_written(first) and (first.real.is_complex() or not is_dense(Layout.of(first.real))):
+            if self.is_written(first) and (first.real.is_complex() or not Layout.of(first.real).is_dense):
                 yield f"{first.name} is written to, but is complex or not dense in memory"
             span = _span(first.real)
             for second in itertools.takewhile(

@@ -4,7 +4,7 @@ A tensor's value comes from its memory, but where its gradient goes depends only
 part ways at `detach`, under `no_grad`, after a write through `.data`, and in a custom `autograd.Function`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ from ...errors import UnsupportedError
 from .. import values
 from ..values import Value, stopped
 from .captures import Captures
+from .fakes import Layout
 from .gradients import CustomGradients
-from .memory import Layout, Memory, Storage
+from .memory import Memory, Storage
 
 GradFn = Any
 State = tuple[Storage, int, Layout]  # what a tensor held at some moment
@@ -41,15 +42,9 @@ def _ancestors(grad_fn: GradFn) -> Iterator[GradFn]:
 
 
 class Edges:
-    def __init__(
-        self,
-        memory: Memory,
-        captures: Captures,
-        gradients: CustomGradients,
-        trace_backward: Callable[[GradFn, dict[int, Value]], Sequence[Value | None]],
-    ) -> None:
+    def __init__(self, memory: Memory, captures: Captures, gradients: CustomGradients) -> None:
+        self.given_history: list[Tensor] = []  # real tensors on which a write has left a fake history
         self._memory, self._captures, self._gradients = memory, captures, gradients
-        self._trace_backward = trace_backward
         self._sources: dict[tuple[GradFn, int], _Source] = {}
         self._leaves: dict[int, _Source] = {}
         self._pending: list[tuple[Tensor, _Source]] = []
@@ -75,6 +70,25 @@ class Edges:
             source.value = self._gradients.passing(self._memory.read(twin), source.value)
         source.state = state
         return source.value
+
+    def read_gradients(self, tensors: Sequence[Tensor | None]) -> list[Value | None]:
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            return [None if x is None else self.read(x) for x in tensors]
+
+    def write(self, target: Tensor, value: Value, tracked: bool) -> None:
+        """If autograd is tracking the write, it becomes the history of the target's base."""
+        twin = self._captures.fake(target)
+        if not tracked:
+            self._memory.write(twin, value)
+            return
+        root = target if target._base is None else target._base
+        root_twin = self._captures.fake(root)
+        if root is not target:
+            self._memory.write(root_twin, self.read(root))  # the same numbers, with their gradient
+        self._memory.write(twin, value)
+        self.expect(root, self._memory.read(root_twin))
+        if root is not root_twin and not root.requires_grad:
+            self.given_history.append(root)
 
     def expect(self, tensor: Tensor, value: Value) -> None:
         """Notes a result, which gets its `grad_fn` only after the operator has returned."""
@@ -135,21 +149,22 @@ class Edges:
         results = {
             i: values.full(tuple(meta.shape), 0, meta.dtype)
             for i, meta in enumerate(ctx._input_metadata)
-            if _is_differentiable(meta)
+            if values.is_inexact(meta.dtype)
         }
 
-        def backward(cotangents: list[Value]) -> list[Value | None]:
-            gradients = self._trace_backward(ctx, dict(zip(results, cotangents)))
+        def backward(cotangents: Sequence[Value | None]) -> list[Value | None]:
+            given: list[Tensor | None] = [None] * len(ctx._input_metadata)
+            for (i, zeros), cotangent in zip(results.items(), cotangents):
+                given[i] = self._memory.new(cotangent or zeros, ctx._input_metadata[i].device)
+            with torch.no_grad():
+                returned = ctx.apply(*given)
+            gradients = self.read_gradients(returned if isinstance(returned, tuple | list) else [returned])
             return [_fitted(gradients[i], source) for i, source in sources.items()]
 
         outputs = self._gradients.attach(list(results.values()), list(sources.values()), backward)
         for position, output in zip(results, outputs):
             self._sources[ctx, position] = _Source(output, None)
             self._unread[ctx, position] = output
-
-
-def _is_differentiable(meta: Any) -> bool:
-    return values.is_inexact(meta.dtype)
 
 
 def _fitted(gradient: Value | None, source: Value) -> Value | None:

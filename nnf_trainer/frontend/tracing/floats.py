@@ -1,7 +1,7 @@
 """Float arguments that stay run-time inputs for as long as only arithmetic touches them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..values import Value
 # Functions that take a scalar tensor wherever they take a number, to the same effect.
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "pow", "lt", "le", "gt", "ge", "eq", "ne")
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "pow")
-TENSOR_ARITHMETIC = frozenset(
+_TENSOR_ARITHMETIC = frozenset(
     [
         *(name + suffix for name in (*_ARITHMETIC, "lerp", "masked_fill") for suffix in ("", "_")),
         *(f"__{prefix}{name}__" for name in _OPERATORS for prefix in ("", "r", "i")),
@@ -49,6 +49,11 @@ class RuntimeFloat:
 
     def __neg__(self) -> "RuntimeFloat":
         return RuntimeFloat(-self._number, -self.value, self._leaves, self._baked)
+
+
+def stays_an_input(function: Any, args: Sequence[Any], kwargs: Any) -> bool:
+    """Whether this call is arithmetic between a tensor and a run-time float."""
+    return RuntimeFloat in map(type, args) and not kwargs and function.__name__ in _TENSOR_ARITHMETIC
 
 
 def baked(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """What the Python stack says about the operator that is being traced."""
 
+import contextlib
 import os
 import sys
 import sysconfig
@@ -39,5 +40,6 @@ def user_line() -> str:
     """The innermost line outside torch, and the user's own line too if that one is a library's."""
     places = [(frame.f_code.co_filename, frame.f_lineno) for frame in _stack()]
     places = [place for place in places if not place[0].startswith((_PACKAGE, _TORCH, "<frozen"))]
+    places = [place for place in places if place[0] != contextlib.__file__]
     own = [place for place in places if not place[0].startswith(_LIBRARIES)]
     return ", called from ".join(f"{file}:{line}" for file, line in dict.fromkeys(places[:1] + own[:1]))

@@ -1,89 +1,183 @@
-"""Handles the torch functions that must be seen whole, or that do their work outside the dispatcher."""
+"""The function mode, for torch functions that must be seen whole or that work outside the dispatcher."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import collections
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
 
-from .. import trees, values
-from ..aten_rules import Site, whole
-from ..values import Value
-from . import floats, frames, layers
+from ...errors import UnsupportedError
+from .. import collectives, graph_to_torch, trees, values
+from ..values import Node
+from . import ctc, floats, frames, questions
 from .floats import RuntimeFloat
-from .tracer import Tracer
+from .trace import Trace
+from .whole import WholeLayers
 
-# Places where torch branches on a tensor, the answer on which tracing goes on, and the error that the step
-# raises should the answer be wrong. With no error, the answer is right for any value.
-_QUESTIONS: dict[str, tuple[bool, type[Exception] | None]] = {
-    "Distribution.__init__": (True, ValueError),
-    "Distribution._validate_sample": (True, ValueError),
-    "gaussian_nll_loss": (False, ValueError),
-    "_detect_is_causal_mask": (False, None),
-}
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_PRINTS = (Tensor.__repr__, Tensor.__format__)
-_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
-class _Whole(torch.autograd.Function):
-    """Results that were exported in one piece. Only an `autograd.grad` in the objective runs this backward."""
-
-    @staticmethod
-    def forward(ctx: Any, plain: Callable[..., Any], results: Callable[[], Any], *tensors: Tensor) -> Any:
-        ctx.plain = plain
-        ctx.save_for_backward(*tensors)
-        return results()
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        again = torch.is_grad_enabled()
-        with torch.enable_grad():
-            tensors = [x.view_as(x) for x in ctx.saved_tensors]  # each on an edge of its own
-            results = trees.tensors_in(ctx.plain(*tensors))
-        wanted = [x for x in tensors if x.requires_grad]
-        gradients = iter(torch.autograd.grad(results, wanted, cotangents, create_graph=again))
-        return None, None, *(next(gradients) if x.requires_grad else None for x in tensors)
-
-
-class Functions(layers.Layers):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
+class Functions(WholeLayers):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._exposed: dict[Any, str] = {}  # autograd nodes that the objective has held, and where
+        self._travelling: Tensor | None = None  # the tensor behind a number that is on a round trip
         self._handlers: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys(_READS_MEMORY, self._read_memory),
-            **dict.fromkeys(_PRINTS, self._print),
-            **dict.fromkeys(_FROM_DATA, self._from_data),
+            **dict.fromkeys((Tensor.__repr__, Tensor.__format__), self._print),
+            **dict.fromkeys((Tensor.__float__, Tensor.__int__), self._number),
+            **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), self._from_data),
             **dict.fromkeys((Tensor.backward, torch.autograd.backward), self._backward),
             **dict.fromkeys((Tensor.tensor_split, torch.tensor_split), self._tensor_split),
+            **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), self._use_grad),  # type: ignore[union-attr]
             Tensor.__bool__: self._decide,
+            Tensor.__getitem__: self._get_item,
+            Tensor.__setitem__: self._set_item,
+            Tensor.new_tensor: self._new_tensor,
             Tensor.register_hook: self._register_hook,
-            Tensor.grad_fn.__get__: self._get_grad_fn,
-            Tensor.grad.__get__: self._use_grad,
-            Tensor.grad.__set__: self._use_grad,
-            Tensor.data.__get__: self._get_data,
-            Tensor.data.__set__: self._set_data,
-            torch._assert: self._assert,
+            Tensor.resize_: self._resize,
+            Tensor.grad_fn.__get__: self._get_grad_fn,  # type: ignore[union-attr]
+            Tensor.data.__get__: self._get_data,  # type: ignore[attr-defined]
+            Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
+            torch._assert: lambda _, holds, message: trace.check(holds, AssertionError, message),
+            torch.fused_moving_avg_obs_fake_quant: self._fake_quantize,
+            F.ctc_loss: lambda _, *args, **kwargs: ctc.ctc_loss(*args, **kwargs),
             F.one_hot: self._one_hot,
+            graph_to_torch.require: lambda _, *check: trace.check(*check),
         }
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if getattr(function, "__name__", "") in floats.TENSOR_ARITHMETIC and RuntimeFloat in map(type, args):
-            if not kwargs:
-                return self._arithmetic(function, args)
-        args, kwargs = floats.baked((args, kwargs))
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if floats.stays_an_input(function, args, kwargs):
+            return self._arithmetic(function, args)
+        args, kwargs = floats.baked((args, kwargs or {}))
+        if resized := self.trace.captures.resized:
+            leaves, structure = trees.flatten((args, kwargs))
+            args, kwargs = trees.unflatten(structure, [resized.get(id(x), x) for x in leaves])
         if function in self._handlers:
             return self._handlers[function](function, *args, **kwargs)
+        if collectives.is_collective(function):
+            return collectives.run(function, args, kwargs, self._exchange)
         return super().__torch_function__(function, types, args, kwargs)
+
+    def _arithmetic(self, function: Any, args: Sequence[Any]) -> Tensor:
+        """Arithmetic on a run-time float, with the dtypes that a Python float would have brought about."""
+        tensor = next(x for x in args if isinstance(x, Tensor))
+        dtype = torch.result_type(tensor, 1.0)
+        if tensor.dim() and tensor.dtype == dtype and "lerp" not in function.__name__:
+            dtype = values.arithmetic_dtype(dtype)  # here a scalar sways no dtype, and can keep its precision
+
+        def operand(x: Any) -> Any:
+            return (
+                self.trace.memory.new(values.cast(x.value, dtype), tensor.device)
+                if type(x) is RuntimeFloat
+                else x
+            )
+
+        return function(*map(operand, args))
+
+    def _exchange(self, exchange: collectives.Exchange, tensor: Tensor) -> Tensor:
+        trace = self.trace
+        with trace.recording():
+            if trace.gradients.closing:
+                raise UnsupportedError("a custom backward calls a collective")
+            sent = trace.edges.read(tensor)
+            types = [(exchange.shape(sent.shape), sent.dtype), ((), torch.bool)]
+            inputs = [sent] if trace.exchanged is None else [sent, trace.exchanged]
+            received, trace.exchanged = Node("Collective", inputs, types, **vars(exchange)).outputs
+            done = trace.memory.new(trace.exchanged, tensor.device)
+        trace.check(done, RuntimeError, "a collective failed")  # so that it runs though its result is unused
+        return trace.memory.new(received, tensor.device)
+
+    # Values that Python asks for
+
+    def _decide(self, function: Any, tensor: Tensor) -> bool:
+        frame = frames.caller()
+        answer = questions.answer(frame)
+        if answer is None:
+            return function(tensor if tensor.dtype == torch.bool else tensor != 0)
+        if answer.error is not None:
+            self.trace.check(tensor if answer.truth else ~tensor, answer.error, questions.complaint(frame))
+        return answer.truth
+
+    def _number(self, function: Any, tensor: Tensor) -> float:
+        if not questions.is_round_trip(frames.caller()):
+            return function(tensor)
+        self._travelling = tensor
+        return 0.0 if function is Tensor.__float__ else 0
+
+    def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self.trace.recording():
+            real = self.trace.real(tensor, "a tensor's values are read in Python")
+        with _disable_current_modes():
+            return function(real, *args, **kwargs)
+
+    def _print(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+        self.trace.refuse("a tensor is printed")
+        return "<a tensor that is being traced>"
+
+    # Functions that would read values in C++
+
+    def _from_data(self, function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if self._travelling is not None:
+            data, self._travelling = [self._travelling], None
+        if isinstance(data, Tensor) or not (tensors := trees.tensors_in(data)):
+            return function(data, *args, **kwargs)
+
+        def stacked(item: Any) -> Tensor:
+            if isinstance(item, list | tuple):
+                return torch.stack([stacked(inner) for inner in item])
+            exact = {"dtype": torch.float64} if isinstance(item, float) else {}
+            return torch.as_tensor(item, device=tensors[0].device, **exact).detach().reshape(())
+
+        with _disable_current_modes():
+            leaves, structure = trees.flatten(data)
+            blanks = [torch.zeros((), dtype=x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+            like = function(trees.unflatten(structure, blanks), *args, **kwargs)
+        return stacked(data).to(like.device, like.dtype).requires_grad_(like.requires_grad)
+
+    def _new_tensor(self, function: Any, like: Tensor, data: Any, **kwargs: Any) -> Tensor:
+        return self._from_data(torch.tensor, data, **{"dtype": like.dtype, "device": like.device} | kwargs)
+
+    def _tensor_split(self, function: Any, tensor: Tensor, where: Any, *args: Any, **kwargs: Any) -> Any:
+        where = self._read_memory(Tensor.tolist, where) if isinstance(where, Tensor) else where
+        return function(tensor, where, *args, **kwargs)
+
+    def _one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+        if tensor.dtype != torch.int64:
+            raise RuntimeError("one_hot takes a tensor of int64")
+        if num_classes == -1:
+            num_classes = int(tensor.max()) + 1
+        message = f"one_hot takes class values from 0 to {num_classes - 1}"
+        self.trace.check((tensor >= 0) & (tensor < num_classes), IndexError, message)
+        return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+    def _get_item(self, function: Any, tensor: Tensor, key: Any) -> Tensor:
+        """Torch reads a scalar tensor in a subscript as a number. A gather gives the same, but as a copy."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        if not any(map(_is_position, items)):
+            return function(tensor, key)
+        picked = tensor
+        for i, item in enumerate(items):
+            if _is_position(item):
+                after_ellipsis = any(x is Ellipsis for x in items[:i])
+                axis = tensor.dim() - _axes_taken(items[i:]) if after_ellipsis else _axes_taken(items[:i])
+                picked, items[i] = function(picked, (*[slice(None)] * axis, item.reshape(1))), 0
+        with self.trace.recording():
+            self.trace.memory.mirror(picked, self.trace.captures.fake(tensor))
+        return function(picked, tuple(items))
+
+    def _set_item(self, function: Any, tensor: Tensor, key: Any, value: Any) -> None:
+        first, *rest = (key or [key]) if isinstance(key, tuple) else [key]
+        if _is_position(first) and all(x is Ellipsis or isinstance(x, slice | int) for x in rest):
+            key = (first.reshape(1), *rest)
+        function(tensor, key, value)
+
+    # Autograd's own machinery
 
     def refuse_hooks(self) -> None:
         """An autograd node's hooks cannot be listed, but a new one joins them in one dict."""
@@ -91,135 +185,14 @@ class Functions(layers.Layers):
             for register in (node.register_hook, node.register_prehook):
                 with register(print) as handle:
                     if len(handle.hooks_dict_ref()) > 1:
-                        self._tracer.causes.append(f"a module or autograd node has a backward hook ({line})")
-
-    def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
-        tracer, plain = self._tracer, functools.partial(layers.plain_attention, scale=scale, causal=causal)
-        if not all(x.numel() for x in tensors):
-            return plain(*tensors)
-        with tracer.recording(), _disable_current_modes(), tracer.memory.mode, torch.no_grad():
-            # This raises torch's errors, and gives the strides on which a later `view` may count.
-            like = super().attend(*map(tracer.captures.fake, tensors), scale=scale, causal=causal)
-        rule = functools.partial(whole.attention, scale=scale, causal=causal)
-        return self._whole(lambda *operands: [rule(*operands)], plain, tensors, like.stride())[0]
-
-    def recur(self, cell: str, plain: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
-        count = 2 if cell == "lstm" else 1
-        if cell == "lstm" or tensors[0].is_cuda:  # elsewhere autocast sees only the matmuls inside
-            tensors = tuple(layers.autocast(*tensors))
-        elif torch.is_autocast_enabled("cpu"):
-            return plain(*tensors)
-        x, states, weights = tensors[0], tensors[1 : 1 + count], tensors[1 + count :]
-        if x.dtype != weights[0].dtype or x.shape[-1] != weights[0].shape[1]:
-            raise RuntimeError(
-                f"a recurrent layer's input, {x.dtype}{list(x.shape)}, does not fit its weights"
-            )
-        if states[0].shape != states[-1].shape:  # an LSTM with projections, which ONNX lacks
-            options = (len(weights) // len(states[0]) == 5, 1, 0.0, False, len(states[0]) == 2, False)
-            return decomposition_table[torch.ops.aten.lstm.input](x, states, weights, *options)
-
-        def rule(x: Value, *rest: Value) -> list[Value]:
-            return whole.recurrent_layer(cell, x, rest[:count], rest[count:])
-
-        return self._whole(rule, plain, tensors)
-
-    def _whole(
-        self,
-        rule: Callable[..., list[Value]],
-        plain: Callable[..., Any],
-        tensors: Sequence[Tensor],
-        strides: Sequence[int] | None = None,
-    ) -> Sequence[Tensor]:
-        tracer, device = self._tracer, tensors[0].device
-        with tracer.recording():
-            results = rule(*map(tracer.edges.read, tensors))
-        outputs = _Whole.apply(
-            plain, lambda: tuple(tracer.memory.new(x, device, strides) for x in results), *tensors
-        )
-        with tracer.recording():
-            for output, result in zip(outputs, results):
-                tracer.edges.expect(output, result)
-            tracer.edges.settle(custom=True)
-        return outputs
-
-    def _arithmetic(self, function: Any, args: Sequence[Any]) -> Tensor:
-        """Arithmetic on a run-time float, with the dtypes that a Python float would have brought about."""
-        tensor = next(x for x in args if isinstance(x, Tensor))
-        dtype = torch.result_type(tensor, 1.0)
-        # Beside a tensor with axes a scalar tensor sways no dtype, so it can keep its precision.
-        exact = values.arithmetic_dtype(dtype) if tensor.dim() and tensor.dtype == dtype else dtype
-        if "lerp" in function.__name__:
-            exact = dtype
-        scalars = {
-            i: self._tracer.memory.new(values.cast(x.value, exact), tensor.device)
-            for i, x in enumerate(args)
-            if type(x) is RuntimeFloat
-        }
-        return function(*(scalars.get(i, x) for i, x in enumerate(args)))
-
-    def _check(self, holds: Tensor, error: type[Exception], message: str) -> None:
-        with self._tracer.recording():
-            value = values.cast(self._tracer.edges.read(holds), torch.bool)
-            Site((), self._tracer.checks).check(value, error, message)
-
-    def _decide(self, function: Any, tensor: Tensor) -> bool:
-        frame = frames.caller()
-        place = frame.f_code.co_qualname
-        if place not in _QUESTIONS or not frame.f_globals["__name__"].startswith("torch."):
-            return function(tensor)
-        answer, error = _QUESTIONS[place]
-        if error is not None:
-            subject = f"parameter {frame.f_locals['param']}" if "param" in frame.f_locals else "value"
-            owner = type(frame.f_locals["self"]).__name__ if "self" in frame.f_locals else place
-            message = f"{owner} was given an invalid {subject}"
-            self._check(tensor if answer else ~tensor, error, message)
-        return answer
-
-    def _assert(self, function: Any, holds: Tensor, message: str) -> None:
-        self._check(holds, AssertionError, message)
-
-    def _one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
-        if num_classes == -1:
-            num_classes = int(tensor.max()) + 1
-        message = f"one_hot takes class values from 0 to {num_classes - 1}"
-        self._check((tensor >= 0) & (tensor < num_classes), IndexError, message)
-        return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
-
-    def _real(self, tensor: Tensor) -> Tensor:
-        with self._tracer.recording():
-            return self._tracer.real(tensor, "a tensor's values are read in Python")
-
-    def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        real = self._real(tensor)
-        with _disable_current_modes():
-            return function(real, *args, **kwargs)
-
-    def _tensor_split(self, function: Any, tensor: Tensor, where: Any, *args: Any, **kwargs: Any) -> Any:
-        where = self._read_memory(Tensor.tolist, where) if isinstance(where, Tensor) else where
-        return function(tensor, where, *args, **kwargs)
-
-    def _print(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
-        self._tracer.refuse("a tensor is printed")
-        return "<a tensor that is being traced>"
-
-    def _from_data(self, function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Torch would read the numbers straight out of any tensors in a list."""
-        if isinstance(data, Tensor) or not (tensors := trees.tensors_in(data)):
-            return function(data, *args, **kwargs)
-
-        def stacked(item: Any) -> Tensor:
-            if isinstance(item, list | tuple):
-                return torch.stack([stacked(inner) for inner in item])
-            return torch.as_tensor(item, device=tensors[0].device).detach().reshape(())
-
-        return torch.as_tensor(stacked(data), dtype=kwargs.get("dtype")).to(kwargs.get("device") or "cpu")
+                        self.trace.causes.append(f"a module or autograd node has a backward hook ({line})")
 
     def _backward(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        self._tracer.refuse("backward() is called inside the objective")
+        self.trace.refuse("backward() is called inside the objective")
 
-    def _register_hook(self, function: Any, tensor: Tensor, hook: Any) -> Any:
-        self._tracer.refuse("a tensor has a gradient hook")
-        return torch.utils.hooks.RemovableHandle(type("Hooks", (dict,), {})())
+    def _register_hook(self, function: Any, tensor: Tensor, hook: Any) -> RemovableHandle:
+        self.trace.refuse("a tensor has a gradient hook")
+        return RemovableHandle(collections.OrderedDict())
 
     def _get_grad_fn(self, function: Any, tensor: Tensor) -> Any:
         node = function(tensor)
@@ -229,19 +202,48 @@ class Functions(layers.Layers):
 
     def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> None:
         if not isinstance(tensor, FakeTensor):
-            self._tracer.refuse("a parameter's .grad is used inside the objective")
+            self.trace.refuse("a parameter's .grad is used inside the objective")
+
+    # Changes to real tensors that are more than writes
 
     def _get_data(self, function: Any, tensor: Tensor) -> Tensor:
-        with self._tracer.recording():
-            twin = self._tracer.captures.fake(tensor)
+        with self.trace.recording():
+            twin = self.trace.captures.fake(tensor)
         return function(twin)
 
     def _set_data(self, function: Any, tensor: Tensor, data: Tensor) -> None:
-        """A real tensor keeps its memory, and takes the new numbers."""
-        if isinstance(tensor, FakeTensor) and isinstance(data, FakeTensor):
-            function(tensor, data)
-        elif (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
-            self._tracer.refuse("a tensor's .data is replaced by one of another shape, dtype or device")
+        """The tensor keeps its memory, and takes the new numbers."""
+        if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
+            self.trace.refuse("a tensor's .data is replaced by one of another shape, dtype or device")
+        elif isinstance(tensor, FakeTensor):
+            function(tensor, data if isinstance(data, FakeTensor) else self._get_data(Tensor.detach, data))
         else:
-            with self._tracer.recording(), torch.no_grad():
-                self._tracer.assign(tensor, self._tracer.edges.read(data))
+            with self.trace.recording(), torch.no_grad():
+                self.trace.edges.write(tensor, self.trace.edges.read(data), tracked=False)
+
+    def _resize(self, function: Any, tensor: Tensor, *sizes: Any) -> Tensor:
+        shape = tuple(trees.flatten(sizes)[0])
+        if isinstance(tensor, FakeTensor) or shape == tensor.shape or tensor.requires_grad:
+            return function(tensor, *sizes)
+        count = torch.Size(shape).numel()
+        kept = F.pad(tensor.flatten(), (0, count - tensor.numel()))
+        self.trace.captures.resized[id(tensor)] = grown = kept.view(shape).detach()
+        return grown
+
+    def _fake_quantize(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """At its first call by channel, the kernel itself would size the observer's buffers."""
+        switches, state, options = args[:2], args[2:6], args[6:]
+        if len(options) > 4 and options[4] and not state[0].numel():
+            channels = x.shape[options[3]]
+            low, high, *rest = (self._resize(Tensor.resize_, buffer, channels) for buffer in state)
+            state = (low.fill_(torch.inf), high.fill_(-torch.inf), *rest)
+        return function(x, *switches, *state, *options, **kwargs)
+
+
+def _is_position(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dim() == 0 and item.dtype in (torch.int32, torch.int64)
+
+
+def _axes_taken(items: Sequence[Any]) -> int:
+    masks = [x.dim() - 1 for x in items if isinstance(x, Tensor) and x.dtype == torch.bool]
+    return sum(x is not None and not isinstance(x, bool) for x in items) + sum(masks)

@@ -3,10 +3,9 @@
 Those kernels draw their own dropout masks, so dropout is always pulled out of them.
 """
 
-import functools
 import math
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,13 +45,6 @@ def plain_attention(
     return F.dropout(weights.to(v.dtype), dropout) @ v
 
 
-def plain_layer(cell: str, x: Tensor, *tensors: Tensor, biased: bool, training: bool) -> tuple[Tensor, ...]:
-    """One layer over time-major `x`. `tensors` are its states, and then its weights."""
-    count = 2 if cell == "lstm" else 1
-    states, weights = tensors[:count] if cell == "lstm" else tensors[0], tensors[count:]
-    return getattr(torch, cell)(x, states, weights, biased, 1, 0.0, training, len(tensors[0]) == 2, False)
-
-
 class Layers(TorchFunctionMode):
     """Reduces these layers to `attend` and `recur`, which the tracer overrides."""
 
@@ -72,8 +64,11 @@ class Layers(TorchFunctionMode):
     def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
         return F.scaled_dot_product_attention(*tensors, scale=scale, is_causal=causal)  # type: ignore[arg-type]
 
-    def recur(self, cell: str, plain: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
-        return plain(*tensors)
+    def recur(self, cell: str, biased: bool, training: bool, *tensors: Tensor) -> Sequence[Tensor]:
+        """One layer. `tensors` are its time-major input, its states, and then its weights."""
+        x, *rest = tensors
+        states, weights = (rest[:2], rest[2:]) if cell == "lstm" else (rest[0], rest[1:])
+        return getattr(torch, cell)(x, states, weights, biased, 1, 0.0, training, len(rest[0]) == 2, False)
 
     def _attention(
         self,
@@ -114,14 +109,13 @@ class Layers(TorchFunctionMode):
         bidirectional: bool,
         batch_first: bool,
     ) -> tuple[Tensor, ...]:
-        plain = functools.partial(plain_layer, cell, biased=biased, training=training)
         states = [state.chunk(layers) for state in ([initial] if isinstance(initial, Tensor) else initial)]
         each, last = len(weights) // layers, []
         x = x.transpose(0, 1) if batch_first else x
         for depth in range(layers):
             x = F.dropout(x, dropout, training) if depth else x
             own = weights[depth * each : (depth + 1) * each]
-            x, *reached = self.recur(cell, plain, x, *(state[depth] for state in states), *own)
+            x, *reached = self.recur(cell, biased, training, x, *(state[depth] for state in states), *own)
             last.append(reached)
         return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last))
 

@@ -6,17 +6,16 @@ seen through the view operators that made that layout. A write goes back through
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch._subclasses import FakeTensor, FakeTensorMode
 
 from ...errors import UnsupportedError
-from ...graph.ir import Shape
 from ...graph.ops import Type, inverse
 from ..values import Value, iota, reshape
+from .fakes import Fakes, Layout, memory_order, unseen
 
 aten = torch.ops.aten
 Apply = Callable[[OpOverload, Sequence[Any], Mapping[str, Any], Sequence[Type]], list[Value]]
@@ -25,39 +24,11 @@ _RESHAPES = (aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, at
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
 _UNDONE_BY = {
-    **{op: op.default for op in (aten.t, aten._conj, aten._neg_view)},
+    aten.t: aten.t.default,
     aten.transpose: aten.transpose.int,
     aten.view_as_real: aten.view_as_complex.default,
     aten.view_as_complex: aten.view_as_real.default,
 }
-
-
-class Layout(NamedTuple):
-    shape: Shape
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    signs: tuple[bool, bool]  # torch conjugates and negates lazily
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        offset, signs = int(tensor.storage_offset()), (tensor.is_conj(), tensor.is_neg())
-        return Layout(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, signs)
-
-
-def memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes, from the slowest to the fastest."""
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def is_dense(layout: Layout) -> bool:
-    """Whether the elements fill one block of memory, each in a place of its own."""
-    step = 1
-    for axis in reversed(memory_order(layout.strides)):
-        if layout.shape[axis] > 1 and layout.strides[axis] != step:
-            return 0 in layout.shape
-        step *= layout.shape[axis]
-    return True
 
 
 @dataclass(frozen=True)
@@ -106,26 +77,22 @@ class Storage:
     views: dict[Layout, tuple[Step, ...]]
     seen: dict[Layout, Value] = field(default_factory=dict)  # views of the present contents
     writes: int = 0
+    mirrors: list["Storage"] = field(default_factory=list)  # which a write ought to change as well
+    outdated: bool = False
 
 
 class Memory:
     """The values of fake tensors. They may carry gradients: which edges keep them is for `Edges` to say."""
 
     def __init__(self, apply: Apply) -> None:
-        self.mode = FakeTensorMode(allow_fallback_kernels=False)
+        self.fakes = Fakes()
         self._apply = apply
         self._storages: dict[int, Storage] = {}
 
-    def fake(self, meta: Tensor, device: torch.device) -> Tensor:
-        return FakeTensor(self.mode, meta, device)
-
     def new(self, value: Value, device: torch.device, strides: Sequence[int] | None = None) -> Tensor:
         """A fake tensor of its own that holds `value`."""
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
-            tensor = self.fake(
-                meta if strides is None else meta.new_empty_strided(meta.shape, strides), device
-            )
+        tensor = self.fakes.new(value.shape, value.dtype, device, strides)
+        with unseen():
             self.hold(tensor, value)
         return tensor
 
@@ -134,13 +101,17 @@ class Memory:
         handle, layout = tensor.untyped_storage(), Layout.of(tensor)
         self._storages[handle._cdata] = Storage(handle, layout, value, {layout: ()})
 
-    def knows(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage()._cdata in self._storages
+    def mirror(self, copy: Tensor, original: Tensor) -> None:
+        """Takes note of a copy that in PyTorch is a view. It is right until one of the two is written."""
+        self.storage(copy).mirrors.append(self.storage(original))
+        self.storage(original).mirrors.append(self.storage(copy))
 
     def storage(self, tensor: Tensor) -> Storage:
         storage = self._storages.get(tensor.untyped_storage()._cdata)
         if storage is None:
             raise UnsupportedError("a tensor is kept from one step to the next outside a parameter or buffer")
+        if storage.outdated:
+            raise UnsupportedError("a conjugate, or a row that a scalar tensor chose, is used after a write")
         return storage
 
     def add_view(self, view: Tensor, parent: Layout, step: Step, value: Value) -> None:
@@ -160,6 +131,8 @@ class Memory:
         storage.contents = self._replaced(storage, layout, value)
         storage.seen = {layout: value}
         storage.writes += 1
+        for mirror in storage.mirrors:
+            mirror.outdated = True
 
     def derived(self, view: Tensor, parent: Layout, value: Value) -> Value:
         """What `view` would hold if `parent`, over the same storage, held `value`."""
@@ -201,7 +174,7 @@ class Memory:
 
 def _strided(base: Layout, layout: Layout, dtype: torch.dtype) -> tuple[Step, ...]:
     """The steps to a layout of which only the strides are known."""
-    if not is_dense(base) or (base.dtype, base.signs) != (layout.dtype, layout.signs):
+    if not base.is_dense or base.dtype != layout.dtype:
         raise UnsupportedError("a tensor's memory is reinterpreted in a way that cannot be followed")
     order, size = memory_order(base.strides), torch.Size(base.shape).numel()
     geometry = [layout.shape, layout.strides, layout.offset - base.offset]

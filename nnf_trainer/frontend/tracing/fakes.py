@@ -1,0 +1,124 @@
+"""Fake tensors: they have shapes, strides and devices, but no data."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
+
+from ...errors import UnsupportedError
+from ...graph.ir import Shape
+from .. import trees
+
+NEEDS_VALUES = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
+_NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+_UNMARKED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill one block of memory, each in a place of its own."""
+        step = 1
+        for axis in reversed(memory_order(self.strides)):
+            if self.shape[axis] > 1 and self.strides[axis] != step:
+                return 0 in self.shape
+            step *= self.shape[axis]
+        return True
+
+
+class _Result(NamedTuple):
+    layout: Layout
+    device: torch.device
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes, from the slowest to the fastest."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def is_view(op: OpOverload) -> bool:
+    return op.is_view or op._schema.name in _UNMARKED_VIEWS
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Inside, no mode sees what is called."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+class Fakes:
+    def __init__(self) -> None:
+        self.mode = FakeTensorMode()
+        self._answers: dict[Hashable, tuple[list[Any], trees.Structure]] = {}
+
+    def new(
+        self, shape: Shape, dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+    ) -> Tensor:
+        with unseen():
+            if strides is None:
+                return FakeTensor(self.mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+            return FakeTensor(
+                self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
+            )
+
+    def view(self, fake: Tensor, layout: Layout) -> Tensor:
+        """Another fake over the same storage."""
+        with unseen():
+            meta = torch.empty(0, dtype=layout.dtype, device="meta")
+            meta.set_(fake.untyped_storage(), layout.offset, layout.shape, layout.strides)
+            return FakeTensor(self.mode, meta, fake.device)
+
+    def run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            with self.mode:
+                return op(*args, **kwargs)
+        except _NO_KERNEL:
+            raise UnsupportedError(
+                f"{op} has no fake kernel, so the shapes of its results are unknown"
+            ) from None
+
+    def results(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What an operator that writes nothing returns. Unless it is a view, that shares no memory.
+
+        Answers are remembered: a loop over time asks the same few questions, and torch is slow to answer.
+        """
+        key = (op, _key(args), _key(list(kwargs.items())), torch.get_default_dtype())
+        if key not in self._answers:
+            leaves, structure = trees.flatten(self.run(op, args, kwargs))
+            self._answers[key] = [_described(x) if isinstance(x, Tensor) else x for x in leaves], structure
+        leaves, structure = self._answers[key]
+
+        def made(result: _Result) -> Tensor:
+            if is_view(op):
+                return self.view(args[0], result.layout)
+            return self.new(result.layout.shape, result.layout.dtype, result.device, result.layout.strides)
+
+        return trees.unflatten(structure, [made(x) if isinstance(x, _Result) else x for x in leaves])
+
+
+def _described(fake: Tensor) -> _Result:
+    if fake.layout != torch.strided or fake.is_quantized or fake.is_nested:
+        raise UnsupportedError("a sparse, nested or quantized tensor is made")
+    return _Result(Layout.of(fake), fake.device)
+
+
+def _key(argument: Any) -> Hashable:
+    if isinstance(argument, Tensor):
+        return Layout.of(argument), argument.device
+    if isinstance(argument, list | tuple):
+        return tuple(map(_key, argument))
+    return type(argument), argument

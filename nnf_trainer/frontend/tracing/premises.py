@@ -1,0 +1,69 @@
+"""Tensor values that Python may read while tracing, as in `if self.enabled:`.
+
+Those are the ones in which neither the batch, nor a trained tensor, nor a random draw has a part. They can
+be worked out before a step, so that a guard can tell whether the trace still stands.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...graph.interpreter import evaluate
+from ...graph.ir import Graph
+from .. import serialize, values
+from ..onnx_to_graph import to_graph
+from ..values import Value
+from .captures import Capture, Captures, in_memory_order
+
+
+@dataclass(frozen=True)
+class Reading:
+    value: Value
+    numbers: Tensor
+    sources: Sequence[Capture]
+    line: str
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What a trace took for granted about the values of captured tensors."""
+
+    graph: Graph
+    expected: Sequence[Tensor]
+
+    def hold(self, captured: Mapping[str, Tensor]) -> bool:
+        return all(map(torch.equal, _evaluate(self.graph, captured), self.expected))
+
+
+def read(value: Value, captures: Captures, line: str) -> Reading | None:
+    nodes = values.toposort([value.node])
+    fixed = {c.input.node: c for c in captures.inputs.values() if id(c.real) not in captures.trained}
+    inputs = [node for node in nodes if node.op == "Input"]
+    if value.dtype.is_complex or any(node not in fixed for node in inputs):
+        return None
+    if any(node.op in ("CustomGradient", "Collective") for node in nodes):
+        return None
+    sources = [fixed[node] for node in inputs]
+    (numbers,) = _evaluate(_graph([value], sources), {capture.name: capture.real for capture in sources})
+    return Reading(value, numbers.clone(), sources, line)
+
+
+def gather(readings: Sequence[Reading]) -> Premises | None:
+    open_ = [reading for reading in readings if reading.sources]
+    if not open_:
+        return None
+    graph = _graph([x.value for x in open_], [capture for x in open_ for capture in x.sources])
+    return Premises(graph, [x.numbers for x in open_])
+
+
+def _graph(results: Sequence[Value], sources: Sequence[Capture]) -> Graph:
+    inputs = {capture.name: capture.input for capture in sources}
+    return to_graph(serialize.to_model(inputs, {f"output_{i}": x for i, x in enumerate(results)}))
+
+
+def _evaluate(graph: Graph, captured: Mapping[str, Tensor]) -> list[Tensor]:
+    given = {node: in_memory_order(captured[name].detach()).cpu() for name, node in graph.inputs.items()}
+    with torch.autocast("cpu", enabled=False):
+        return evaluate(list(graph.outputs.values()), given, torch.device("cpu"))

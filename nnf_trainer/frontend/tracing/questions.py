@@ -1,0 +1,39 @@
+"""Places where torch's own Python code asks for a tensor's value, and need not be told."""
+
+from types import FrameType
+from typing import NamedTuple
+
+
+class Answer(NamedTuple):
+    truth: bool
+    error: type[Exception] | None  # what the step raises should the answer be wrong, if that matters
+
+
+_ANSWERS = {
+    "Distribution.__init__": Answer(True, ValueError),
+    "Distribution._validate_sample": Answer(True, ValueError),
+    "gaussian_nll_loss": Answer(False, ValueError),
+    "check_min_max_valid": Answer(False, AssertionError),
+    "_detect_is_causal_mask": Answer(False, None),  # the mask is then applied as any other
+}
+
+
+def _place(frame: FrameType) -> str:
+    return frame.f_code.co_qualname if frame.f_globals.get("__name__", "").startswith("torch.") else ""
+
+
+def answer(frame: FrameType) -> Answer | None:
+    return _ANSWERS.get(_place(frame))
+
+
+def complaint(frame: FrameType) -> str:
+    """The message for a wrong answer."""
+    variables = frame.f_locals
+    owner = type(variables["self"]).__name__ if "self" in variables else frame.f_code.co_name
+    subject = f"parameter {variables['param']}" if "param" in variables else "value"
+    return f"{owner} was given an invalid {subject}"
+
+
+def is_round_trip(frame: FrameType) -> bool:
+    """Whether a number that is read here only goes back into a tensor, as in `torch.tensor([float(x)])`."""
+    return _place(frame) == "UniformQuantizationObserverBase._calculate_qparams"

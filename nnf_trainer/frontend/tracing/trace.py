@@ -1,0 +1,96 @@
+"""All that one trace has found out so far."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ...errors import UnsupportedError
+from ...graph.ir import Data
+from .. import values
+from ..aten_rules import Site
+from ..values import Node, Value
+from . import frames, premises
+from .captures import Captures
+from .edges import Edges
+from .gradients import CustomGradients
+from .memory import Apply, Memory
+
+_MOST_REFUSALS = 200  # a loop that waits for a tensor's value might never end
+
+
+class NotByRules(Exception):
+    """A decomposition needs more than direct rules, so that one opaque call is better."""
+
+
+class Trace:
+    def __init__(
+        self,
+        device: torch.device,
+        trained: Sequence[Tensor],
+        names: Mapping[str, Tensor],
+        modules: Mapping[str, torch.nn.Module],
+        apply: Apply,
+    ) -> None:
+        self.device = device
+        self.memory = Memory(apply)
+        self.captures = Captures(self.memory, trained, names)
+        self.gradients = CustomGradients()
+        self.edges = Edges(self.memory, self.captures, self.gradients)
+        self.seed = values.placeholder((2,), torch.int32)
+        self.draws = 0  # how many random operators have run
+        self.checks: list[Node] = []
+        self.exchanged: Value | None = None  # true once the latest collective has finished
+        self.causes: list[str] = []
+        self.readings: list[premises.Reading] = []
+        self.decomposing: list[object] = []  # the operators whose decompositions are running
+        self._paths = {id(module): path for path, module in reversed(list(modules.items()))}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """The setting for our own work, between two of the objective's operators."""
+        profile = sys.getprofile()  # it watches the objective, and would slow us down
+        sys.setprofile(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                self.edges.settle()
+                if not self.decomposing and not self.gradients.closing:
+                    values.origin.set(frames.module_path(self._paths))
+                yield
+        except UnsupportedError as error:
+            self.refuse(str(error))
+            raise
+        finally:
+            sys.setprofile(profile)
+
+    def refuse(self, cause: str) -> None:
+        """Notes why the step cannot be compiled. Tracing goes on, to find the other causes."""
+        if self.decomposing:
+            raise NotByRules
+        self.causes.append(f"{cause} ({self.gradients.closing or frames.user_line()})")
+        if len(self.causes) > _MOST_REFUSALS:
+            raise UnsupportedError(cause)
+
+    def check(self, holds: Tensor, error: type[Exception], message: str) -> None:
+        with self.recording():
+            Site((), self.checks).check(values.cast(self.edges.read(holds), torch.bool), error, message)
+
+    def constant(self, real: Tensor) -> Tensor:
+        node = Node("Constant", (), [(tuple(real.shape), real.dtype)], data=Data.of(real.resolve_conj()))
+        return self.memory.new(node.outputs[0], real.device)
+
+    def real(self, tensor: Tensor, cause: str) -> Tensor:
+        """The tensor's numbers, for Python. If they cannot be known the step is refused, and ones stand in."""
+        if self.decomposing:
+            raise NotByRules
+        value = self.memory.read(self.captures.fake(tensor))
+        with _disable_current_modes():
+            reading = premises.read(value, self.captures, frames.user_line())
+            if reading is None:
+                self.refuse(cause)
+                return torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            self.readings.append(reading)
+            return reading.numbers.to(tensor.device, copy=True)

@@ -1,0 +1,100 @@
+"""Exports attention and recurrent layers in one piece, while autograd still learns how to differentiate them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import trees
+from ..aten_rules import sequences
+from ..values import Value
+from . import layers
+from .trace import Trace
+
+
+class _Whole(torch.autograd.Function):
+    """Only an `autograd.grad` in the objective runs this backward."""
+
+    @staticmethod
+    def forward(ctx: Any, plain: Callable[..., Any], results: Callable[[], Any], *tensors: Tensor) -> Any:
+        ctx.plain = plain
+        ctx.save_for_backward(*tensors)
+        return results()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            tensors = [x.view_as(x) for x in ctx.saved_tensors]  # each on an edge of its own
+            results = trees.tensors_in(ctx.plain(*tensors))
+        wanted = [x for x in tensors if x.requires_grad]
+        gradients = iter(torch.autograd.grad(results, wanted, cotangents, create_graph=again))
+        return None, None, *(next(gradients) if x.requires_grad else None for x in tensors)
+
+
+class WholeLayers(layers.Layers):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
+        trace, plain = self.trace, functools.partial(layers.plain_attention, scale=scale, causal=causal)
+        if not all(x.numel() for x in tensors):
+            return plain(*tensors)
+        with trace.recording(), _disable_current_modes(), trace.memory.fakes.mode, torch.no_grad():
+            # This raises torch's errors, and gives the strides on which a later `view` may count.
+            like = super().attend(*map(trace.captures.fake, tensors), scale=scale, causal=causal)
+
+        def rule(*operands: Value) -> list[Value]:
+            return [sequences.attention(*operands, scale=scale, causal=causal)]
+
+        return self._whole(rule, plain, tensors, like.stride())[0]
+
+    def recur(self, cell: str, biased: bool, training: bool, *tensors: Tensor) -> Sequence[Tensor]:
+        count = 2 if cell == "lstm" else 1
+        if cell == "lstm" or tensors[0].is_cuda:
+            tensors = tuple(layers.autocast(*tensors))
+        elif torch.is_autocast_enabled("cpu"):  # which here sees only the matmuls inside
+            return super().recur(cell, biased, training, *tensors)
+        x, states, weights = tensors[0], tensors[1 : 1 + count], tensors[1 + count :]
+        if x.dtype != weights[0].dtype or x.shape[-1] != weights[0].shape[1]:
+            raise RuntimeError(
+                f"a recurrent layer's input, {x.dtype}{list(x.shape)}, does not fit its weights"
+            )
+
+        def plain(x: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            """In ordinary operators, which the device's kernels are not."""
+            steps = decomposition_table[getattr(torch.ops.aten, cell).input]
+            initial = rest[:count] if cell == "lstm" else rest[0]
+            return steps(x, initial, rest[count:], biased, 1, 0.0, training, len(rest[0]) == 2, False)
+
+        def rule(x: Value, *rest: Value) -> list[Value]:
+            return sequences.recurrent_layer(cell, x, rest[:count], rest[count:])
+
+        projects = states[0].shape != states[-1].shape  # which ONNX's LSTM cannot
+        return plain(*tensors) if projects else self._whole(rule, plain, tensors)
+
+    def _whole(
+        self,
+        rule: Callable[..., list[Value]],
+        plain: Callable[..., Any],
+        tensors: Sequence[Tensor],
+        strides: Sequence[int] | None = None,
+    ) -> Sequence[Tensor]:
+        trace = self.trace
+        with trace.recording():
+            results = rule(*map(trace.edges.read, tensors))
+
+        def fakes() -> tuple[Tensor, ...]:
+            return tuple(trace.memory.new(x, tensors[0].device, strides) for x in results)
+
+        outputs = _Whole.apply(plain, fakes, *tensors)
+        with trace.recording():
+            for output, result in zip(outputs, results):
+                trace.edges.expect(output, result)
+            trace.edges.settle(custom=True)
+        return outputs
