@@ -186,7 +186,7 @@ class _Attempt:
         for reading in self.trace.readings:
             for capture in filter(self.trace.captures.is_written, reading.sources):
                 if reading.value.dtype != torch.bool or reading.value.size > 1:
-                    yield f"the value of {capture.name}, which the step changes, is read in Python ({reading.line})"
+                    yield f"{capture.name}, which the step changes, is read in Python ({reading.line})"
 
     def _exported(self, outputs: dict[str, Value], structure: trees.Structure, leaves: list[Any]) -> Exported:
         trace, memory, captures = self.trace, self.trace.memory, self.trace.captures

@@ -206,10 +206,8 @@ def inner_step(m, x):
 def slope_of_attention(m, x):
     x = x.clone().requires_grad_()
     y = m.a(x)[None]
-    (slope,) = torch.autograd.grad(
-        F.scaled_dot_product_attention(y, y, y).square().sum(), x, create_graph=True
-    )
-    return slope
+    seen = F.scaled_dot_product_attention(y, y, y, is_causal=True)
+    return torch.autograd.grad(seen.square().sum(), x, retain_graph=True)[0] * seen
 
 
 def in_inference_mode(m, x):
@@ -484,6 +482,12 @@ def with_module_hook(m, x):
         return m.b(m.a(x))
 
 
+def with_a_write_to_a_chosen_row(m, x):
+    y = m.a(x)
+    y[x.argmax() % 3].mul_(2)
+    return y
+
+
 def with_backward(m, x):
     m.a(x).sum().backward()
     return m.b(x)
@@ -507,7 +511,7 @@ def waiting_for_a_value(m, x):
         (lambda m, x: m.a(x) * torch.rand(1, generator=torch.Generator()), "torch.Generator"),
         (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "use_reentrant=False"),
         (lambda m, x: F.embedding(x.long().abs(), m.a.weight, sparse=True), "sparse gradients"),
-        (lambda m, x: m.a(x)[x.argmax() % 3].mul_(2) + 0 * m.a(x)[x.argmin() % 3].item(), "read in Python"),
+        (with_a_write_to_a_chosen_row, "after a write"),
         (with_tensor_hook, "hook"),
         (with_module_hook, "hook"),
         (with_backward, "backward"),

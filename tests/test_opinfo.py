@@ -1,6 +1,5 @@
 """PyTorch's own operator samples, exported and interpreted, against eager values and gradients."""
 
-
 import onnx
 import torch
 from exporting import CPU, SEED, interpret

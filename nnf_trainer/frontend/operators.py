@@ -46,28 +46,38 @@ def results(returned: Any, targets: Sequence[torch.Tensor]) -> list[torch.Tensor
     return [*(x for x in trees.tensors_in(returned) if not any(x is t for t in targets)), *targets]
 
 
+def _sibling(op: OpOverload, name: str, fits: Callable[[OpOverload], bool]) -> OpOverload | None:
+    """An overload of `name` that fits, and has the arguments of `op` but for `out` and `generator`."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        kept = [a for a in overload._schema.arguments if not a.is_out and a.name != "generator"]
+        return [(a.name, str(a.type)) for a in kept]
+
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((o for o in overloads if fits(o) and signature(o) == signature(op)), None)
+
+
 @functools.cache
 def functional(op: OpOverload) -> OpOverload | None:
     """The counterpart of an in-place or `out=` operator that returns what this one writes."""
-
-    def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
-
-    if not op._schema.is_mutable:
-        return None
-    namespace, name = op._schema.name.split("::")
+    name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((o for o in overloads if not o._schema.is_mutable and signature(o) == signature(op)), None)
+    return _sibling(op, name, lambda o: not o._schema.is_mutable) if op._schema.is_mutable else None
 
 
 def is_random(op: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
-def takes_generator(op: OpOverload) -> bool:
-    return any(argument.name == "generator" for argument in op._schema.arguments)
+def seedable(op: OpOverload) -> OpOverload | None:
+    """The form of a random operator that takes a generator."""
+
+    def fits(overload: OpOverload) -> bool:
+        names = [argument.name for argument in overload._schema.arguments]
+        return "generator" in names and _written_names(overload) == _written_names(op)
+
+    return _sibling(op, op.overloadpacket.__name__, fits)
 
 
 def generator_from(draws: torch.Tensor) -> torch.Generator:

@@ -121,18 +121,21 @@ class SameDraws(TorchDispatchMode):
             return op(*args, **kwargs)
         state = torch.get_rng_state().numpy().tobytes()
         targets = operators.written(op, args, kwargs)
+        before = operators.mapped(torch.clone, Tensor, args) if targets else args
         returned = op(*args, **kwargs)
         results, given = operators.results(returned, targets), operators.bound(op, args, kwargs)
-        sampler = find(op, given, results[0])
-        if sampler is None and not operators.takes_generator(op):
+        sampler, seedable = find(op, given, results[0]), operators.seedable(op)
+        if sampler is None and seedable is None:
             return returned
         torch.rand(1, device="cpu")  # the next operator must find another state, on whatever device this ran
         stream = self._streams.setdefault(state, len(self._streams))
         uniform = functools.partial(self._uniform, stream, results[0].device)
-        if sampler is None:
-            return op(*args, **{**kwargs, "generator": operators.generator_from(uniform((2,)))})
         with torch.no_grad():
-            drawn = sampler(uniform, results[0], given)
+            if sampler is not None:
+                drawn = sampler(uniform, results[0], given)
+            elif seedable is not None:
+                seeded = {**kwargs, "generator": operators.generator_from(uniform((2,)))}
+                drawn = operators.results(seedable(*before, **seeded), operators.written(op, before, kwargs))
             for result, value in zip(results, [drawn] if isinstance(drawn, Tensor) else drawn, strict=True):
                 result.copy_(value)
         return returned

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from .. import values
@@ -44,8 +45,12 @@ class RuntimeFloat:
         self._baked |= self._leaves
         return self._number
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
+        return numpy.array(float(self), dtype)
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._number, name) and getattr(float(self), name)
+        getattr(self._number, name)  # a failed look-up bakes nothing in
+        return getattr(float(self), name)
 
     def __neg__(self) -> "RuntimeFloat":
         return RuntimeFloat(-self._number, -self.value, self._leaves, self._baked)

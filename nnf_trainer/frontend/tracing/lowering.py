@@ -118,9 +118,9 @@ class Lowering:
         if sampler := draws.find(op, given, fakes[0]):
             drawn = self._inlined(op, lambda: sampler(draw, fakes[0], given))
             return [values.cast(x, fake.dtype) for x, fake in zip(drawn, fakes, strict=True)]
-        if not operators.takes_generator(op):
+        if (seedable := operators.seedable(op)) is None:
             raise UnsupportedError(f"{op} draws random numbers in a way that cannot be seeded")
-        return _opaque(op, args, kwargs, Site(types_of(fakes), trace.checks), uniform((2,)))
+        return _opaque(seedable, args, kwargs, Site(types_of(fakes), trace.checks), uniform((2,)))
 
     def _with_torch_gradient(
         self, op: OpOverload, args: Args, kwargs: Kwargs, emit: Callable[[Args, Kwargs], list[Value]]

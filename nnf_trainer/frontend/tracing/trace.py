@@ -83,7 +83,7 @@ class Trace:
         return self.memory.new(node.outputs[0], real.device)
 
     def real(self, tensor: Tensor, cause: str) -> Tensor:
-        """The tensor's numbers, for Python. If they cannot be known the step is refused, and ones stand in."""
+        """The tensor's numbers. If they cannot be known the step is refused, and ones stand in."""
         if self.decomposing:
             raise NotByRules
         value = self.memory.read(self.captures.fake(tensor))

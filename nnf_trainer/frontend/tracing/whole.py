@@ -1,4 +1,4 @@
-"""Exports attention and recurrent layers in one piece, while autograd still learns how to differentiate them."""
+"""Exports attention and recurrent layers in one piece, which autograd can still differentiate."""
 
 import functools
 from collections.abc import Callable, Sequence
