@@ -14,6 +14,7 @@ from . import ops
 from .ir import Node, Scalar, Shape, make
 
 Padding = Sequence[int | tuple[int, int]]  # for each spatial axis, one amount or (before, after)
+_WIDE = 16  # channels that fill a vector
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Geometry:
 
     @property
     def depthwise(self) -> bool:
-        return self.groups > 1 and self.weight[:2] == (self.groups, 1)
+        return self.groups > 1 and self.weight[1] == 1
 
 
 def _pairs(padding: Padding) -> tuple[tuple[int, int], ...]:
@@ -200,7 +201,7 @@ def _expand_conv(x: Node, w: Node, geometry: Geometry) -> Node:
     w, geometry = _trimmed(w, geometry)
     patches, filters = _patches(x, geometry), _filters(w, geometry.groups)
     if geometry.depthwise:
-        products = ops.widened(patches) * ops.widened(ops.permute(filters, [1, 3, 0, 2]))
+        products = ops.widened(patches) * ops.widened(ops.permute(filters, [2, 3, 0, 1]))
         return ops.reshape(ops.cast(ops.reduce("sum", products, [1]), x.dtype), geometry.result)
     y = ops.matmul(_matrices(patches, [2, 0, 1, 3]), ops.transpose(_matrices(filters, [0, 1, 3, 2])))
     return ops.reshape(ops.move_axis(y, 0, -2) if y.rank == 3 else y, geometry.result)
@@ -212,8 +213,8 @@ def _expand_weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
     pixels, taps, groups, channels = patches.shape
     outputs = live.weight[0]
     if live.depthwise:
-        products = ops.widened(patches) * ops.widened(ops.reshape(g, (pixels, 1, groups, 1)))
-        dw = ops.permute(ops.cast(ops.reduce("sum", products, [0]), g.dtype), [2, 0, 3, 1])
+        products = ops.widened(patches) * ops.widened(ops.reshape(g, (pixels, 1, groups, outputs // groups)))
+        dw = ops.permute(ops.cast(ops.reduce("sum", products, [0]), g.dtype), [2, 3, 0, 1])
     elif pixels > 2 * outputs:  # channels and taps must swap places: do that to the smaller matrix
         dw = ops.matmul(ops.transpose(_by_group(g, groups)), _matrices(patches, [2, 0, 1, 3]))
         dw = ops.transpose(ops.reshape(dw, (outputs, taps, channels)))
@@ -226,37 +227,40 @@ def _expand_weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
 
 
 def _expand_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
+    """Along an axis of stride one this is a convolution with the flipped weight.
+
+    Along the others each tap's share is computed, and then folded. So it is along the last one if channels are
+    few, because the taps then fill the vectors.
+    """
     w, geometry = _trimmed(w, geometry)
-    rank, groups = len(geometry.taps), geometry.groups
-    if max(geometry.stride) == 1 and (geometry.depthwise or geometry.weight[1] >= 16):
-        return _flipped_convolution(g, w, geometry)
-    filters = _filters(w, groups)
-    if geometry.depthwise:
-        tiles = ops.reshape(g, (g.size // groups, 1, groups, 1)) * ops.permute(filters, [1, 3, 0, 2])
-    else:
-        tiles = ops.matmul(_by_group(g, groups), _matrices(filters, [0, 1, 3, 2]))
-        tiles = ops.reshape(tiles, (groups, tiles.shape[-2], filters.shape[3], filters.shape[2]))
-        tiles = ops.permute(tiles, [1, 2, 0, 3])
-    tiles = ops.reshape(tiles, (*geometry.result[:-1], *geometry.taps, geometry.source[-1]))
-    dx = ops.permute(tiles, [0, *(a for axis in range(1, rank + 1) for a in (axis, axis + rank)), -1])
-    for axis, (before, after) in enumerate(geometry.padding):
+    rank, groups, channels = len(geometry.taps), geometry.groups, geometry.weight[1]
+    narrow = channels < _WIDE and not geometry.depthwise
+    folded = [axis for axis in range(rank) if geometry.stride[axis] > 1 or (narrow and axis == rank - 1)]
+    flipped = [axis for axis in range(rank) if axis not in folded]
+    taps, padding = [1] * rank, [(0, 0)] * rank
+    for axis in flipped:
+        w, taps[axis] = ops.flip(w, 2 + axis), geometry.taps[axis]
+        span, (before, after) = geometry.dilation[axis] * (taps[axis] - 1), geometry.padding[axis]
+        padding[axis] = (span - before, span - after)
+    shares = [geometry.taps[axis] for axis in folded]
+    w = ops.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    w = ops.permute(w, [0, *(3 + axis for axis in folded), 2, 1, *(3 + axis for axis in flipped)])
+    w = ops.reshape(w, (groups * math.prod(shares) * channels, geometry.weight[0] // groups, *taps))
+    dx = _expand_conv(
+        g, w, Geometry(g.shape, w.shape, (1,) * rank, tuple(padding), geometry.dilation, groups)
+    )
+    dx = ops.reshape(dx, (*dx.shape[:-1], groups, *shares, channels))
+    order = [0]  # each folded axis, followed by its taps
+    for axis in range(rank):
+        order += [1 + axis, rank + 2 + folded.index(axis)] if axis in folded else [1 + axis]
+    dx = ops.permute(dx, [*order, rank + 1, -1])
+    dx = ops.reshape(dx, (*dx.shape[:-2], groups * channels))
+    for axis in folded:
+        before, after = geometry.padding[axis]
         length = geometry.source[1 + axis] + before + after
         dx = fold(dx, 1 + axis, length, geometry.stride[axis], geometry.dilation[axis])
         dx = ops.pad(dx, 1 + axis, -before, -after)
     return dx
-
-
-def _flipped_convolution(g: Node, w: Node, geometry: Geometry) -> Node:
-    """At stride one the input's gradient is a convolution too, and needs no folding."""
-    filters = ops.permute(_filters(w, geometry.groups), [0, 2, 1, 3])
-    flipped = ops.reshape(ops.flip(filters, 3), (geometry.source[-1], filters.shape[2], *geometry.taps))
-    spans = [d * (k - 1) for k, d in zip(geometry.taps, geometry.dilation)]
-    padding = tuple((span - before, span - after) for span, (before, after) in zip(spans, geometry.padding))
-    return _expand_conv(
-        g,
-        flipped,
-        Geometry(g.shape, flipped.shape, geometry.stride, padding, geometry.dilation, geometry.groups),
-    )
 
 
 EXPANSIONS: dict[str, Callable[..., Node]] = {

@@ -271,6 +271,12 @@ def apply(op: str, *operands: Operand) -> Node:
     return make(op, [broadcast(x, shape) for x in nodes], shape, torch.bool if op in COMPARISONS else dtype)
 
 
+def behind_views(x: Node) -> Node:
+    while x.op in VIEWS:
+        x = x.inputs[0]
+    return x
+
+
 def toposort(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """Every node that the roots need, inputs first. Nodes in `stop` are neither listed nor entered."""
     order: list[Node] = []

@@ -5,7 +5,7 @@ import math
 import torch
 
 from . import ops
-from .ir import HALVES, REDUCTIONS, Node
+from .ir import HALVES, REDUCTIONS, Node, behind_views
 
 # (longest left whole, preferred chunk)
 _ALONG_ROWS = (4096, 2048)
@@ -14,12 +14,12 @@ _CONTRACTION = (2047, 1024)
 _SMALL_PRODUCT = 8192  # a larger one has enough tiles to share out
 
 
-def _chunk(count: int, longest: int, preferred: int) -> int | None:
-    """The divisor of `count` nearest to `preferred`, within a factor of eight."""
+def _chunk(count: int, longest: int, preferred: int, unit: int = 1) -> int | None:
+    """The divisor of `count` nearest to `preferred`, within a factor of eight. Multiples of `unit` come first."""
     if count <= longest:
         return None
     sizes = [size for size in range(preferred // 8, min(preferred * 8, count // 2) + 1) if count % size == 0]
-    return min(sizes, key=lambda size: abs(math.log(size / preferred)), default=None)
+    return min(sizes, key=lambda size: (size % unit > 0, abs(math.log(size / preferred))), default=None)
 
 
 def split_long(node: Node) -> Node | None:
@@ -28,7 +28,9 @@ def split_long(node: Node) -> Node | None:
         return _reduction(node.op, node.inputs[0], node.attrs["axes"])
     if node.op == "matmul" and node.size <= _SMALL_PRODUCT and node.dtype not in HALVES:
         a, b = node.inputs
-        if chunk := _chunk(a.shape[-1], *_CONTRACTION):
+        # Whole images keep a convolution's windows a plain view.
+        images = math.gcd(a.shape[-1], *(size for x in node.inputs for size in behind_views(x).shape[:1]))
+        if chunk := _chunk(a.shape[-1], *_CONTRACTION, a.shape[-1] // images):
             count = a.shape[-1] // chunk
             a = ops.move_axis(ops.reshape(a, ops.resized(a.shape, -1, count, chunk)), -2, -3)
             b = ops.reshape(b, ops.resized(b.shape, -2, count, chunk))
@@ -48,7 +50,7 @@ def _reduction(op: str, x: Node, axes: tuple[int, ...]) -> Node:
         last = max(axis for axis in range(first, stop) if axis not in axes and x.shape[axis] > 1)
         partial = _reduction(op, wide, tuple(axis for axis in axes if axis > last))
         return ops.cast(_reduction(op, partial, tuple(axis for axis in axes if axis < last)), x.dtype)
-    if chunk := _chunk(count, *limits):
+    if chunk := _chunk(count, *limits, x.shape[stop - 1]):
         partial = ops.reduce(op, ops.reshape(wide, (outer, count // chunk, chunk, inner)), [2])
         return ops.cast(ops.reshape(_reduction(op, partial, (1,)), whole.shape), x.dtype)
     if op == "sum" and x.dtype.is_floating_point and count > 8 * limits[0]:

@@ -49,6 +49,10 @@ class Native(Executable):
             torch.empty(shape, dtype=buffer.dtype, device="cpu") for buffer, shape in program.outputs
         ]
 
+    @property
+    def held_bytes(self) -> int:
+        return self.program.arena_bytes + self._source.scratch_bytes
+
     def _point(self, slot: int, tensor: torch.Tensor) -> None:
         self._tensors[slot] = tensor
         self._table[slot] = tensor.data_ptr()
@@ -142,4 +146,4 @@ class Native(Executable):
         steps = [
             StepReport(x.kind, summary(x), x.origins, seconds) for x, seconds in zip(self.program.steps, best)
         ]
-        return Report(tuple(steps), self.program.arena_bytes + self._source.scratch_bytes)
+        return Report(tuple(steps), self.held_bytes)

@@ -102,10 +102,6 @@ class Expressions:
         before = f"{self.read(pointer, index)} + " if store.accumulate else ""
         return f"store({pointer} + ({self.offset(index)}), {before}{value}, live);"
 
-    def reload(self, store: Store) -> str:
-        """Defines a value again, from where it was stored."""
-        return f"const auto v{store.value} = {self._load(store.access, self.varies[store.value])};"
-
     def offset(self, index: Index, lane: bool = False) -> str:
         """The index of the first lane, or of lane `l`."""
 

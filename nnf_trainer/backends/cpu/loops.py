@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ...graph import ops
-from ...graph.ir import REDUCTIONS
+from ...graph.ir import FLOAT_MAPS, REDUCTIONS
 from ...schedule.index import Var
 from ...schedule.program import Buffer, Kernel, Store
 from .expressions import Expressions, lane_count, literal, stored_values, vector_cost
@@ -12,6 +12,8 @@ from .machine import Machine, Split
 
 _COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
 _FEWEST_SHARED = 256  # elements
+_COSTLY = FLOAT_MAPS | {"mix"}  # worth keeping from one pass over a row to the next
+_LONGEST_STASH = 1024
 _ONE = Var("one", 1)
 
 
@@ -72,7 +74,7 @@ def _reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[st
     per_row = [i for i, variables in enumerate(dependence) if variables.isdisjoint(inner)]
     row_stores = [store for store in kernel.stores if store.access.index.variables.isdisjoint(inner)]
     lines: list[str] = []
-    saved: dict[int, str] = {}  # what an earlier pass stored, and how to read it back
+    stashed: dict[int, str] = {}  # costly values of earlier passes, and where they are
     for now in range(max(rounds) + 1):
         known = [i for i in per_row if rounds[i] <= now]
         lines += [
@@ -83,15 +85,21 @@ def _reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[st
         if not reductions and not stores:
             continue
         roots = [*(kernel.body[i].args[0] for i in reductions), *stored_values(stores)]
-        values = code.needed(roots, [*known, *saved])
-        reloaded = sorted(saved.keys() & {*roots, *(j for i in values for j in kernel.body[i].needs)})
-        body = [*(saved[i] for i in reloaded), *map(code.define, values), *map(code.store, stores)]
-        start, step, finish = (
-            zip(*(_accumulation(code, i) for i in reductions)) if reductions else ((), (), ())
-        )
-        lines += [*start, *_nest(code, inner, split.range_of, [], [*body, *step]), *finish]
-        whole = [store for store in stores if store.access.index.variables == dependence[store.value]]
-        saved.update((store.value, code.reload(store)) for store in whole)
+        values = code.needed(roots, [*known, *stashed])
+        body = [f"const auto v{i} = {place};" for i, place in stashed.items()]
+        body += [*map(code.define, values), *map(code.store, stores)]
+        if len(inner) == 1 and inner[0].extent <= _LONGEST_STASH:
+            step = code.lanes if inner[0] == code.variable else 1
+            for i in (i for i in values if kernel.body[i].op in _COSTLY):
+                stashed[i] = f"stash{i}[u64({inner[0].name}) / {step}]"
+                lines.append(
+                    f"{code.type(kernel.body[i].dtype, code.varies[i])} stash{i}[{-(-inner[0].extent // step)}];"
+                )
+                body.append(f"{stashed[i]} = v{i};")
+        parts = [_accumulation(code, i) for i in reductions]
+        lines += [start for start, _, _ in parts]
+        lines += _nest(code, inner, split.range_of, [], [*body, *(update for _, update, _ in parts)])
+        lines += [finish for _, _, finish in parts]
     first = [i for i in per_row if rounds[i] == 0]
     return _nest(code, outer, split.range_of, first, [*lines, *map(code.store, row_stores)])
 

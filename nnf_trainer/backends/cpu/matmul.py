@@ -26,8 +26,8 @@ def render_matmul(
     return [
         *split.declaration(),
         _plan(tiling),
-        *_operand("A", a),
-        *_operand("B", b),
+        *_operand("A", a, tiling.row_stride),
+        *_operand("B", b, b.stride(b.outer)),
         *block(f"for (i64 b = {low}; b < {high}; b++)", product),
     ]
 
@@ -52,8 +52,8 @@ def _start(x: Operand) -> Index:
     return x.access.index + x.part(x.outer) * -1 + x.part(x.depth) * -1
 
 
-def _operand(name: str, x: Operand) -> list[str]:
-    strides = ["IRREGULAR" if (stride := x.stride(v)) is None else str(stride) for v in (x.outer, x.depth)]
+def _operand(name: str, x: Operand, outer_stride: int | None) -> list[str]:
+    strides = ["IRREGULAR" if stride is None else str(stride) for stride in (outer_stride, x.stride(x.depth))]
     flags = [str(x.is_vector(v)).lower() for v in (x.outer, x.depth)]
     roles = {"outer": x.outer, "depth": x.depth}
     functions = [

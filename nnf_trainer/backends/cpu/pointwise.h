@@ -95,15 +95,22 @@ template <class V, class... C> INLINE V polynomial(V x, f32 leading, C... coeffi
 // exp(x) = 2^power * (1 + excess), for |x| < 200.
 template <class V> struct Exponential {
   mask<lanes<V>> power;
-  V excess;
+  V n, excess;  // n is the power as a float
 
   INLINE explicit Exponential(V x) {
-    const V shifted = fma(x, filled<V>(1.44269504f), filled<V>(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    const V shifted = fma(x, filled<V>(1.44269504f), filled<V>(0x1.8p23f));
+    n = shifted - 0x1.8p23f;
     const V r = fma(n, filled<V>(-1.42860677e-6f), fma(n, filled<V>(-0.693145752f), x));  // |r| <= ln(2) / 2
     excess = fma(r * r, polynomial(r, 0.0013946445f, 0.00836658292f, 0.0416662805f, 0.166665435f, 0.5f), r);
     power = bits<mask<lanes<V>>>(shifted) - 0x4b400000;
   }
   INLINE static V two_to(mask<lanes<V>> n) { return bits<V>((n + 127) << 23); }
+  INLINE V value() const {
+#ifdef __AVX512F__
+    if constexpr (sizeof(V) == 64) return __builtin_ia32_scalefps512_mask(excess + 1, n, n, -1, 4);
+#endif
+    return (excess + 1) * two_to(power >> 1) * two_to(power - (power >> 1));
+  }
   INLINE V minus_one() const { return fma(two_to(power), excess, two_to(power) - 1); }  // for |x| < 87
 };
 
@@ -115,8 +122,7 @@ template <class V> INLINE V exp(V x) {
   else {
     // Arithmetic that underflows is slow, and a masked softmax would do little else.
     const auto vanishes = x < -104.f;
-    const Exponential<V> e(at_most(vanishes ? V{} : x, 89));
-    const V result = (e.excess + 1) * e.two_to(e.power >> 1) * e.two_to(e.power - (e.power >> 1));
+    const V result = Exponential<V>(at_most(vanishes ? V{} : x, 89)).value();
     return vanishes ? V{} : result;
   }
 }
@@ -167,7 +173,7 @@ template <class V> INLINE V erf(V x) {
                                   0.112836003f, -0.37612626f, 1.12837911f);  // below 1
     const V log_erfc = polynomial(a - 1, -2.16868502e-05f, 0.000289528427f, -0.00201196736f, 0.0100464532f,
                                   -0.0415634811f, -0.843107104f, -2.63896751f, -1.84960556f);
-    return times_sign_of(a < 1 ? near : -Exponential<V>(log_erfc).minus_one(), x);
+    return times_sign_of(a < 1 ? near : 1 - Exponential<V>(log_erfc).value(), x);
   }
 }
 

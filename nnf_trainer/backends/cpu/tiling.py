@@ -58,6 +58,10 @@ class Tiling:
     kc: int
     cycles: float
 
+    @property
+    def row_stride(self) -> int | None:
+        return _row_stride(self.a, self.split, self.mr)
+
     def sizes(self, variable: Var) -> list[int]:
         return _sizes(self.split, variable)
 
@@ -71,6 +75,12 @@ class Tiling:
 
 def _sizes(split: Split, variable: Var) -> list[int]:
     return split.sizes if variable == split.variable else [variable.extent]
+
+
+def _row_stride(a: Operand, split: Split, height: int) -> int | None:
+    """The distance between the rows of a tile, if it is the same throughout every tile."""
+    aligned = a.outer != split.variable or all(bound % height == 0 for bound in split.bounds[:-1])
+    return lane_stride(a.part(a.outer), a.outer, height) if aligned else a.stride(a.outer)
 
 
 def _rounded_up(value: int, unit: int) -> int:
@@ -142,6 +152,7 @@ def _by_tiles(a: Operand, b: Operand, split: Split, machine: Machine, per_sum: f
             packings = pack_b * (-(-rows // mc) if depth > kc else 1)
             cycles = per_sum * rows * columns + packings * packing * depth * _rounded_up(columns, lanes)
             cycles += pack_a * 2 * depth * -(-rows // mr) * -(-columns // nc)
+            cycles += 15 * rows * -(-columns // nc) * (_row_stride(a, split, mr) is None)
             for height, down in _pieces(rows, mr):
                 for width, across in _pieces(-(-columns // lanes), vectors):
                     step = max(height * width / 2, (height + width) / 2, _LATENCY) + 0.5

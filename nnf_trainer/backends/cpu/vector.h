@@ -29,11 +29,16 @@ template <int L> using mask = vec<i32, L>;  // a vector of bools: all bits set f
 template <class V> constexpr int lanes = sizeof(V) / sizeof(V{}[0]);
 template <class V> using lane_of = decltype(+V{}[0]);
 template <class To, class From> INLINE To bits(From x) { return __builtin_bit_cast(To, x); }
-template <class T, class V> INLINE vec<T, lanes<V>> convert(V x) { return __builtin_convertvector(x, vec<T, lanes<V>>); }
 template <int L, class T> INLINE vec<T, L> splat(T x) { return x - vec<T, L>{}; }
 template <int L> INLINE mask<L> splat_mask(bool x) { return splat<L>(-i32(x)); }
 INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 clamped(i64 i, i64 extent) { return i < 0 ? 0 : least(i, extent - 1); }
+
+template <class T, class V> INLINE vec<T, lanes<V>> convert(V x) {
+  constexpr bool by_way_of_i16 = sizeof(T) * sizeof(x[0]) == 4 && sizeof(T) != 2;  // GCC goes lane by lane otherwise
+  if constexpr (by_way_of_i16) return convert<T>(convert<i16>(x));
+  else return __builtin_convertvector(x, vec<T, lanes<V>>);
+}
 
 template <int L> INLINE vec<i32, L> lane_numbers() {
   static constexpr i32 numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

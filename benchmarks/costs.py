@@ -1,0 +1,115 @@
+"""What a compiled step costs besides its time: the wait for the first one, and memory."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from nnf_trainer import Trainer
+
+from . import contenders
+from .timing import Step, duration, print_table
+from .workloads import WORKLOADS, CharModel, GatedCell, RowReader, Workload, next_token_loss
+
+Build = Callable[[], Workload]
+
+
+def _named(name: str) -> Workload:
+    return WORKLOADS[name]()
+
+
+def _first_step(build: Build, contender: Callable[[Workload], Step], caches: str) -> tuple[float, int]:
+    for variable in ("NNF_TRAINER_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"):
+        os.environ[variable] = caches
+    tempfile.tempdir = caches
+    workload = build()
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    contender(workload)()
+    return time.perf_counter() - start, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+
+
+def _in_new_process(build: Build, contender: Callable[[Workload], Step], caches: str) -> tuple[float, int]:
+    """The seconds from a built model to the end of its first step, and the bytes that the process grew by."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_first_step, build, contender, caches).result()
+
+
+def startup(names: Sequence[str]) -> None:
+    def row(name: str) -> list[str]:
+        with tempfile.TemporaryDirectory() as caches:
+            order = (contenders.torch_compile, contenders.ours, contenders.ours)
+            peer, cold, warm = (_in_new_process(functools.partial(_named, name), x, caches)[0] for x in order)
+        return [name, duration(peer), *(f"{duration(x)} ({peer / x:.0f}x sooner)" for x in (cold, warm))]
+
+    header = ["workload", "torch.compile, empty caches", "ours, empty cache", "ours, warm cache"]
+    print_table("Time to the first step", header, map(row, names))
+
+
+def _recurrent(length: int) -> Workload:
+    model = RowReader(GatedCell, 2, 32)
+    batch = (torch.randn(16, 1, length, 28), torch.randint(10, (16,)))
+    return Workload(model, F.nll_loss, torch.optim.SGD(model.parameters(), lr=0.01), batch)
+
+
+def _transformer(layers: int) -> Workload:
+    model = CharModel(65, 64, 128, 4, layers)
+    return Workload(
+        model, next_token_loss, torch.optim.AdamW(model.parameters()), tuple(torch.randint(65, (2, 12, 64)))
+    )
+
+
+def scaling() -> None:
+    def row(label: str, build: Callable[[int], Workload], size: int) -> list[str]:
+        with tempfile.TemporaryDirectory() as caches:
+            seconds, grown = _in_new_process(functools.partial(build, size), contenders.ours, caches)
+        return [label.format(size), duration(seconds), _megabytes(grown)]
+
+    cases = [("lstm_small, {} steps", _recurrent, n) for n in (28, 280)]
+    cases += [("char_gpt, {} layers", _transformer, n) for n in (4, 40)]
+    print_table(
+        "Compilation at ten times the size",
+        ["model", "first step", "process growth"],
+        (row(*x) for x in cases),
+    )
+
+
+def _peak_allocation(step: Step) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(events, key=lambda x: x.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    return peak
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:.3g} MB" if count < 1e9 else f"{count / 1e9:.3g} GB"
+
+
+def memory(names: Sequence[str]) -> None:
+    def row(name: str) -> list[str]:
+        w = WORKLOADS[name]()
+        step = contenders.eager(w)
+        step()
+        w.optimizer.zero_grad()
+        eager = _peak_allocation(step)
+        w.optimizer.zero_grad()
+        trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True)
+        trainer(*w.batch)
+        held = trainer._main._steps()[0].executable.held_bytes
+        return [name, _megabytes(eager), _megabytes(held + _peak_allocation(lambda: trainer(*w.batch)))]
+
+    print_table(
+        "Peak memory of a step, besides weights and optimizer state",
+        ["workload", "eager", "ours"],
+        map(row, names),
+    )

@@ -1,0 +1,147 @@
+"""Step times: the workloads against every peer, then other sizes and a busy machine against eager."""
+
+import functools
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nnf_trainer import Trainer
+
+from .contenders import AGAINST_EAGER, ALL, OURS, prepared
+from .timing import Race, duration, print_table, race
+from .workloads import WORKLOADS, Workload
+
+PEERS = [name for name in ALL if not name.startswith("eager") and name != OURS]
+_LONGEST_BUSY_SECONDS = 600
+
+
+def workloads(names: Sequence[str], rounds: int, chart: Path | None) -> None:
+    races: dict[str, Race] = {}
+
+    def rows() -> Iterator[list[str]]:
+        for name in names:
+            result = races[name] = race(prepared(WORKLOADS[name], ALL), rounds)
+            speedups = [f"{result.speedup(x):.2f}" if x in result.rounds else "" for x in (OURS, *PEERS)]
+            yield [name, duration(result.seconds(result.eager)), duration(result.seconds(OURS)), *speedups]
+
+    print_table("Speed over eager", ["workload", "eager step", "our step", OURS, *PEERS], rows())
+    if chart:
+        _draw(races, chart)
+
+
+def _draw(races: Mapping[str, Race], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes = figure.subplots()
+    for slot, name in enumerate([OURS, *PEERS]):
+        found = {
+            i + 0.21 * (slot - 1.5): x.speedup(name) for i, x in enumerate(races.values()) if name in x.rounds
+        }
+        if found:
+            bars = axes.bar(
+                list(found), list(found.values()), 0.2, label=name, alpha=1 if name == OURS else 0.6
+            )
+            axes.bar_label(bars, fmt="%.1f", fontsize=7.5)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(
+        yscale="log",
+        ylabel="speed over eager PyTorch",
+        title=f"Training step on {torch.get_num_threads()} CPU cores",
+    )
+    axes.set_xticks(range(len(races)), list(races))
+    axes.set_yticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5x", "1x", "2x", "5x", "10x", "20x", "50x"])
+    axes.minorticks_off()
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _against_eager(build: Callable[[], Workload], rounds: int) -> Race:
+    return race(prepared(build, AGAINST_EAGER), rounds)
+
+
+def _classifier(model: Callable[[], nn.Module], *shape: int) -> Workload:
+    torch.manual_seed(0)
+    net = model()
+    batch = (torch.randn(shape), torch.randint(10, shape[:1]))
+    return Workload(net, F.cross_entropy, torch.optim.SGD(net.parameters(), lr=0.001), batch)
+
+
+def square_mlp(width: int, hidden_layers: int = 2) -> nn.Module:
+    hidden = [layer for _ in range(hidden_layers) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(width, 10))
+
+
+def sweep(rounds: int) -> None:
+    batches = (1, 16, 256, 4096)
+
+    def speedup(width: int, batch: int) -> str:
+        build = functools.partial(_classifier, functools.partial(square_mlp, width), batch, width)
+        return f"{_against_eager(build, rounds).speedup(OURS):.2f}"
+
+    rows = (
+        [str(width), *(speedup(width, batch) for batch in batches)] for width in (32, 128, 512, 2048, 4096)
+    )
+    print_table(
+        "Speed over eager of an MLP with two hidden layers", ["width", *(f"batch {n}" for n in batches)], rows
+    )
+
+
+class LibraryLSTM(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(28, width, num_layers=2, batch_first=True), nn.Linear(width, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(x)[0][:, -1])
+
+
+def lstm(rounds: int) -> None:
+    def row(width: int, batch: int) -> list[str]:
+        result = _against_eager(lambda: _classifier(lambda: LibraryLSTM(width), batch, 28, 28), rounds)
+        return [str(width), str(batch), duration(result.seconds(result.eager)), f"{result.speedup(OURS):.2f}"]
+
+    rows = (row(*size) for size in [(32, 16), (128, 1), (128, 64), (512, 8), (512, 64)])
+    print_table("nn.LSTM, against oneDNN's", ["width", "batch", "eager step", "speed over eager"], rows)
+
+
+def _decode_forever() -> None:
+    """Stands in for a loader worker that never catches up."""
+    torch.set_num_threads(1)
+    stop = time.monotonic() + _LONGEST_BUSY_SECONDS
+    while time.monotonic() < stop:
+        torch.rand(3, 224, 224).flip(2).mul(2).sum()
+
+
+def busy(names: Sequence[str], rounds: int) -> None:
+    def row(name: str) -> list[str]:
+        steps = prepared(WORKLOADS[name], AGAINST_EAGER)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            for _ in range(2):
+                pool.apply_async(_decode_forever)
+            result = race(steps, rounds, seconds=0.3)
+        times = [duration(result.seconds(x)) for x in (result.eager, OURS)]
+        return [name, *times, f"{result.speedup(OURS):.2f}"]
+
+    print_table(
+        "Beside two busy workers", ["workload", "eager step", "our step", "speed over eager"], map(row, names)
+    )
+
+
+def fit(rounds: int) -> None:
+    w = WORKLOADS["tabular_adam"]()
+    trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True)
+    data, (x, y) = (torch.randn(64_000, 17), torch.randn(64_000, 6)), w.batch
+    steps = {
+        "fit": lambda: trainer.fit(data, batch_size=64, progress=False),
+        "1,000 bare calls": lambda: [trainer(x, y) for _ in range(1000)],
+    }
+    result = race(steps, rounds)
+    print_table(
+        "A shuffled epoch of tabular_adam", list(steps), [[duration(result.seconds(name)) for name in steps]]
+    )

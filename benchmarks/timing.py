@@ -1,0 +1,55 @@
+"""Interleaved timing, so that a noisy machine disturbs every contender alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+Step = Callable[[], object]
+_SETTLING_SECONDS = 0.02  # for the last contender's threads to stop spinning
+
+
+@dataclass(frozen=True)
+class Race:
+    """Each contender's seconds for a step, in each round."""
+
+    rounds: Mapping[str, Sequence[float]]
+
+    def seconds(self, name: str) -> float:
+        return statistics.median(self.rounds[name])
+
+    @property
+    def eager(self) -> str:
+        """The faster of the eager contenders."""
+        return min((name for name in self.rounds if name.startswith("eager")), key=self.seconds)
+
+    def speedup(self, name: str) -> float:
+        """The median, over the rounds, of its speed over eager's in the same round."""
+        return statistics.median(a / b for a, b in zip(self.rounds[self.eager], self.rounds[name]))
+
+
+def race(contenders: Mapping[str, Step], rounds: int, seconds: float = 0.15) -> Race:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, step in contenders.items():
+            time.sleep(_SETTLING_SECONDS)
+            step()
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds or count < 2:
+                step()
+                count += 1
+            times[name].append(elapsed / count)
+    return Race(times)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In Markdown, each row as soon as it is measured."""
+    print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,219 @@
+"""Generated C++ against the reference interpreter, with the arena filled with NaN."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from graphs import assert_agrees, random_graph
+
+from nnf_trainer.backends import cpu
+from nnf_trainer.backends.base import Options
+from nnf_trainer.backends.cpu import executable, source
+from nnf_trainer.graph import ops
+from nnf_trainer.graph.interpreter import evaluate
+from nnf_trainer.graph.ir import ARITHMETIC, COMPARISONS, FLOAT_MAPS, Check, Graph, apply
+
+CPU = torch.device("cpu")
+BINARY = {"pow", "add", "sub", "mul", "div", "rem", "maximum", "minimum", *COMPARISONS}
+
+
+@pytest.fixture(autouse=True)
+def harsh(monkeypatch):
+    """Three threads on even the smallest program, and memory that shows any read before a write."""
+    monkeypatch.setattr(executable, "allocate", lambda n: torch.full((n,), 255, dtype=torch.uint8))
+    monkeypatch.setattr(source, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+def graph_of(function, **tensors):
+    inputs = {name: ops.placeholder(name, x.shape, x.dtype) for name, x in tensors.items()}
+    return Graph(inputs, function(**inputs)), tensors
+
+
+@pytest.mark.parametrize("first", range(0, 24, 8))
+def test_random_graphs(first):
+    assert_agrees(cpu.build, *random_graph(range(first, first + 8)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(100, 500, 8))
+def test_many_random_graphs(first):
+    assert_agrees(cpu.build, *random_graph(range(first, first + 8), count=10), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_random_graphs_with_less_fusion(level):
+    assert_agrees(cpu.build, *random_graph(range(30 + 3 * level, 33 + 3 * level)), fusion_level=level)
+
+
+def test_random_graphs_in_double_precision():
+    assert_agrees(cpu.build, *random_graph(range(40, 46), torch.float64), tolerance=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_float_ops_at_their_edges(dtype):
+    edges = [
+        0.0,
+        -0.0,
+        1,
+        -1,
+        0.5,
+        1.5,
+        -2.5,
+        1e-6,
+        1e-40,
+        88.5,
+        100,
+        -100,
+        3e4,
+        1e30,
+        math.inf,
+        -math.inf,
+        math.nan,
+    ]
+    values = torch.tensor(edges).to(dtype)
+
+    def every_op(a, b):
+        found = {
+            op: apply(op, a, b) if op in BINARY else apply(op, a)
+            for op in FLOAT_MAPS | ARITHMETIC | COMPARISONS
+        }
+        return {**found, "max": ops.reduce("max", a + b, [1]), "min": ops.reduce("min", a * b, [0])}
+
+    graph, tensors = graph_of(
+        every_op, a=values.expand(17, 17).clone(), b=values.expand(17, 17).T.contiguous()
+    )
+    program = cpu.build(graph, Options(CPU))
+    program.bind(tensors)
+    # Against float64, because PyTorch's narrow erf and fmod are themselves off at some of these points.
+    exact, wide = graph_of(every_op, **{name: x.double() for name, x in tensors.items()})
+    expected = evaluate(list(exact.outputs.values()), {exact.inputs[name]: x for name, x in wide.items()})
+    for name, actual, wanted in zip(graph.outputs, program(()), expected):
+        wanted = wanted.to(actual.dtype)
+        bounds = {"rtol": 4 * torch.finfo(dtype).eps, "atol": torch.finfo(dtype).tiny}
+        torch.testing.assert_close(
+            actual, wanted, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}", **bounds
+        )
+
+
+def test_vector_functions_are_within_four_ulp():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(100_000, generator=generator) * 10 ** (torch.rand(100_000, generator=generator) * 8 - 6.5)
+    x = x.clamp(-80, 80)
+    names = ["exp", "expm1", "tanh", "sigmoid", "erf", "sin", "cos", "log", "log1p"]
+    graph, tensors = graph_of(
+        lambda x, y: {op: apply(op, y if "log" in op else x) for op in names}, x=x, y=x.abs()
+    )
+    program = cpu.build(graph, Options(CPU))
+    program.bind(tensors)
+    for name, actual in zip(names, program(())):
+        exact = getattr(torch, name)(tensors["y" if "log" in name else "x"].double())
+        ulp = 2 ** (exact.abs().log2().floor() - 23)
+        assert ((actual - exact).abs() / ulp).max() <= 4, name
+
+
+def test_integers_bools_and_casts():
+    dtypes = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+    dtypes += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+    def every_op(a, b, seed):
+        found = {f"{op}{dtype}": apply(op, ops.cast(a, dtype), ops.cast(b, dtype))
+                 for op in ("add", "mul", "div", "rem", "xor", "lt", "maximum") for dtype in dtypes[1:6:2]}  # fmt: skip
+        sources = {dtype: ops.cast(apply("abs", b), dtype) for dtype in dtypes}
+        found |= {f"{x}{y}": ops.cast(sources[x], y) for x in dtypes for y in dtypes[::3]}
+        found |= {
+            "bools": (a < b) < (b < 0),
+            "any": ops.reduce("sum", a < -110, [1]),
+            "neg": -apply("abs", a),
+        }
+        return {**found, "uniform": ops.uniform(seed, 3, (7, 37)), "sum": ops.reduce("sum", a, [0])}
+
+    generator = torch.Generator().manual_seed(0)
+    a, b = (
+        torch.randint(-120, 120, (7, 37), generator=generator),
+        torch.randint(-3, 4, (7, 37), generator=generator),
+    )
+    seed = torch.tensor([-5, 12345], dtype=torch.int32)
+    assert_agrees(cpu.build, *graph_of(every_op, a=a, b=b, seed=seed), tolerance=0)
+
+
+def test_matmuls_that_need_blocking_and_packing():
+    shapes = [(70, 300, 900), (300, 70, 450), (5, 130, 790), (16, 10, 4096), (700, 3, 33), (1, 600, 600)]
+    tensors, outputs = {}, {}
+    generator = torch.Generator().manual_seed(0)
+
+    def operand(name, rows, columns, transposed):
+        shape = (columns, rows) if transposed else (rows, columns)
+        tensors[name] = torch.randn(shape, generator=generator)
+        x = ops.placeholder(name, shape, torch.float32)
+        return ops.transpose(x) if transposed else x
+
+    for m, n, k in shapes:
+        for left, right in [(0, 0), (0, 1), (1, 0)]:
+            name = f"{m}x{n}x{k}:{left}{right}"
+            outputs[name + "y"] = ops.matmul(
+                operand(name + "a", m, k, left), operand(name + "b", k, n, right)
+            )
+    inputs = {name: ops.placeholder(name, x.shape, x.dtype) for name, x in tensors.items()}
+    assert_agrees(cpu.build, Graph(inputs, outputs), tensors)
+
+
+def test_long_sums_stay_accurate():
+    tensors = {"even": torch.full((1 << 22,), 0.1), "prime": torch.full((1_000_003, 2), 0.1)}
+    graph, _ = graph_of(
+        lambda **xs: {name + "y": ops.reduce("sum", x, [0]) for name, x in xs.items()}, **tensors
+    )
+    program = cpu.build(graph, Options(CPU))
+    program.bind(tensors)
+    for total, x in zip(program(()), tensors.values()):
+        torch.testing.assert_close(total.double(), x.double().sum(0, keepdim=True), rtol=5e-6, atol=0)
+
+
+def test_updates_that_read_each_other():
+    a, b, c = (ops.placeholder(name, (33, 33), torch.float32) for name in "abc")
+    graph = Graph(
+        {"a": a, "b": b, "c": c}, {"old": a}, {"a": b, "b": ops.transpose(b) + a, "c": ops.matmul(c, c)}
+    )
+    assert_agrees(cpu.build, graph, {name: torch.randn(33, 33) for name in "abc"})
+
+
+def test_a_failed_check_stops_a_run_of_steps_with_earlier_ones_applied():
+    total, x = (ops.placeholder(name, (300,), torch.float32) for name in ("total", "x"))
+    check = Check(ops.every(x > 0), ValueError, "x is not positive")
+    graph = Graph({"total": total, "x": x}, {"sum": ops.reduce("sum", total)}, {"total": total + x}, (check,))
+    program, state = cpu.build(graph, Options(CPU, fed=("x",))), torch.zeros(300)
+    program.bind({"total": state})
+    assert program.repeat([torch.ones(3, 300)], 3)[0].flatten().tolist() == [0, 300, 600]
+    batches = torch.ones(4, 300)
+    batches[2, 299] = -1
+    with pytest.raises(ValueError, match="x is not positive"):
+        program.repeat([batches], 4)
+    assert program.completed == 2
+    assert state.eq(5).all()
+
+
+def rerun_with(compiler, **environment):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", __file__]
+    result = subprocess.run(
+        command, env={**os.environ, "CXX": compiler, **environment}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize("processor", ["haswell", "nehalem"])
+def test_built_for_narrower_vectors(processor):
+    """AVX2, and 16 bytes with no fused multiply-add."""
+    rerun_with(f"g++ -march={processor}")
+
+
+@pytest.mark.slow
+def test_under_address_sanitizer():
+    """Built without masked loads, which the sanitizer cannot see."""
+    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    flags = "-fsanitize=address -U__AVX2__ -U__AVX512BW__"
+    rerun_with(f"g++ {flags}", LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
