@@ -50,7 +50,8 @@ def CustomGradient(ctx: Context, *inputs: Node, backward: onnx.GraphProto) -> li
 def Call(ctx: Context, *inputs: Node, description: str, shapes: str, dtypes: tuple[int, ...]) -> list[Node]:
     types = [(tuple(shape), torch_dtype(dtype)) for shape, dtype in zip(json.loads(shapes), dtypes)]
     slots = tuple(Slot(position) for position in range(len(inputs)))
-    return ops.call(operators.Call(description), inputs, types, slots, (("device", None),))
+    call = operators.Call(description)
+    return ops.call(call, inputs, types, slots, (("device", None),), fallible=call.fallible)
 
 
 def Collective(ctx: Context, x: Node, *after: Node, kind: str, group: str, source: int) -> list[Node]:

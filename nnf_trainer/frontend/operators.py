@@ -5,6 +5,7 @@ The results of an operator, seen this way, are the new tensors that it returns a
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,10 @@ from .values import Value
 
 Args, Kwargs = Sequence[Any], Mapping[str, Any]
 
+_DEPENDABLE = re.compile(
+    r"aten\.(_?upsample_\w+|(_?adaptive_)?(max|avg)_pool\w+|grid_sampler_\w+|\w+_pad\dd(_backward)?"
+    r"|(convolution|native_\w+_norm|unfold)_backward|sort|topk|cum(prod|max|min)|prod|im2col|col2im)\.\w+"
+)
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 
 
@@ -131,6 +136,11 @@ class Call:
     @property
     def __name__(self) -> str:
         return self._parsed[0]
+
+    @property
+    def fallible(self) -> bool:
+        """Whether it may raise on some values, or wait for the device."""
+        return not _DEPENDABLE.fullmatch(self.__name__)
 
     @functools.cached_property
     def _op(self) -> OpOverload:

@@ -138,9 +138,13 @@ def scalar(value: Scalar, dtype: torch.dtype) -> Value:
     return Node("Constant", (), [((), dtype)], data=value).outputs[0]
 
 
-def integers(values: Iterable[int]) -> Value:
+def vector(values: Iterable[Scalar], dtype: torch.dtype) -> Value:
     data = tuple(values)
-    return Node("Constant", (), [((len(data),), torch.int64)], data=data).outputs[0]
+    return Node("Constant", (), [((len(data),), dtype)], data=data).outputs[0]
+
+
+def integers(values: Iterable[int]) -> Value:
+    return vector(values, torch.int64)
 
 
 def full(shape: Sequence[int], value: Scalar, dtype: torch.dtype) -> Value:

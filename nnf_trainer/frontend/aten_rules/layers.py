@@ -1,5 +1,6 @@
 """Convolution, pooling, normalization and resizing."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy
 import torch
 
 from ...graph.ir import Scalar
+from ...graph.ops import resized
 from ..values import (
     Node,
     Value,
@@ -22,6 +24,7 @@ from ..values import (
     stopped,
     take,
     unsqueeze,
+    vector,
     widened,
 )
 from .reductions import average
@@ -134,6 +137,24 @@ def upsample_nearest(site: Site, x: Value, sizes: Sizes, *scales: float | None) 
         else:
             step = numpy.float32(old) / numpy.float32(new)  # torch rounds in single precision
             x = take(x, integers(min(int(numpy.float32(i) * step), old - 1) for i in range(new)), axis)
+    return x
+
+
+@rule("upsample_linear1d.default", "upsample_bilinear2d.default", "upsample_trilinear3d.default")
+def upsample_linear(site: Site, x: Value, sizes: Sizes, corners: bool, *scales: float | None) -> Value:
+    if not x.dtype.is_floating_point:
+        return NotImplemented
+    x = widened(x)
+    for axis, (old, new, scale) in enumerate(itertools.zip_longest(x.shape[2:], sizes, scales), start=2):
+        if old == new:
+            continue
+        if corners:
+            sources = [i * (old - 1) / max(new - 1, 1) for i in range(new)]
+        else:
+            sources = [min(max((i + 0.5) / (scale or new / old) - 0.5, 0), old - 1) for i in range(new)]
+        low, high = (take(x, integers(min(int(s) + n, old - 1) for s in sources), axis) for n in (0, 1))
+        share = reshape(vector((s % 1 for s in sources), x.dtype), resized((1,) * x.rank, axis, new))
+        x = low * (1 - share) + high * share
     return x
 
 

@@ -146,6 +146,10 @@ def logsumexp(site: Site, x: Value, axes: Axes, keepdim: bool = False) -> Value:
 
 @rule("mm.default", "bmm.default", "mv", "dot")
 def matmul(site: Site, a: Value, b: Value) -> Value:
+    if a.dtype != b.dtype:
+        raise RuntimeError(
+            f"matrices must have the same dtype to be multiplied, but are {a.dtype} and {b.dtype}"
+        )
     return emit("MatMul", [a, b], site.shape)
 
 

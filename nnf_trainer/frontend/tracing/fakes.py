@@ -1,7 +1,8 @@
 """Fake tensors: they have shapes, strides and devices, but no data."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from ...errors import UnsupportedError
 from ...graph.ir import Shape
 from .. import trees
+from ..operators import Args, Kwargs, is_random, mapped
 
 NEEDS_VALUES = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
 _NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
@@ -62,7 +64,7 @@ def unseen() -> Iterator[None]:
 
 class Fakes:
     def __init__(self) -> None:
-        self.mode = FakeTensorMode()
+        self.mode = FakeTensorMode(allow_fallback_kernels=False)
         self._answers: dict[Hashable, tuple[list[Any], trees.Structure]] = {}
 
     def new(
@@ -82,23 +84,39 @@ class Fakes:
             meta.set_(fake.untyped_storage(), layout.offset, layout.shape, layout.strides)
             return FakeTensor(self.mode, meta, fake.device)
 
-    def run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        def quiet(record: logging.LogRecord) -> bool:
+            return False
+
+        fake_tensor.log.addFilter(quiet)  # torch logs the traceback of each error that it raises
         try:
             with self.mode:
                 return op(*args, **kwargs)
         except _NO_KERNEL:
-            raise UnsupportedError(
-                f"{op} has no fake kernel, so the shapes of its results are unknown"
-            ) from None
+            raise UnsupportedError(f"{op} has no fake kernel to give the shapes of its results") from None
+        finally:
+            fake_tensor.log.removeFilter(quiet)
 
-    def results(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _ask(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """Where torch's fake kernel is missing or objects, the real one has the last word, on zeros."""
+        try:
+            return self.run(op, args, kwargs)
+        except NEEDS_VALUES:
+            raise
+        except RuntimeError:
+            if op.namespace != "aten" or is_random(op) or torch.Tag.dynamic_output_shape in op.tags:
+                raise
+        args, kwargs = mapped(_zeros_like, Tensor, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def results(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """What an operator that writes nothing returns. Unless it is a view, that shares no memory.
 
         Answers are remembered: a loop over time asks the same few questions, and torch is slow to answer.
         """
         key = (op, _key(args), _key(list(kwargs.items())), torch.get_default_dtype())
         if key not in self._answers:
-            leaves, structure = trees.flatten(self.run(op, args, kwargs))
+            leaves, structure = trees.flatten(self._ask(op, args, kwargs))
             self._answers[key] = [_described(x) if isinstance(x, Tensor) else x for x in leaves], structure
         leaves, structure = self._answers[key]
 
@@ -108,6 +126,12 @@ class Fakes:
             return self.new(result.layout.shape, result.layout.dtype, result.device, result.layout.strides)
 
         return trees.unflatten(structure, [made(x) if isinstance(x, _Result) else x for x in leaves])
+
+
+def _zeros_like(fake: Tensor) -> Tensor:
+    size = fake.untyped_storage().nbytes() // fake.element_size()
+    memory = torch.zeros(size, dtype=fake.dtype, device=fake.device)
+    return memory.as_strided(fake.shape, fake.stride(), fake.storage_offset())
 
 
 def _described(fake: Tensor) -> _Result:

@@ -44,7 +44,7 @@ class Functions(WholeLayers):
             Tensor.grad_fn.__get__: self._get_grad_fn,  # type: ignore[union-attr]
             Tensor.data.__get__: self._get_data,  # type: ignore[attr-defined]
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
-            torch._assert: lambda _, holds, message: trace.check(holds, AssertionError, message),
+            torch._assert: self._assert,
             torch.fused_moving_avg_obs_fake_quant: self._fake_quantize,
             F.ctc_loss: lambda _, *args, **kwargs: ctc.ctc_loss(*args, **kwargs),
             F.one_hot: self._one_hot,
@@ -103,6 +103,12 @@ class Functions(WholeLayers):
         if answer.error is not None:
             self.trace.check(tensor if answer.truth else ~tensor, answer.error, questions.complaint(frame))
         return answer.truth
+
+    def _assert(self, function: Any, holds: Tensor | bool, message: str) -> None:
+        if isinstance(holds, Tensor):
+            self.trace.check(holds, AssertionError, message)
+        else:
+            function(holds, message)
 
     def _number(self, function: Any, tensor: Tensor) -> float:
         if not questions.is_round_trip(frames.caller()):
