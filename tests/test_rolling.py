@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from helpers import Twins
 from torch import nn
 
+from nnf_trainer import Trainer
 from nnf_trainer.schedule.program import Loop, kernels_of
+from nnf_trainer.schedule.scheduler import schedule, to_primitives
 
 WIDTH = 6
 
@@ -69,6 +71,23 @@ def euler_steps(m, x):
     return h
 
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / 2
+
+
+def custom_backward(m, x):
+    h = m.start
+    for row in x:
+        h = Halved.apply(m.a(h) + row)
+    return h
+
+
 def two_layers(m, x):
     low = high = torch.zeros(3, WIDTH)
     for row in x:
@@ -106,13 +125,19 @@ def trained(step, length):
     return twins.trainer._main._steps()[0].executable.program.steps
 
 
+def scheduled(step, length):
+    trainer = Trainer(Looped(step), F.mse_loss, engine="reference", strict=True)
+    trainer(torch.randn(length, 3, WIDTH), torch.randn(3, WIDTH))
+    return schedule(to_primitives(trainer._main._steps()[0].graph)).steps
+
+
 REGULAR = [last_state, stacked_outputs, summed_outputs, backwards_with_a_norm, joined_input, euler_steps]
-REGULAR += [two_layers, feedback_between_layers]
+REGULAR += [custom_backward, two_layers, feedback_between_layers]
 
 
 @pytest.mark.parametrize("step", REGULAR)
 def test_the_program_does_not_grow_with_the_sequence(step):
-    short, long = trained(step, 8), trained(step, 24)
+    short, long = trained(step, 8), scheduled(step, 24)
     assert any(isinstance(x, Loop) for x in short)
     assert len(list(kernels_of(long))) <= len(list(kernels_of(short))) + 2
 

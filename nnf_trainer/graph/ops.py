@@ -130,6 +130,12 @@ def narrow(x: Node, axis: int, start: int, size: int, step: int = 1) -> Node:
     if x.op == "slice" and x.attrs["axis"] == axis:
         first, stride = x.attrs["start"], x.attrs["step"]
         return narrow(x.inputs[0], axis, first + start * stride, size, step * stride)
+    if x.op == "concat" and x.attrs["axis"] == axis and step == 1:
+        offset = start
+        for piece in x.inputs:
+            if 0 <= offset <= piece.shape[axis] - size:
+                return narrow(piece, axis, offset, size)
+            offset -= piece.shape[axis]
     return make("slice", (x,), shape, x.dtype, axis=axis, start=start, step=step)
 
 
@@ -307,6 +313,8 @@ def custom_gradient(
     values: Sequence[Node], sources: Sequence[Node], saved: Sequence[Node], backward: Body
 ) -> list[Node]:
     """`values`, differentiated by `backward(*saved, *cotangents of values)`: one gradient for each source."""
+    if backward.results == backward.params and list(values) == [stop_gradient(x) for x in sources]:
+        return list(sources)
     types = [(x.shape, x.dtype) for x in values]
     return _several("custom_gradient", [*values, *sources, *saved], types, backward=backward)
 

@@ -5,16 +5,13 @@ only the nodes that this rebuilds are replaced. Nodes are interned, so a bad gue
 """
 
 import collections
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from . import batching, ops
-from .ir import VIEWS, Graph, Node, exact_key, originating, substitute, toposort, users_of
+from .ir import VIEWS, Graph, Node, originating, substitute, toposort, users_of
+from .stacking import FEWEST_STEPS, Stacker, alike, batch_across_steps
 
-FEWEST_STEPS = 4
 Binding = dict[Node, Node]
 
 
@@ -36,9 +33,7 @@ def roll(graph: Graph) -> Graph:
         iterations = _iterations(template, users_of(nodes)) if template else []
         if template and len(iterations) >= FEWEST_STEPS - 1:
             graph = graph.with_roots(substitute(graph.roots, _scanned(template, iterations)))
-    return (
-        graph.rewritten(_batch_across_steps) if any(x.op == "scan" for x in toposort(graph.roots)) else graph
-    )
+    return batch_across_steps(graph) if any(x.op == "scan" for x in toposort(graph.roots)) else graph
 
 
 def _source(x: Node) -> Node:
@@ -60,11 +55,6 @@ def _clocks(nodes: Sequence[Node], tried: set[Node]) -> Iterator[list[Node]]:
             yield [_source(x) for x in operands]
 
 
-def _alike(a: Node, b: Node) -> bool:
-    same_type = (a.op, a.shape, a.dtype, len(a.inputs)) == (b.op, b.shape, b.dtype, len(b.inputs))
-    return same_type and exact_key(tuple(a.attrs.items())) == exact_key(tuple(b.attrs.items()))
-
-
 def _guess(nodes: Sequence[Node], clock: Sequence[Node]) -> Template | None:
     """Compares the last two iterations that the clock spans. The earlier one is the template."""
     ticks = set(clock)
@@ -84,7 +74,7 @@ def _guess(nodes: Sequence[Node], clock: Sequence[Node]) -> Template | None:
         if late is early or early in seen:
             continue
         seen.add(early)
-        if time[late] == now and _alike(late, early):
+        if time[late] == now and alike(late, early):
             pairs.extend(zip(late.inputs, early.inputs))
         elif (late.shape, late.dtype) != (early.shape, early.dtype) or time[late] == now:
             return None
@@ -96,8 +86,15 @@ def _guess(nodes: Sequence[Node], clock: Sequence[Node]) -> Template | None:
     leaves = {*carries, *items}
     body = [x for x in toposort(carries.values(), stop=leaves) if time[x] == now - 1]
     closed = all(x in leaves or x in seen or time[x] == 0 for node in body for x in node.inputs)
-    regular = all(x in seen and "types" not in x.attrs for x in body)
+    regular = all(x in seen and _fits_in_a_loop(x) for x in body)
     return Template(body, carries, list(items)) if carries and closed and regular else None
+
+
+def _fits_in_a_loop(node: Node) -> bool:
+    """Loops run in generated code alone, and do not nest."""
+    if node.op == "custom_gradient":
+        return all(map(_fits_in_a_loop, toposort(node.attrs["backward"].results)))
+    return node.op not in ("call", "scan")
 
 
 def _match(template: Template, pattern: Node, node: Node, binding: Binding) -> Binding | None:
@@ -110,7 +107,7 @@ def _match(template: Template, pattern: Node, node: Node, binding: Binding) -> B
             if binding.get(pattern, pattern) is not node:
                 return None
             continue
-        if pattern in inside and not _alike(pattern, node):
+        if pattern in inside and not alike(pattern, node):
             return None
         if (pattern.shape, pattern.dtype) != (node.shape, node.dtype):
             return None
@@ -153,10 +150,10 @@ def _scanned(template: Template, iterations: Sequence[Binding]) -> Binding:
     """Each node of each iteration, as an element of a scan's result."""
     carries, successors = list(template.carries), list(template.carries.values())
     replacements: Binding = {}
-    stacks = _Stacker(replacements)
+    stacks = Stacker(replacements)
     columns = [[iteration[item] for iteration in iterations] for item in template.items]
     sequences = [batching.every_step(stacks.stack(column), len(iterations)) for column in columns]
-    others = [x for x in template.nodes if x not in successors]
+    others = [x for x in template.nodes if x not in successors and "types" not in x.attrs]
 
     def step(state: Sequence[Node], items: Sequence[Node]) -> list[Node]:
         return substitute([*successors, *others], dict(zip([*carries, *template.items], [*state, *items])))
@@ -170,87 +167,3 @@ def _scanned(template: Template, iterations: Sequence[Binding]) -> Binding:
             replacements.setdefault(value, ops.select(stack, 0, t + (i < len(carries))))
         state = values[: len(carries)]
     return replacements
-
-
-class _Stacker:
-    """Stacks one value of every step, by doing their common ops once on stacked inputs."""
-
-    def __init__(self, replacements: Binding) -> None:
-        self._replacements = replacements
-        self._stacks: dict[tuple[Node, ...], Node] = {}
-
-    def stack(self, nodes: Sequence[Node]) -> Node:
-        pending = [tuple(nodes)]
-        while pending:
-            column = pending[-1]
-            operands = list(zip(*(x.inputs for x in column))) if self._in_step(column) else []
-            if missing := [operand for operand in operands if operand not in self._stacks]:
-                pending.extend(missing)
-                continue
-            pending.pop()
-            if not operands:
-                self._stacks[column] = _stack_leaves(column)
-                continue
-            with originating(column[0].origin):
-                whole = self._stacks[column] = batching.batched(
-                    column[0], [self._stacks[x] for x in operands]
-                )
-            for t, x in enumerate(column):
-                self._replacements.setdefault(x, ops.select(whole, 0, t))
-        return self._stacks[tuple(nodes)]
-
-    @staticmethod
-    def _in_step(column: Sequence[Node]) -> bool:
-        first = column[0]
-        if first.op not in batching.BATCHABLE or len(set(column)) < len(column):
-            return False
-        if not all(_alike(first, x) for x in column):
-            return False
-        operands = list(zip(*(x.inputs for x in column)))
-        if any(len({(x.shape, x.dtype) for x in operand}) > 1 for operand in operands):
-            return False
-        # A value that feeds its own next step is a recurrence, which cannot be done at once.
-        return first not in toposort([column[1]], stop=_Older(first))
-
-
-@dataclass(frozen=True)
-class _Older:
-    """The nodes that were built before `node`, and so cannot depend on it."""
-
-    node: Node
-
-    def __contains__(self, other: object) -> bool:
-        return isinstance(other, Node) and other.serial < self.node.serial
-
-
-def _stack_leaves(column: Sequence[Node]) -> Node:
-    first = column[0]
-    if all(x is first for x in column):
-        return ops.unsqueeze(first, 0)
-    if all(x.op == "full" for x in column):
-        values = torch.tensor([x.attrs["value"] for x in column], dtype=first.dtype, device="cpu")
-        table = ops.constant(values.reshape(-1, *[1] * first.rank))
-        return ops.broadcast(table, (len(column), *first.shape))
-    if all(x.op == "slice" and x.inputs == first.inputs for x in column):
-        axis = first.attrs["axis"]
-        starts = [x.attrs["start"] for x in column]
-        strides = {b - a for a, b in itertools.pairwise(starts)}
-        plain = all((x.attrs["axis"], x.attrs["step"]) == (axis, 1) for x in column)
-        if plain and len(strides) == 1 and (stride := strides.pop()):
-            size = first.shape[axis]
-            span = ops.narrow(first.inputs[0], axis, min(starts), max(starts) - min(starts) + size)
-            steps = ops.move_axis(ops.window(span, axis, size, abs(stride)), axis, 0)
-            return steps if stride > 0 else ops.flip(steps, 0)
-    return ops.stack(column)
-
-
-def _batch_across_steps(node: Node) -> Node | None:
-    """What is done to each step's result before all are concatenated, or added up, is done to all at once."""
-    if node.op == "concat" and _repeats(node.inputs):
-        steps = batching.every_step(_Stacker({}).stack(node.inputs), len(node.inputs))
-        return ops.reshape(ops.move_axis(steps, 0, node.attrs["axis"]), node.shape)
-    return None
-
-
-def _repeats(nodes: Sequence[Node]) -> bool:
-    return len(nodes) >= FEWEST_STEPS and len({(x.op, x.shape) for x in nodes}) == 1

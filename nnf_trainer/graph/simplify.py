@@ -132,12 +132,6 @@ def _narrow(x: Node, axis: int, start: int, size: int, step: int) -> Node:
         return ops.permute(_narrow(x.inputs[0], order[axis], start, size, step), order)
     if x.op == "broadcast" and x.inputs[0].shape[axis] == 1:
         return ops.broadcast(x.inputs[0], ops.resized(x.shape, axis, size))
-    if x.op == "concat" and x.attrs["axis"] == axis and step == 1:
-        offset = start
-        for piece in x.inputs:
-            if 0 <= offset <= piece.shape[axis] - size:
-                return _narrow(piece, axis, offset, size, step)
-            offset -= piece.shape[axis]
     return ops.narrow(x, axis, start, size, step)
 
 
