@@ -15,9 +15,10 @@ from .binding.guards import Fact, Guard
 from .binding.watch import Watch
 from .config import Config, Mode
 from .errors import FallbackWarning, UnsupportedError
-from .frontend import trees
+from .frontend import collectives, trees
 from .interrupts import Uninterrupted
 from .notices import announced_if_slow, log, warn
+from .pipeline import Averager
 from .runtime import Step
 from .tracing import trace
 from .verification import Parity, compare
@@ -91,6 +92,7 @@ class Cases:
 
         def differentiate() -> torch.Tensor:
             results.append(self._apply(self.find(batch) if results else step, batch))
+            self.wait()  # the optimizer must not step after a failure that the device has yet to report
             return self.loss_in(results[-1])
 
         with Uninterrupted():
@@ -100,10 +102,17 @@ class Cases:
                     eager.update_with_closure(config, differentiate)
                 else:
                     differentiate()
-                    eager.update(config)
+                    self._update()
             finally:
                 eager.drop_gradients(config)
         return results[0]
+
+    def _update(self) -> None:
+        eager.update(self.config)
+
+    def _averager(self, captured: Mapping[str, torch.Tensor]) -> Averager | None:
+        """One process has nobody to average with."""
+        return None
 
     def loss_in(self, result: Any) -> torch.Tensor:
         """The loss in a detached result. Where that is ambiguous, it is where the last step had it."""
@@ -201,7 +210,8 @@ class Cases:
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
-                case: Step | Fallback = Step(config, self.mode, batch, outcome, facts, workdir)
+                averager = self._averager(outcome.captured)
+                case: Step | Fallback = Step(config, self.mode, batch, outcome, facts, workdir, averager)
             except UnsupportedError as error:
                 case = Fallback(str(error), facts)
             except (OSError, ImportError):
@@ -218,7 +228,7 @@ class Cases:
 
     def _raise_users_error(self, batch: Batch) -> None:
         """If eager PyTorch fails too, then the input is at fault, and eager's error is the clearer one."""
-        with eager.scratch_buffers(self.config), torch.enable_grad():
+        with eager.scratch_buffers(self.config), torch.enable_grad(), collectives.alone():
             watch = Watch(self.config.roots)
             try:
                 with watch:

@@ -1,5 +1,7 @@
 """What a Trainer was given, shared by everything that it compiles."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -44,18 +46,40 @@ class Config:
     def compute(self, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
         """The objective, or for `PREDICT` the model's output."""
         if self.loss_func is None or mode is Mode.PREDICT:
-            return self.model(*args, **kwargs)
+            return self.forward(*args, **kwargs)
         if not args:
             raise TypeError("with a loss_func, the last positional argument must be the target")
-        return self.loss_func(self.model(*args[:-1], **kwargs), args[-1])
+        return self.loss_func(self.forward(*args[:-1], **kwargs), args[-1])
+
+    @property
+    def is_replicated(self) -> bool:
+        return isinstance(self.model, nn.parallel.DistributedDataParallel)
+
+    @property
+    def forward(self) -> Any:
+        """The model, without a data-parallel wrapper."""
+        return self.model.module if self.is_replicated else self.model
 
     @property
     def roots(self) -> dict[str, Any]:
-        return {"model": self.model, "loss_func": self.loss_func}
+        return {"model": self.forward, "loss_func": self.loss_func}
 
     def modules(self) -> nn.Module:
         """The model and the loss, as far as they are modules."""
         return nn.ModuleDict({name: x for name, x in self.roots.items() if isinstance(x, nn.Module)})
+
+    @contextmanager
+    def in_eval_mode(self, others: Iterable[nn.Module] = ()) -> Iterator[None]:
+        """Afterwards each module, and each of `others`, is back in its own mode."""
+        roots = [*self.modules().children(), *others]
+        modes = {module: module.training for root in roots for module in root.modules()}
+        try:
+            for root in roots:
+                root.eval()
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
     def named_modules(self) -> dict[str, nn.Module]:
         return _as_in_state_dict(list(self.modules().named_modules())[1:])

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from tqdm.auto import tqdm
 
 from .binding.batches import Batch
 from .cases import Cases
-from .config import Config
 from .frontend import trees
 
 BURST_SECONDS = 0.05  # how long one return to Python may take, so that Ctrl-C is prompt
@@ -204,7 +202,7 @@ def _in_bursts(training: Cases, rows: Rows) -> Iterator[torch.Tensor]:
 def _validate(training: Cases, evaluation: Cases, source: Iterable[Any]) -> float:
     """The mean loss in eval mode, with each batch weighted by its rows."""
     losses, weights = [], []
-    with _eval_mode(training.config, training.modules()):
+    with training.config.in_eval_mode(training.modules()):
         for batch in map(_as_batch, source):
             losses.append(training.loss_in(evaluation.run(batch)).reshape(()).clone())
             weights.append(next((len(x) for x in batch.leaves if isinstance(x, torch.Tensor) and x.dim()), 1))
@@ -212,16 +210,3 @@ def _validate(training: Cases, evaluation: Cases, source: Iterable[Any]) -> floa
         raise ValueError("validation has no batches")
     evaluation.wait()
     return float(np.average(torch.stack(losses).tolist(), weights=weights))
-
-
-@contextmanager
-def _eval_mode(config: Config, used: Iterable[nn.Module]) -> Iterator[None]:
-    roots = [*config.modules().children(), *used]
-    modes = {module: module.training for root in roots for module in root.modules()}
-    try:
-        for root in roots:
-            root.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

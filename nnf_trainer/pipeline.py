@@ -19,10 +19,11 @@ from .graph.text import format_graph
 from .graph.verify import verify_graph
 
 ENGINES = ("native", "reference", "onnxruntime")
-# The back end of the native engine for each type of device. To run the CUDA one on CPU tensors, under
-# Triton's interpreter, tests point "cpu" at "cuda".
+# The back end of the native engine for each type of device. tests/emulator.py points "cpu" at "cuda".
 BACKENDS = {"cpu": "cpu", "cuda": "cuda"}
 LOSS_SCALE = "loss_scale"
+# Adds the averaging of gradients over ranks to a graph, or returns None to leave that and the update outside.
+Averager = Callable[[Graph, Mapping[str, Node]], tuple[Graph, dict[str, Node]] | None]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Task:
     scaled: bool = False  # whether gradients are multiplied by the input LOSS_SCALE
     plan: optimizers.Plan | None = None
     frozen: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    averager: Averager | None = None
 
 
 def gradient_name(weight: str) -> str:
@@ -49,7 +51,7 @@ def compile_step(exported: Exported, task: Task, engine: str, options: Options) 
     if task.differentiate:
         graph, gradients = _differentiate(graph, exported, task.scaled)
         record("differentiated", _with_gradients(graph, gradients))
-        graph = _optimize(graph, gradients, task.plan) if task.plan else _with_gradients(graph, gradients)
+        graph = _optimize(graph, gradients, task)
     record("step", graph)
     if engine == "onnxruntime" and task.differentiate:
         objective = (exported.model, exported.loss, exported.trained, exported.updates)
@@ -82,10 +84,10 @@ def _recorder(workdir: Path | None, exported: Exported) -> Callable[[str, Graph]
 
 
 def _with_state(graph: Graph, exported: Exported) -> Graph:
-    """Next values of captured tensors become updates. Those of the batch stay outputs, after the results."""
+    """Next values of captured tensors become updates. Those that cannot be written in place stay outputs."""
     results = [leaf.name for leaf in exported.leaves if isinstance(leaf, Output)]
     written = [output for name, output in exported.updates.items() if name in exported.fed]
-    outputs = {name: graph.outputs[name] for name in (*results, *written)}
+    outputs = {name: graph.outputs[name] for name in (*results, *written, *exported.resized.values())}
     updates = {name: graph.outputs[x] for name, x in exported.updates.items() if name not in exported.fed}
     return replace(graph, outputs=outputs, updates=updates)
 
@@ -112,7 +114,11 @@ def _with_gradients(graph: Graph, gradients: Mapping[str, Node]) -> Graph:
     return replace(graph, outputs={**graph.outputs, **{gradient_name(k): x for k, x in gradients.items()}})
 
 
-def _optimize(graph: Graph, gradients: Mapping[str, Node], plan: optimizers.Plan) -> Graph:
+def _optimize(graph: Graph, gradients: Mapping[str, Node], task: Task) -> Graph:
+    averaged = task.averager(graph, gradients) if task.plan and task.averager else (graph, gradients)
+    if task.plan is None or averaged is None:
+        return _with_gradients(graph, gradients)
+    graph, gradients = averaged
     weights = {name: graph.updates.get(name, graph.inputs[name]) for name in gradients}
-    inputs, updates = optimizers.optimize(plan, weights, gradients)
+    inputs, updates = optimizers.optimize(task.plan, weights, gradients)
     return replace(graph, inputs={**graph.inputs, **inputs}, updates={**graph.updates, **updates})

@@ -4,7 +4,7 @@ import itertools
 import threading
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from .binding.optimizer import Hyperparameters, Moments, optimizer_facts, plan_u
 from .config import Config, Mode
 from .errors import UnsupportedError
 from .export import Exported, Output, in_memory_order
+from .frontend import collectives
 from .graph.ir import exact_key
 from .interrupts import Uninterrupted
 from .notices import warn
@@ -41,6 +42,7 @@ class Step:
         exported: Exported,
         facts: Sequence[Fact],
         workdir: Path | None,
+        averager: pipeline.Averager | None,
     ) -> None:
         self.config, self.mode, self.exported = config, mode, exported
         self.device = config.current_device()
@@ -55,13 +57,13 @@ class Step:
         self._baked = {
             i: exact_key(x) for i, x in enumerate(batch.leaves) if isinstance(x, float) and i not in fed
         }
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._bound_addresses: dict[str, int] = {}
         with torch.autocast(self.device.type, enabled=False), torch.inference_mode(False):
-            self._compile(workdir)
+            self._compile(workdir, averager)
         self._arm()
 
-    def _compile(self, workdir: Path | None) -> None:
+    def _compile(self, workdir: Path | None, averager: pipeline.Averager | None) -> None:
         config, exported, flags = self.config, self.exported, self.config.flags
         # What the executable cannot point at is copied and fed on each call.
         self._staged = [name for name, x in self.captured.items() if not self._is_bindable(x)]
@@ -78,7 +80,9 @@ class Step:
         }
         self._plan = self._current_plan()
         self.plan = self._plan[1]
-        task = pipeline.Task(self.mode.differentiates, self.mode is Mode.BACKWARD, self.plan, frozen)
+        task = pipeline.Task(
+            self.mode.differentiates, self.mode is Mode.BACKWARD, self.plan, frozen, averager
+        )
         extras = [name for name in (pipeline.LOSS_SCALE if task.scaled else None, exported.seed) if name]
         self.options = Options(
             self.device,
@@ -90,19 +94,23 @@ class Step:
             workdir=workdir,
         )
         self.graph, self.executable = pipeline.compile_step(exported, task, config.engine, self.options)
-        self._hyperparameters = self.plan and Hyperparameters(config, self.plan, self.device)
-        self._moments = self.plan and Moments(config, self.plan, self.graph)
         outputs = {name: i for i, name in enumerate(self.graph.outputs)}
         self.gradients = {
             name: outputs[output]
             for name in exported.trained
             if (output := pipeline.gradient_name(name)) in outputs
         }
+        if self.gradients:
+            self.plan = None
+        self._hyperparameters = self.plan and Hyperparameters(config, self.plan, self.device)
+        self._moments = self.plan and Moments(config, self.plan, self.graph)
         self.written_leaves = {
             exported.fed[name]: outputs[output]
             for name, output in exported.updates.items()
             if name in exported.fed
         }
+        self.resized = {name: outputs[output] for name, output in exported.resized.items()}
+        self._delivers = bool(self.gradients or self.written_leaves or self.resized)
         self.loss_position = exported.leaves.index(Output(exported.loss)) if exported.loss else None
         self._lone_result = exported.structure is None and isinstance(exported.leaves[0], Output)
         self._seed = torch.zeros(2, dtype=torch.int32, device="cpu") if exported.seed else None
@@ -156,6 +164,8 @@ class Step:
         self._parameters = self.config.parameters() if self.plan else []
 
         facts: list[Fact] = [guards.Unhooked(name, captured[name]) for name in self.exported.trained]
+        if premises := self.exported.premises:
+            facts.append(guards.Holds("a tensor that Python code reads", premises.hold, captured))
         if self.mode.differentiates:
             facts += optimizer_facts(
                 self.config, with_state=self.mode is Mode.TRAIN and self.plan is not None
@@ -204,6 +214,8 @@ class Step:
         ):
             if now != before:
                 return f"{name} changed its shape, strides, dtype, device or requires_grad"
+        if self.exported.premises and not self.exported.premises.hold(self.captured):
+            return "the value of a tensor that Python code reads changed"
         if self._alias_offsets() != self._offsets:
             return "a view of a weight or buffer no longer shares its memory"
         self._arm_context()
@@ -230,7 +242,7 @@ class Step:
 
     def takes_directly(self, args: Sequence[Any]) -> bool:
         """Whether `run` can be given these arguments as they are."""
-        if self._staged or self.written_leaves or not self.options.fresh_results:
+        if self._staged or self._delivers or not self.options.fresh_results:
             return False
         return list(self.exported.fed.values()) == list(range(len(args))) and all(
             isinstance(x, torch.Tensor) and self._as_fed(x) is x for x in args
@@ -268,13 +280,15 @@ class Step:
     def apply(self, batch: Batch, scale: Any = 1.0) -> Any:
         """Runs on any batch, and delivers the outputs that are not results."""
         fed = self.feed(batch, scale)
-        if not self.gradients and not self.written_leaves:
+        if not self._delivers:
             return self.run(fed)
         with Uninterrupted(), torch.no_grad():
             outputs = self._execute(fed)
             for position, output in self.written_leaves.items():
                 if batch.leaves[position].device == self.device:  # eager would write to a moved copy
                     batch.leaves[position].copy_(outputs[output])
+            for name, output in self.resized.items():
+                self.captured[name].resize_(outputs[output].shape).copy_(outputs[output])
             for name, output in self.gradients.items():
                 weight = self.captured[name]
                 gradient = outputs[output].as_strided(weight.shape, weight.stride())
@@ -283,7 +297,7 @@ class Step:
 
     def is_repeatable(self) -> bool:
         """Whether a step is a function of its batch and state alone, with nothing for Python to deliver."""
-        return self.plan is not None and not self._staged and not self.written_leaves
+        return self.plan is not None and not (self._staged or self._delivers or self.exported.premises)
 
     def repeat(self, stacks: Sequence[torch.Tensor]) -> torch.Tensor:
         """One step for each entry along the first axis of the stacked leaves. Returns the losses."""
@@ -340,10 +354,15 @@ class Step:
         if self._moments and self._moments.unpublished:
             self._moments.publish()
 
+    def alone(self) -> AbstractContextManager[None]:
+        """Inside, neither this step nor its eager twin needs another rank."""
+        communicates = self.exported.communicates or self.config.is_replicated
+        return collectives.alone() if communicates else nullcontext()
+
     @contextmanager
     def on_scratch(self, overrides: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
         """Inside, the executable writes to copies of the state, or to `overrides`."""
-        with self._lock, torch.autocast(self.device.type, enabled=False):
+        with self._lock, self.alone(), torch.autocast(self.device.type, enabled=False):
             copies = {name: self.bound[name].clone() for name in self.graph.updates if name not in overrides}
             scratch = self.bound | copies | {name: x for name, x in overrides.items() if name in self.bound}
             try:

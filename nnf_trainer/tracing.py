@@ -1,14 +1,10 @@
 """Exports an objective while watching the Python values around it."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from .binding.batches import Batch
 from .binding.guards import Fact
-from .binding.watch import Watch
+from .binding.watch import OnModule, Watch
 from .config import Config, Mode
 from .errors import UnsupportedError
 from .export import Exported, export
@@ -17,57 +13,62 @@ from .export import Exported, export
 class Trace:
     """One attempt. The Python state that it changed stays changed until `watch.undo()`."""
 
-    def __init__(
-        self, config: Config, mode: Mode, batch: Batch, on_module: Callable[[torch.nn.Module], None]
-    ) -> None:
+    def __init__(self, config: Config, mode: Mode, batch: Batch, on_module: OnModule) -> None:
         self.watch = Watch(config.roots | batch.objects(), on_module)
-        self.exported: Exported | None = None
-        self.error: Exception | None = None
-        args, kwargs = batch.arguments()
+        self._config, self._mode = config, mode
+        self._attempts = 0
+        self.outcome: Exported | Exception
         try:
-            with self.watch:
-                self.exported = export(
-                    functools.partial(self._objective, config, mode),
-                    args,
-                    kwargs,
-                    device=config.current_device(),
-                    trained=config.trained() if mode.differentiates else (),
-                    names=config.named_tensors(),
-                    modules=config.named_modules(),
-                    needs_loss=mode.differentiates,
-                )
+            self.outcome = self._export(batch)
         except Exception as error:
-            self.error = error
+            self.outcome = error
         except BaseException:
             self.watch.undo()
             raise
-        self.writes = self.watch.writes()
+        self.causes = [*self.watch.writes(), *self.watch.refusals]
 
-    def _objective(self, config: Config, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
-        self.watch.undo()  # the exporter may try again
-        return config.compute(mode, *args, **kwargs)
+    def _export(self, batch: Batch) -> Exported:
+        config, differentiates = self._config, self._mode.differentiates
+        args, kwargs = batch.arguments()
+        device, names, modules = config.current_device(), config.named_tensors(), config.named_modules()
+        trained = config.trained() if differentiates else []
+        with self.watch:
+            return export(
+                self._objective,
+                args,
+                kwargs,
+                device=device,
+                trained=trained,
+                names=names,
+                modules=modules,
+                needs_loss=differentiates,
+            )
+
+    def _objective(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._attempts:  # the exporter is trying again
+            self.watch.undo()
+        self._attempts += 1
+        return self._config.compute(self._mode, *args, **kwargs)
 
 
 def trace(
-    config: Config, mode: Mode, batch: Batch, on_module: Callable[[torch.nn.Module], None]
+    config: Config, mode: Mode, batch: Batch, on_module: OnModule
 ) -> tuple[Exported | Exception, list[Fact]]:
     """The objective as ONNX, or why there is none, and the facts on which that answer rests.
 
     A write to Python state is harmless if a second trace writes nothing more and is the same program.
     """
     first = Trace(config, mode, batch, on_module)
-    causes = [*first.writes, *first.watch.impure]
-    if not causes:
-        return first.exported or first.error, first.watch.facts
+    if not first.causes:
+        return first.outcome, first.watch.facts
     facts = [fact for fact in first.watch.facts if fact.holds()]  # eager steps will change the others
-    if first.exported and not first.watch.impure and not first.watch.holds_fakes():
+    if isinstance(first.outcome, Exported) and not first.watch.refusals and not first.watch.holds_fakes():
         second = Trace(config, mode, batch, on_module)
-        if not second.writes:
-            if second.exported and second.exported.model == first.exported.model:
-                return second.exported, second.watch.facts
+        if not second.causes:
+            if isinstance(second.outcome, Exported) and second.outcome.model == first.outcome.model:
+                return second.outcome, second.watch.facts
             facts = first.watch.facts  # only the first call is special
         second.watch.undo()
     first.watch.undo()
-    if isinstance(first.error, UnsupportedError):
-        causes.append(str(first.error))
-    return UnsupportedError("\n".join(causes)), facts
+    others = str(first.outcome).splitlines() if isinstance(first.outcome, UnsupportedError) else []
+    return UnsupportedError("\n".join(dict.fromkeys([*first.causes, *others]))), facts

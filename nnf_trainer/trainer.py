@@ -15,6 +15,7 @@ from .binding.batches import Batch
 from .cases import Cases
 from .codegen_flags import make_optimizer, parse_flags
 from .config import Config, Mode
+from .distributed.replicas import ReplicatedCases, refuse_sharding
 from .explanation import Explanation, explain
 from .fitting import History, fit
 from .interrupts import Uninterrupted
@@ -86,12 +87,17 @@ class Trainer:
             optimizer = make_optimizer(flags, parameters)
         if optimizer is not None:
             self.optimizer = optimizer
+        refuse_sharding(config)
         if config.device is not None and isinstance(model, nn.Module):
             config.modules().to(config.device)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._cases = {mode: Cases(self._config, mode) for mode in Mode}
+        config = self._config
+        self._cases = {
+            mode: (ReplicatedCases if config.is_replicated and mode.differentiates else Cases)(config, mode)
+            for mode in Mode
+        }
         self._main = self._cases[Mode.TRAIN if self._config.flags.autodiff else Mode.EVALUATE]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -167,6 +173,7 @@ class Trainer:
     def step(self) -> None:
         """Clips, updates the weights from `.grad`, and clears it."""
         self._require_autodiff("step")
+        self._cases[Mode.BACKWARD].wait()
         with Uninterrupted():
             eager.update(self._config)
 

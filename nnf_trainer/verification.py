@@ -70,7 +70,7 @@ def compare(step: Step, batch: Batch) -> Parity:
     halved |= any(node.dtype in HALVES for node in step.graph.inputs.values())
     tolerance = HALF_PRECISION if halved else FULL_PRECISION
 
-    with _restored(step), same_draws(REHEARSAL_SEED), torch.enable_grad():
+    with _restored(step), same_draws(REHEARSAL_SEED), torch.enable_grad(), step.alone():
         result = eager.forward(step.config, step.mode, batch, copy=bool(step.written_leaves))
         if step.mode.differentiates:
             eager.backward(result, step.config.trained())
@@ -78,6 +78,8 @@ def compare(step: Step, batch: Batch) -> Parity:
             rows = list(_results(step.result(outputs), eager.detached(result), tolerance))
             for name in step.exported.updates.keys() & (step.captured.keys() - rates.keys()):
                 rows.append(_value_row(name, scratch[name], in_memory_order(step.captured[name]), tolerance))
+            for name, output in step.resized.items():
+                rows.append(_value_row(name, outputs[output], step.captured[name], tolerance))
             rows += _gradients(step, outputs, scratch, rates, tolerance)
     return Parity(tuple(rows))
 
@@ -106,13 +108,18 @@ def _restored(step: Step) -> Iterator[None]:
     written = [step.captured[name].data for name in step.exported.updates if name in step.captured]
     values = [tensor.clone() for tensor in written]
     gradients = {x: x.grad for x in (*step.config.parameters(), *step.captured.values()) if x.is_leaf}
+    originals = {step.captured[name]: step.captured[name].data for name in step.resized}
     try:
+        for tensor in originals:
+            tensor.data = tensor.data.clone()
         for parameter in gradients:
             parameter.grad = None
         yield
     finally:
         for tensor, value in zip(written, values):
             tensor.copy_(value)
+        for tensor, original in originals.items():
+            tensor.data = original
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         torch.clear_autocast_cache()

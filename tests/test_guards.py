@@ -194,6 +194,26 @@ def test_side_effects_happen_once_a_step(read):
 GENERATOR = np.random.default_rng(0)
 
 
+def test_seeding_inside_the_objective_falls_back():
+    def read():
+        torch.manual_seed(5)
+        return torch.rand(())
+
+    before = torch.get_rng_state()
+    with pytest.raises(UnsupportedError, match=r"random state .*test_guards\.py"):
+        scaled_by(read)()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_buffer_that_python_reads_is_guarded():
+    enabled = torch.tensor(True)
+    trainer = scaled_by(lambda: 1.0 if enabled else 2.0)
+    for value in (True, False, True):
+        enabled.data.fill_(value)
+        assert [trainer(), trainer()] == [2 - value] * 2
+    assert compilations(trainer) == 2
+
+
 @pytest.mark.parametrize(
     "read", [lambda: np.random.rand(), lambda: GENERATOR.random(), lambda: time.time(), lambda: print() or 1]
 )

@@ -1,4 +1,4 @@
-"""The ways in which training compilers go silently wrong. Each test runs generated code beside eager PyTorch."""
+"""The ways in which training compilers go silently wrong, tried on generated code beside eager PyTorch."""
 
 import copy
 import functools
@@ -349,7 +349,9 @@ def test_hugging_face_masks_are_not_baked_in(twins, name):
     if name == "bert":
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
         quiet = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        model = transformers.BertForSequenceClassification(transformers.BertConfig(11, **sizes, **quiet))
+        model = transformers.BertForSequenceClassification(
+            transformers.BertConfig(vocab_size=11, **sizes, **quiet)
+        )
     else:
         quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, **quiet)

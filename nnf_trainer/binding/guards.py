@@ -155,6 +155,10 @@ class Array(Fact):
     test = "{owner}.shape == {key} and {owner}.tobytes() == {value}"
 
 
+class Holds(Fact):
+    test = "{owner}({key})"
+
+
 class Empty(Fact):
     test = "not {owner}[{key}]"
 

@@ -6,11 +6,14 @@ attributes it may read, so only those are followed, from the model and from the 
 
 import dis
 import functools
+import inspect
+import itertools
 import os
 import random
 import sys
 import sysconfig
 import time
+import traceback
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
@@ -31,13 +34,28 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (PACKAGE, _TORCH, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<nnf_trainer")
 _STANDARD = sysconfig.get_path("stdlib")
 _LAYERS = tuple(_TORCH + folder + os.sep for folder in ("nn", "ao", "distributions"))
+_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
 _IMPURE = frozenset(
     {print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic}
 )
+# Calls that must not happen during a trace, because nothing could take them back.
+_IRREVERSIBLE = {
+    id(inspect.unwrap(function).__code__): cause
+    for cause, functions in {
+        "it sets torch's random state": (torch.manual_seed, torch.seed, torch.set_rng_state),
+        "it calls a DistributedDataParallel module that is not the Trainer's model": (
+            nn.parallel.DistributedDataParallel.forward,
+        ),
+    }.items()
+    for function in functions
+}
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+
+
+OnModule = Callable[[nn.Module], None]
 
 
 def _is_library(filename: str) -> bool:
@@ -75,18 +93,18 @@ class _Saved:
 
 
 class Watch:
-    """A context that collects `facts` for guards and `impure` calls, and remembers state to find writes."""
+    """A context that collects `facts` for guards and `refusals` of impure calls, and notices writes."""
 
     def __init__(
         self,
         roots: Mapping[str, Any],
-        on_module: Callable[[nn.Module], None] | None = None,
+        on_module: OnModule | None = None,
         undoable: bool = True,
     ) -> None:
-        """An `undoable` watch stops code that would advance an iterator, which nothing could put back."""
+        """An `undoable` watch stops code before it does what `undo` could not take back."""
         self._undoable = undoable
         self.facts: list[Fact] = []
-        self.impure: dict[str, None] = {}
+        self.refusals: dict[str, None] = {}
         self._on_module = on_module
         self._visited: dict[int, Any] = {}
         self._globals: set[tuple[int, str]] = set()
@@ -154,16 +172,29 @@ class Watch:
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
         code = frame.f_code
         if event == "call":
+            if id(code) in _IRREVERSIBLE:
+                self._stop(_IRREVERSIBLE[id(code)], frame)
             if id(code) not in self._codes:
                 self._codes[id(code)] = code
                 self._first_call(frame)
             if id(code) in self._user_codes and not _REFLECTION.isdisjoint(code.co_names):
                 self._expose(frame)
         elif event == "c_call" and id(code) in self._user_codes:
-            if function is next and self._sees_iterator and self._undoable:
-                raise UnsupportedError(f"it may advance an iterator ({code.co_filename}:{frame.f_lineno})")
+            if function is next and self._sees_iterator:
+                self._stop("it may advance an iterator", frame)
             if isinstance(function.__self__, types.ModuleType) and function in _IMPURE:
-                self.impure[f"it calls {function.__name__} ({code.co_filename}:{frame.f_lineno})"] = None
+                self.refusals[f"it calls {function.__name__} ({code.co_filename}:{frame.f_lineno})"] = None
+
+    def _stop(self, cause: str, frame: types.FrameType) -> None:
+        """Refuses a call before it happens, unless checkpointing makes it to replay random draws."""
+        frames = [caller for caller, _ in traceback.walk_stack(frame)]
+        callers = itertools.takewhile(lambda caller: id(caller.f_code) not in self._user_codes, frames)
+        if not self._undoable or any(caller.f_code.co_filename == _CHECKPOINT for caller in callers):
+            return
+        user = next((caller for caller in frames if id(caller.f_code) in self._user_codes), frame)
+        refusal = f"{cause} ({user.f_code.co_filename}:{user.f_lineno})"
+        self.refusals[refusal] = None
+        raise UnsupportedError(refusal)
 
     def _first_call(self, frame: types.FrameType) -> None:
         code = frame.f_code

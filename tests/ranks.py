@@ -1,0 +1,185 @@
+"""One rank of the data-parallel tests: `python ranks.py RANK SIZE STORE SCENARIO...`."""
+
+import copy
+import datetime
+import functools
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import Twins, compilations, labelled, mlp, training_state
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
+
+adam = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3)
+
+
+def normed():
+    return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def replicated(model, loss=F.cross_entropy, wrapping=None, **options):
+    """Twins in which both sides are data-parallel, in several buckets."""
+    pair = Twins(model, loss, adam, **options)
+    wrap = functools.partial(DistributedDataParallel, bucket_cap_mb=1e-4, **(wrapping or {}))
+    pair.model, pair.twin = wrap(pair.model), wrap(pair.twin)
+    pair.trainer = Trainer(pair.model, loss, optimizer=pair.optimizer, **{"strict": True, **options})
+    return pair
+
+
+def assert_identical_across_ranks(pair):
+    mine = torch.cat([weight.detach().flatten() for weight in pair.model.parameters()])
+    everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyones, mine)
+    assert all(torch.equal(mine, theirs) for theirs in everyones)
+
+
+def parity():
+    pair = replicated(normed(), max_grad_norm=0.5)
+    for _ in range(3):
+        pair.step(*labelled())
+    assert all(step.plan for step in pair.trainer._main._steps())
+    pair.step(*labelled(4 + dist.get_rank()))  # all ranks but one recompile
+    assert_identical_across_ranks(pair)
+
+
+def accumulation():
+    pair = replicated(normed(), max_grad_norm=0.5, engine="reference")
+    for _ in range(2):
+        (x, y), (last_x, last_y) = labelled(), labelled()
+        with pair.model.no_sync(), pair.twin.no_sync():
+            pair.trainer.backward(x, y)
+            F.cross_entropy(pair.twin(x), y).backward()
+        pair.trainer.backward(last_x, last_y)
+        F.cross_entropy(pair.twin(last_x), last_y).backward()
+        pair.trainer.step()
+        nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.5)
+        pair.twin_optimizer.step()
+        pair.twin_optimizer.zero_grad()
+        pair.assert_same_state()
+    assert_identical_across_ranks(pair)
+    with pair.model.no_sync(), pair.twin.no_sync():
+        pair.step(*labelled())
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(mlp() for _ in range(3))
+
+    def forward(self, x, branch):
+        return self.branches[branch](x)
+
+
+def unused_parameters():
+    pair = replicated(Branches(), wrapping={"find_unused_parameters": True}, engine="reference")
+    for _ in range(2):
+        x, y = labelled()
+        pair.step(x, dist.get_rank() % 2, y)
+    assert len(pair.optimizer.state) == 8
+    assert_identical_across_ranks(pair)
+
+
+def one_rank_falls_back():
+    def loss(out, y):
+        value = F.cross_entropy(out, y)
+        return value if rank == 0 or value.item() > 0 else -value
+
+    rank = dist.get_rank()
+    pair = replicated(normed(), loss, strict=False, max_grad_norm=0.5)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(4):
+            pair.step(*labelled())
+    assert [warning.category for warning in caught] == [FallbackWarning] * (rank > 0)
+    assert_identical_across_ranks(pair)
+
+
+def with_metrics(out, y):
+    loss = F.cross_entropy(out, y)
+    metrics = torch.stack([loss.detach(), (out.argmax(1) == y).float().mean()])
+    dist.all_reduce(metrics)
+    labels = [torch.empty_like(y) for _ in range(dist.get_world_size())]
+    dist.all_gather(labels, y, async_op=True).wait()
+    return loss, metrics / dist.get_world_size(), torch.cat(labels)
+
+
+def one_rank_meets_bad_input():
+    for loss in (F.cross_entropy, with_metrics):
+        pair = replicated(mlp(), loss)
+        for _ in range(2):  # while the step is being verified, and after
+            x, y = labelled()
+            for error, batch in [(IndexError, (x, y + 3)), (RuntimeError, (x[:, :4], y))]:
+                before = training_state(pair.model, pair.optimizer)
+                with pytest.raises(error):
+                    pair.trainer(*(batch if dist.get_rank() == 1 else (x, y)))
+                torch.testing.assert_close(training_state(pair.model, pair.optimizer), before, rtol=0, atol=0)
+            pair.step(x, y)
+        assert_identical_across_ranks(pair)
+        assert compilations(pair.trainer) == 1
+
+
+def one_rank_alone():
+    pair = replicated(normed(), engine="reference")
+    if dist.get_rank() == 0:
+        x, y = labelled()
+        assert pair.trainer.check(x, y).ok
+        assert "is compiled" in str(pair.trainer.explain(x, y))
+        pair.model.eval()
+        torch.testing.assert_close(pair.trainer.evaluate(x, y), pair.trainer.run_by_pytorch(x, y))
+        pair.model.train()
+    pair.step(*labelled())
+
+
+def refusals():
+    wrapped = DistributedDataParallel(mlp())
+    trainer = Trainer(wrapped, F.cross_entropy)
+    wrapped.register_comm_hook(None, lambda state, bucket: None)
+    with pytest.raises(UnsupportedError, match="communication hook"):
+        trainer(*labelled())
+
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import distribute_module
+
+    with pytest.raises(UnsupportedError, match="DTensor"):
+        Trainer(distribute_module(mlp(), init_device_mesh("cpu", (dist.get_world_size(),))))
+
+
+def wrapper_inside_a_callable():
+    wrapped = DistributedDataParallel(mlp())
+    twin = copy.deepcopy(wrapped)
+    trainer = Trainer(lambda x: wrapped(x), F.cross_entropy, optimizer=adam(wrapped.parameters()))
+    x, y = labelled()
+    with pytest.warns(FallbackWarning, match="DistributedDataParallel"):
+        trainer.backward(x, y)
+    F.cross_entropy(twin(x), y).backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (wrapped, twin)))
+
+
+def dead_rank():
+    pair = replicated(mlp())
+    pair.step(*labelled())
+    dist.barrier()
+    if dist.get_rank() != 1:
+        with pytest.raises(RuntimeError):
+            pair.trainer(*labelled())
+        pair.assert_same_state()
+    print("passed dead_rank", flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    rank, size, store, *scenarios = sys.argv[1:]
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=90)
+    dist.init_process_group("gloo", f"file://{store}", timeout, int(size), int(rank))
+    torch.manual_seed(int(rank))
+    for scenario in scenarios:
+        globals()[scenario]()
+        print("passed", scenario, flush=True)
+    dist.destroy_process_group()
