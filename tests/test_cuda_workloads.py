@@ -1,4 +1,4 @@
-"""The benchmark's models on the CUDA back end: small ones run, and full-size ones are counted and compiled."""
+"""The benchmark's models on the CUDA back end: small ones run, full-size ones are counted and compiled."""
 
 import functools
 from unittest import mock

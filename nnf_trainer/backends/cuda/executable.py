@@ -8,24 +8,21 @@ import torch
 from torch import Tensor
 
 from ...graph.ir import Graph
-from ...schedule.program import Call
+from ...interrupts import Uninterrupted
 from ..base import Executable, Options, Report, StepReport
 from . import rewrites, tuning
 from .gpu import Gpu
-from .launches import Stage, describe
+from .launches import Stage, describe, may_fail
 from .planning import PLAIN, Plan, lay_out
 from .runner import Runner
 
 _TIMED_RUNS = 10
 
 
-def _may_fail(stage: Stage) -> bool:
-    """Such a call may also wait for the GPU, so it cannot be captured."""
-    return isinstance(stage, Call) and stage.attrs["fallible"]
-
-
 class CapturedStep(Executable):
     """Without a `plan`, the first call chooses one."""
+
+    interruptible = False  # one replay writes all state, and the run before capture shields itself
 
     def __init__(self, graph: Graph, options: Options, gpu: Gpu, plan: Plan | None = None) -> None:
         self._checks, self._options, self._gpu = graph.checks, options, gpu
@@ -89,11 +86,12 @@ class CapturedStep(Executable):
             self._prepare()
             parts = _parts(self.runner, self._mailbox if self._checks else None, self._status)
             if not self._warm:
-                for work, _ in parts:
-                    self._gpu.run(work)
+                with Uninterrupted():
+                    for work, _ in parts:
+                        self._gpu.run(work)
                 self._warm = True
                 return
-            self._replays = [work if may_fail else self._gpu.capture(work) for work, may_fail in parts]
+            self._replays = [work if outside else self._gpu.capture(work) for work, outside in parts]
         for replay in self._replays:
             replay()
 
@@ -116,7 +114,7 @@ class CapturedStep(Executable):
             for stage in self.runner.layout.stages:
                 work = functools.partial(self.runner.run_again, stage)
                 gpu.run(work)
-                seconds = gpu.seconds(work if _may_fail(stage) else gpu.capture(work), _TIMED_RUNS)
+                seconds = gpu.seconds(work if may_fail(stage) else gpu.capture(work), _TIMED_RUNS)
                 gpu.run(functools.partial(self.runner.run, [stage]))
                 steps.append(StepReport(*describe(stage), seconds))
             self._status.copy_(status)
@@ -131,7 +129,5 @@ def _parts(runner: Runner, mailbox: Tensor | None, status: Tensor) -> list[tuple
         if last and mailbox is not None:
             mailbox.copy_(status, non_blocking=True)
 
-    groups = [
-        (list(group), may_fail) for may_fail, group in itertools.groupby(runner.layout.stages, _may_fail)
-    ]
-    return [(functools.partial(run, x, x is groups[-1][0]), may_fail) for x, may_fail in groups]
+    groups = [(list(group), outside) for outside, group in itertools.groupby(runner.layout.stages, may_fail)]
+    return [(functools.partial(run, x, x is groups[-1][0]), outside) for x, outside in groups]

@@ -1,9 +1,11 @@
 """All that touches a real GPU: streams, capture, pinned memory and events."""
 
+import contextlib
 import contextvars
+import gc
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import Tensor
 Work = Callable[[], None]
 
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+_mailboxes: list[Tensor] = []  # never freed: the allocator cannot know of a replay that has yet to write one
 # Contraction is off so that a value which two kernels compute is the same in both, as ties need.
 _EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
@@ -32,6 +35,18 @@ def compile_kernels(kernels: Sequence[tuple[Any, Sequence[torch.dtype], int]]) -
     return build()
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting garbage may destroy an old CUDA graph, which is not allowed during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Gpu:
     """One executable's use of a device. Its work goes to the caller's current stream."""
 
@@ -42,7 +57,7 @@ class Gpu:
 
     @property
     def identity(self) -> str:
-        return f"{torch.cuda.get_device_name(self.device)}, torch {torch.__version__}, Triton {triton.__version__}"
+        return repr((torch.cuda.get_device_name(self.device), torch.__version__, triton.__version__))
 
     def compile(self, kernels: Sequence[tuple[Any, Sequence[torch.dtype], int]]) -> None:
         with torch.cuda.device(self.device):
@@ -75,7 +90,7 @@ class Gpu:
         """Records `work`, which has been `run` before, without running it."""
         graph = torch.cuda.CUDAGraph()
         recording = torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local")
-        with _capturing, torch.cuda.device(self.device), recording:
+        with _capturing, _no_collection(), torch.cuda.device(self.device), recording:
             work()
         return graph.replay
 
@@ -84,7 +99,9 @@ class Gpu:
 
     def mailbox(self) -> Tensor:
         """An int64 on the host, into which a captured step can copy."""
-        return torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True)
+        mailbox = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True)
+        _mailboxes.append(mailbox)
+        return mailbox
 
     def upload(self, target: Tensor, source: Tensor) -> None:
         # The driver has read pageable memory by the time it returns. Pinned memory it reads later, when the

@@ -77,6 +77,7 @@ class Function:
         self._depth -= 1
 
     def pointer(self, buffer: Buffer) -> str:
+        type_of(buffer.dtype)  # raises for one that Triton lacks
         return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
 
     def scalar(self, variable: Var, value: str) -> None:
@@ -129,14 +130,17 @@ class Values:
         for position in self.missing(wanted):
             self.define(position, self._expression(position, self.kernel.body[position]))
 
-    def offset(self, index: Index) -> str:
+    def offset(self, index: Index, spans: Iterable[Var] = ()) -> str:
+        """The index as source, whose value is a block along each of `spans`."""
+
         def name(atom: Var | Lookup) -> str:
             if isinstance(atom, Var):
                 return atom.name
             clamped = f"tl.minimum(tl.maximum({self.name(atom.value)}, 0), {atom.extent - 1})"
             return f"{clamped}.to({self.out.index_type})"
 
-        return index.render(name, "//")
+        absent = [f"0 * {v.name}" for v in spans if v not in self.variables(index)]
+        return " + ".join([index.render(name, "//"), *absent])
 
     def variables(self, index: Index) -> frozenset[Var]:
         return index.variables.union(*(self.dependence[i] for i in index.lookups))
@@ -148,7 +152,6 @@ class Values:
         args, dtype = [self.name(i) for i in x.args], type_of(x.dtype)
         match x.op:
             case "load":
-                type_of(x.attr.buffer.dtype)
                 return self.read(x.attr) + ("" if x.attr.buffer.dtype == x.dtype else f".to({dtype})")
             case "const":
                 return _filled([], x.attr, x.dtype)
@@ -203,9 +206,8 @@ class Values:
             self.out.line("tl.debug_barrier()")
         for store in stores:
             buffer, index, spans = store.access.buffer, store.access.index, self.spans(store)
-            absent = "".join(f" + 0 * {v.name}" for v in spans if v not in self.variables(index))
             arguments = [
-                f"{self.out.pointer(buffer)} + ({self.offset(index)}{absent})",
+                f"{self.out.pointer(buffer)} + ({self.offset(index, spans)})",
                 self.name(store.value),
             ]
             if buffer.dtype != self.kernel.body[store.value].dtype:

@@ -119,6 +119,11 @@ def launches_of(stages: Sequence[Stage]) -> Iterator[Launch]:
         yield from stage.body if isinstance(stage, Repeat) else [stage] if isinstance(stage, Launch) else []
 
 
+def may_fail(stage: Stage) -> bool:
+    """Such a call precedes every write to state. It may also wait for the GPU, so it cannot be captured."""
+    return isinstance(stage, Call) and stage.attrs["fallible"]
+
+
 def launch_count(stage: Stage) -> int:
     """A library call counts as one."""
     if isinstance(stage, Repeat):

@@ -128,7 +128,7 @@ def _attention(node: Node) -> Node | None:
     )
 
 
-def _work(node: Node) -> Shape:
+def work_of(node: Node) -> Shape:
     """A matmul's result size and depth, which simplification leaves as they are."""
     return node.size, node.inputs[0].shape[-1]
 
@@ -147,7 +147,7 @@ def _between_loops(graph: Graph) -> set[Shape]:
     for node in reversed(nodes):
         for x in node.inputs:
             after[x] |= loops(node, after[node])
-    return {_work(node) for node in nodes if node.op == "matmul" and before[node] & after[node]}
+    return {work_of(node) for node in nodes if node.op == "matmul" and before[node] & after[node]}
 
 
 def rule(graph: Graph, largest_matmul: int, fused_attention: bool, wavefront: bool) -> Rule:
@@ -161,7 +161,7 @@ def rule(graph: Graph, largest_matmul: int, fused_attention: bool, wavefront: bo
             return _convolution(node)
         if node.op in ("attention", "attention_grad"):
             return _attention(node) if fused_attention else None
-        if node.op == "matmul" and math.prod(_work(node)) > largest_matmul and _work(node) not in kept:
+        if node.op == "matmul" and math.prod(work_of(node)) > largest_matmul and work_of(node) not in kept:
             return _call(matmul, node.inputs, [node.shape], Slot(0), Slot(1))[0]
         return None
 

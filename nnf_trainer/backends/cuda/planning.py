@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ...graph.ir import Graph, Shape
-from ...schedule.memory import plan_arena
+from ...schedule.memory import lifetimes, plan_arena
 from ...schedule.program import Buffer, Call, Kernel, Loop, Program, Require
 from ...schedule.scheduler import schedule, to_primitives
 from ..base import Options
 from . import hazards, library, wavefront
-from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of
+from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of, may_fail
 from .persistent import persistent
 from .render import KernelText, render
 from .rewrites import with_wide_atomics
@@ -90,13 +90,15 @@ def _as_task(work: Work, plan: Plan, share: bool) -> Task | Repeat | Call:
 def _left_in_place(stages: Sequence[Stage]) -> set[Buffer]:
     """The library results that are used where the library allocates them, which saves a copy each.
 
-    That memory is the CUDA graph's own, so it serves only a step that is captured whole.
+    That memory is one CUDA graph's own, so it cannot be held across a call that runs outside the graph.
     """
-    calls = [stage for stage in stages if isinstance(stage, Call)]
-    if any(call.attrs["fallible"] for call in calls):
-        return set()
-    results = [view for call in calls if call.attrs["target"] in library.FUNCTIONS for view in call.results]
-    return {view.buffer for view in results if view and view.buffer.kind == "arena"}
+    spans, found = lifetimes(stages), set()
+    for call in (x for x in stages if isinstance(x, Call) and x.attrs["target"] in library.FUNCTIONS):
+        for buffer in (view.buffer for view in call.results if view and view.buffer in spans):
+            first, last = spans[buffer]
+            if not any(map(may_fail, stages[first : last + 1])):
+                found.add(buffer)
+    return found
 
 
 def _in_arena(stage: Stage, outside: set[Buffer]) -> Any:

@@ -1,14 +1,14 @@
 """Writes launches as Triton: one device function for each task, and one kernel that dispatches to them."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ...graph.ir import REDUCTIONS
 from ...schedule.index import Index
-from ...schedule.program import Store
+from ...schedule.program import Access, Store
 from .instructions import Function, Values, type_of
 from .launches import Launch, Persistent, Task, Tiled, points, power_of_two, reads_of, writes_of
 from .persistent import Piece, Source, register_sources
@@ -52,9 +52,10 @@ def render(launch: Launch, tf32: bool) -> KernelText:
         arguments = [_less("program", first), _less("wave", task.start), *map(pointers.get, body.buffers)]
         lines.append(f"{'    ' * (1 + bool(conditions))}{name}({', '.join(map(str, arguments))})")
         first += task.programs
-    name, text = _function(
-        "kernel", '@triton.jit(do_not_specialize=["wave"])', ["wave", *pointers.values()], lines
-    )
+    # Hyperparameters are packed, so their alignment varies. It is of no use for one element anyway.
+    scalars = [pointer for buffer, pointer in pointers.items() if buffer.size == 1]
+    decorator = f"@triton.jit(do_not_specialize=['wave'], do_not_specialize_on_alignment={scalars})"
+    name, text = _function("kernel", decorator, ["wave", *pointers.values()], lines)
     return KernelText(name, (*functions, text), launch.tasks[0].warps)
 
 
@@ -64,7 +65,7 @@ def _less(name: str, amount: int) -> str:
 
 def _function(kind: str, decorator: str, parameters: Sequence[str], lines: Sequence[str]) -> tuple[str, str]:
     rest = "\n".join([f"({', '.join(parameters)}):", *lines, ""])
-    name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
+    name = f"{kind}_{hashlib.sha256((decorator + rest).encode()).hexdigest()[:12]}"
     return name, f"{decorator}\ndef {name}{rest}"
 
 
@@ -135,8 +136,9 @@ def _matmul(values: Values, task: Tiled, tf32: bool) -> None:
     with out.block(f"for first in range(0, {k.extent}, {blocks[k]})"):
         for name, operand, free, axis in zip(("left", "right"), kernel.operands, (m, n), (1, 0)):
             out.tile(k, blocks[k], axis, "first")
-            absent = "".join(f" + 0 * {v.name}" for v in (free, k) if v not in operand.index.variables)
-            out.line(f"{name} = {out.load(operand.buffer, values.offset(operand.index) + absent, (free, k))}")
+            out.line(
+                f"{name} = {out.load(operand.buffer, values.offset(operand.index, (free, k)), (free, k))}"
+            )
         out.line(f'product = tl.dot(left, right, product, input_precision="{"tf32" if tf32 else "ieee"}")')
     values.define(next(i for i, x in enumerate(kernel.body) if x.op == "product"), "product")
     values.store(kernel.stores)
@@ -145,40 +147,53 @@ def _matmul(values: Values, task: Tiled, tf32: bool) -> None:
 def _persistent(out: Function, task: Persistent) -> None:
     """Weights are loaded once. State stays in registers if it can, and else goes through memory."""
     out.scalar(task.row, "program")
-    written = {access.buffer for access in writes_of(task)}
-    bodies = []
-    for number, kernel in enumerate(task.kernels):
-        blocks = {v: power_of_two(v.extent) for v in (*kernel.outer, *kernel.inner)}
-        for axis, (variable, block) in enumerate(blocks.items()):
-            out.tile(variable, block, axis)
-        values = Values(out, kernel, blocks, f"k{number}v")
-        varying: set[int] = set()
-        for i, x in enumerate(kernel.body):
-            changes = (x.op == "load" and x.attr.buffer in written) or task.step in values.dependence[i]
-            if changes or not varying.isdisjoint(x.needs):
-                varying.add(i)
-        values.compute(i for i in range(len(kernel.body)) if i not in varying)
-        bodies.append(values)
+    bodies = [_before_the_loop(out, task, number) for number in range(len(task.kernels))]
     sources = register_sources(task)
-    if sources is None:
-        with out.block(f"for step_ in range({task.step.extent})"):
-            out.scalar(task.step, "step_")
-            for values in bodies:
-                values.store(values.kernel.stores)
-                out.line("tl.debug_barrier()")
+    if sources is not None:
+        _loop_in_registers(out, task, bodies, sources)
         return
+    with out.block(f"for turn in range({task.step.extent})"):
+        out.scalar(task.step, "turn")
+        for values in bodies:
+            values.store(values.kernel.stores)
+            out.line("tl.debug_barrier()")
 
-    used = dict.fromkeys(source.piece for found in sources.values() for source in found)
-    names = {piece: f"piece{i}" for i, piece in enumerate(used)}
-    carried = dict.fromkeys(source.piece for found in sources.values() for source in found if source.carried)
+
+def _before_the_loop(out: Function, task: Persistent, number: int) -> Values:
+    """Computes the values of one kernel that are the same at every step."""
+    kernel, written = task.kernels[number], {access.buffer for access in writes_of(task)}
+    blocks = {v: power_of_two(v.extent) for v in (*kernel.outer, *kernel.inner)}
+    for axis, (variable, block) in enumerate(blocks.items()):
+        out.tile(variable, block, axis)
+    values = Values(out, kernel, blocks, f"k{number}v")
+    varying: set[int] = set()
+    for i, x in enumerate(kernel.body):
+        changes = (x.op == "load" and x.attr.buffer in written) or task.step in values.dependence[i]
+        if changes or not varying.isdisjoint(x.needs):
+            varying.add(i)
+    values.compute(i for i in range(len(kernel.body)) if i not in varying)
+    return values
+
+
+def _loop_in_registers(
+    out: Function,
+    task: Persistent,
+    bodies: Sequence[Values],
+    sources: Mapping[tuple[int, Access], list[Source]],
+) -> None:
+    everything = [source for found in sources.values() for source in found]
+    names = {piece: f"piece{i}" for i, piece in enumerate(dict.fromkeys(x.piece for x in everything))}
+    carried = dict.fromkeys(source.piece for source in everything if source.carried)
     for piece in carried:
         values = bodies[piece.kernel]
         before = piece.start.substitute({task.step: Index() + -1}) + Index.of(piece.variable)
-        offset = f"{values.offset(before)} + 0 * {piece.variable.name}"
-        first = out.load(piece.store.access.buffer, offset, [piece.variable])
-        out.line(f"last_{names[piece]} = {_as_vector(first, piece, values)}")
-    with out.block(f"for step_ in range({task.step.extent})"):
-        out.scalar(task.step, "step_")
+        initial = out.load(
+            piece.store.access.buffer, values.offset(before, [piece.variable]), [piece.variable]
+        )
+        out.line(f"last_{names[piece]} = {_as_vector(initial, piece, values)}")
+    # The loop loads nothing that it stores, so Triton may fetch the inputs of later steps early.
+    with out.block(f"for turn in tl.range({task.step.extent}, num_stages=3)"):
+        out.scalar(task.step, "turn")
         for number, values in enumerate(bodies):
             for i, x in enumerate(values.kernel.body):
                 if x.op == "load" and (number, x.attr) in sources:
@@ -189,7 +204,7 @@ def _persistent(out: Function, task: Persistent) -> None:
             values.store(
                 [x for x in stores if task.step in x.access.index.variables or task.step.extent == 1]
             )
-            for piece in (piece for piece in used if piece.kernel == number):
+            for piece in (piece for piece in names if piece.kernel == number):
                 out.line(f"{names[piece]} = {_as_vector(values.name(piece.store.value), piece, values)}")
         for piece in carried:
             out.line(f"last_{names[piece]} = {names[piece]}")

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from ...schedule.program import Call
 from .hazards import conflict, conflict_in_a_wave, footprint
-from .launches import Launch, Persistent, Repeat, Task, Tiled
+from .launches import Launch, Persistent, Repeat, Task, Tiled, may_fail
 
 _FURTHEST = 8  # stages that a task may move up by: any more lengthens lifetimes for little gain
 _MOST_BUFFERS = 160  # a kernel's arguments
@@ -37,8 +37,7 @@ def into_launches(work: Sequence[Task | Fixed], share: bool) -> list[Launch | Fi
 def _must_follow(task: Task, stage: Launch | Repeat | Call) -> bool:
     if isinstance(stage, Launch):
         return any(conflict_in_a_wave(other, task) for other in stage.tasks)
-    may_fail = isinstance(stage, Call) and stage.attrs["fallible"]  # then no state may have been written
-    return may_fail or conflict((stage.reads, stage.writes), footprint(task))
+    return may_fail(stage) or conflict((stage.reads, stage.writes), footprint(task))
 
 
 def _has_room(launch: Launch, task: Task) -> bool:

@@ -94,7 +94,7 @@ def as_reduction(kernel: Kernel) -> Kernel:
 def appended(
     first: Sequence[Instruction], kernel: Kernel, known: Callable[[Instruction], int | None]
 ) -> tuple[tuple[Instruction, ...], tuple[Store, ...]]:
-    """The kernel's body after `first`, and its stores. `known` tells which of `first` gives an instruction."""
+    """The kernel's body after `first`, and its stores. `known` finds an instruction among `first`."""
     body, positions = list(first), list[int]()
     for x in kernel.body:
         position = known(x)

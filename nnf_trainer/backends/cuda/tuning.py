@@ -1,36 +1,32 @@
 """Times plausible plans on scratch state, one choice at a time, and remembers the fastest."""
 
 import dataclasses
+import functools
 import json
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import cache
-from ...graph.ir import HALVES, Graph
+from ...graph.ir import Graph, Slot, toposort
 from ...schedule.program import Call, format_program
 from ..base import Options
 from . import library
 from .gpu import Gpu
-from .launches import describe
+from .launches import Stage, describe
 from .planning import PLAIN, Layout, Plan, lay_out
 from .runner import Runner
 
 _log = logging.getLogger(__name__)
-_CHOICES: tuple[dict[str, int], ...] = (
-    {"persistent": True, "wavefront": True},
-    {"persistent": False, "wavefront": True},
-    {"fused_attention": False},
-    {"largest_matmul": 2**22},
-    {"largest_matmul": 2**30},
-    {"matmul_programs": 24},
-    {"matmul_programs": 256},
-)
 _MARGIN = 0.98  # a plan must win by more than noise
 _SECONDS_A_TRIAL = 0.02
+_SAMPLE = 1 << 16  # the elements of each result that are compared
+_TOLERANCE = 0.2  # a wrong kernel is a gross error, while Adam and half precision magnify rounding
 
 
 def best_runner(
@@ -65,6 +61,22 @@ def _attempt(plan: Plan, make: Callable[[], Runner | None]) -> Runner | None:
         return None
 
 
+def _choices(graph: Graph) -> Iterator[dict[str, Any]]:
+    """The changes to a plan that can matter to this graph."""
+    nodes = toposort(graph.roots)
+    present = {node.op for node in nodes}
+    products = [math.prod(library.work_of(node)) for node in nodes if node.op == "matmul"]
+    if "scan" in present:
+        yield from ({"persistent": persistent, "wavefront": True} for persistent in (True, False))
+    if "attention" in present:
+        yield {"fused_attention": False}
+    for limit in (PLAIN.largest_matmul // 16, PLAIN.largest_matmul * 16):
+        if any((work > limit) != (work > PLAIN.largest_matmul) for work in products):
+            yield {"largest_matmul": limit}
+    if "scan" in present or any(work <= PLAIN.largest_matmul * 16 for work in products):
+        yield from ({"matmul_programs": programs} for programs in (24, 256))
+
+
 def _search(
     graph: Graph, options: Options, gpu: Gpu, plain: Runner, tensors: Mapping[str, Tensor]
 ) -> tuple[Plan, Runner]:
@@ -85,9 +97,9 @@ def _search(
         _log.debug("%s takes %.1f us", plan, times[runner] * 1e6)
         return runner if times[runner] < _MARGIN * times[fastest] else None
 
-    for choice in _CHOICES:
-        plan = dataclasses.replace(best, **choice)  # type: ignore[arg-type]
-        if winner := _attempt(plan, lambda plan=plan: challenger(plan)):  # type: ignore[misc]
+    for choice in _choices(graph):
+        plan = dataclasses.replace(best, **choice)
+        if winner := _attempt(plan, functools.partial(challenger, plan)):
             best, fastest = plan, winner
     return best, fastest
 
@@ -95,33 +107,45 @@ def _search(
 def _trial(
     graph: Graph, runner: Runner, gpu: Gpu, tensors: Mapping[str, Tensor]
 ) -> tuple[list[Tensor], float]:
-    """One step's results and changes to state, and the time of a step.
-
-    Calls that are not ours are left out, since they may wait for other ranks or reject what they are given.
-    """
+    """Samples of one step's results and of its changes to state, and the time of a step."""
     scratch = {name: tensors[name].clone() for name in graph.updates}
-    stages = [
-        x for x in runner.layout.stages if not isinstance(x, Call) or x.attrs["target"] in library.FUNCTIONS
-    ]
+    step = functools.partial(runner.run, list(map(_harmless, runner.layout.stages)))
     try:
         runner.allocate()
-        runner.memory[0].zero_()  # what the calls that are left out would have written
         runner.bind({**tensors, **scratch})
-        gpu.run(lambda: runner.run(stages))
-        results = [x.clone() for x in runner.outputs]
-        results += [x.float() - tensors[name].float() for name, x in scratch.items()]
-        replay = gpu.capture(lambda: runner.run(stages))
+        gpu.run(step)
+        results = [_sample(x) for x in runner.outputs]
+        results += [_sample(x) - _sample(tensors[name]) for name, x in scratch.items()]
+        replay = gpu.capture(step)
         count = max(1, min(200, int(_SECONDS_A_TRIAL / gpu.seconds(replay, 2))))
         return results, min(gpu.seconds(replay, count) for _ in range(3))
     finally:
         runner.release()
 
 
+def _harmless(stage: Stage) -> Stage:
+    """A call that is not ours may wait for other ranks, or refuse capture. So it gets a stand-in."""
+    if not isinstance(stage, Call) or stage.attrs["target"] in library.FUNCTIONS:
+        return stage
+    given = {(x.shape, x.buffer.dtype): Slot(i) for i, x in enumerate(stage.arguments)}
+    args = tuple(given.get(result) for result in stage.attrs["types"])
+    return dataclasses.replace(
+        stage, attrs={"target": _stand_in, "args": args, "kwargs": (("device", None),)}
+    )
+
+
+def _stand_in(*alike: Tensor | None, device: torch.device) -> list[Tensor]:
+    """For each result an argument of its type, or else ones."""
+    return [torch.ones((), device=device) if x is None else x for x in alike]
+
+
+def _sample(x: Tensor) -> Tensor:
+    return x.view(-1)[:: x.numel() // _SAMPLE | 1].to(torch.float64, copy=True)
+
+
 def _require_close(results: list[Tensor], expected: list[Tensor]) -> None:
-    """A wrong kernel is a gross error. Plans round differently, and Adam magnifies that, so this is loose."""
-    tolerance = 0.25 if any(x.dtype in HALVES for x in expected) else 0.1
-    sizes = [x.double().nan_to_num(0, 0, 0).norm().item() for x in expected]
+    sizes = [x.nan_to_num(0, 0, 0).norm().item() for x in expected]
     for result, wanted, size in zip(results, expected, sizes, strict=True):
-        error = (result.double() - wanted.double()).where(wanted.isfinite(), 0).norm().item()
-        if not error <= tolerance * size + 1e-3 * max(sizes):
+        error = (result - wanted).where(wanted.isfinite(), 0).norm().item()
+        if not error <= _TOLERANCE * size + 1e-3 * max(sizes):
             raise ArithmeticError(f"a result of norm {size} is {error} away from the plain plan's")

@@ -1,0 +1,321 @@
+"""How the CUDA back end runs a step: capture, late errors, the choice of a plan, and its race checks."""
+
+import dataclasses
+import gc
+import time
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton")
+
+import emulator
+from emulator import DEVICE, cuda_back_end
+from helpers import Twins, labelled, mlp, training_state
+from torch import nn
+
+from benchmarks import gpu_check
+from nnf_trainer import Trainer
+from nnf_trainer.backends.base import Options
+from nnf_trainer.backends.cuda import hazards, planning, sharing, tuning
+from nnf_trainer.backends.cuda.executable import CapturedStep
+from nnf_trainer.backends.cuda.launches import Launch, Persistent, launches_of
+from nnf_trainer.backends.cuda.planning import Plan, lay_out
+from nnf_trainer.graph import ops
+from nnf_trainer.graph.ir import Graph, Slot, apply
+
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+OPTIONS = Options(torch.device("cpu"))
+
+
+@pytest.fixture
+def built():
+    with cuda_back_end() as executables:
+        yield executables
+
+
+def twins(model=None, optimizer=torch.optim.Adam, **options):
+    return Twins(model or mlp(), F.cross_entropy, optimizer, device=DEVICE, **options)
+
+
+@pytest.mark.parametrize("bad", [([0, 6, 2], [0, 1, 2]), ([0, 1, 2], [0, 3, 2]), ([0, 1, -7], [0, -2, 2])])
+def test_a_bad_index_changes_nothing_and_is_raised_by_the_next_call(built, bad):
+    pair = twins(
+        nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3)), verify=False
+    )
+    good = (torch.tensor([0, 5, 2]), torch.tensor([2, 1, 0]))
+    pair.train(*good, steps=2)
+    before = training_state(pair.model, pair.optimizer)
+    for _ in range(2):
+        assert pair.trainer(*map(torch.tensor, bad)).isnan().item()
+        with pytest.raises(IndexError, match="changed nothing"):
+            pair.trainer(*good)
+        torch.testing.assert_close(training_state(pair.model, pair.optimizer), before, rtol=0, atol=0)
+    pair.step(*good)
+
+
+def test_a_bad_index_adds_nothing_to_accumulated_gradients(built):
+    pair, (x, y) = twins(), labelled()
+    pair.trainer.backward(x, y)
+    before = [weight.grad.clone() for weight in pair.model.parameters()]
+    assert pair.trainer.backward(x, y + 3).isnan()
+    with pytest.raises(IndexError):
+        built[0].wait()
+    torch.testing.assert_close([weight.grad for weight in pair.model.parameters()], before, rtol=0, atol=0)
+
+
+def test_results_are_fresh_and_new_addresses_are_followed(built):
+    pair = twins()
+    losses = [pair.step(*labelled()) for _ in range(3)]
+    pair.both(lambda model, _: setattr(model[0].weight, "data", model[0].weight.data * 0.5))
+    losses += [pair.step(*labelled()) for _ in range(3)]
+    assert len({loss.item() for loss in losses}) == 6
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_a_gradient_scaler(built, dtype):
+    pair, batch = twins(optimizer=lambda p: torch.optim.SGD(p, 0.1), rtol=2e-2, atol=2e-3), labelled()
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=256)
+    for _ in range(3):
+        with torch.autocast(DEVICE, dtype):
+            pair.trainer.backward(*batch, loss_scale=scaler.scale(torch.ones((), device=DEVICE)))
+        scaler.step(pair.optimizer)
+        scaler.update()
+        pair.optimizer.zero_grad()
+        with torch.autocast(DEVICE, dtype):
+            pair.eager_step(*batch)
+        pair.assert_same_state()
+    assert any(buffer.dtype == dtype for buffer in built[0].runner.layout.offsets)
+
+
+def test_explain_times_each_launch_and_changes_nothing(built):
+    pair, batch = twins(), labelled()
+    pair.train(*batch)
+    assert "update" in str(pair.trainer.explain(*batch))
+    pair.train(*batch)
+
+
+def test_source_is_kept_in_as_many_files_as_asked(built, tmp_path):
+    twins(workdir=tmp_path, codegen_flags={"kernels_files_number": 2}).step(*labelled())
+    assert len(list(tmp_path.rglob("kernels_*.py"))) == 2
+
+
+def test_a_deleted_trainer_frees_its_memory(built):
+    pair = twins().train(*labelled())
+    arena = weakref.ref(built.pop().runner.memory[0])
+    del pair
+    gc.collect()
+    assert arena() is None
+
+
+def test_a_call_that_may_fail_stays_outside_the_graph_and_before_every_update():
+    def checked(x):
+        if x.sum() > 100:
+            raise ValueError("too large")
+        return x * 2
+
+    x, w = ops.placeholder("x", (4,), torch.float32), ops.placeholder("w", (4,), torch.float32)
+    (doubled,) = ops.call(checked, [x + 1], [((4,), torch.float32)], (Slot(0),))
+    graph = Graph({"x": x, "w": w}, {"y": doubled + w}, {"w": w + 1})
+    step = emulator.build(graph, Options(torch.device(DEVICE), fed=("x",)))
+    weight = torch.zeros(4, device=DEVICE)
+    step.bind({"w": weight})
+    assert [step([torch.ones(4) * i])[0][0].item() for i in range(3)] == [2, 5, 8]
+    with pytest.raises(ValueError, match="too large"):
+        step([torch.full((4,), 50.0)])
+    assert weight.tolist() == [3] * 4
+
+
+def test_a_pointer_that_is_out_of_line_needs_no_other_kernel_if_it_is_a_scalar():
+    x, rate = ops.placeholder("x", (64,), torch.float32), ops.placeholder("rate", (), torch.float32)
+    (kernel,) = lay_out(Graph({"x": x, "rate": rate}, {}, {"x": x * rate}), OPTIONS, Plan()).kernels.values()
+    assert "do_not_specialize_on_alignment=['p1']" in kernel.functions[-1]
+
+
+# Choosing a plan
+
+
+def recurrence():
+    x, w = ops.placeholder("x", (4, 2, 3), torch.float32), ops.placeholder("w", (3, 3), torch.float32)
+
+    def step(carries, items):
+        return [apply("tanh", ops.matmul(carries[0], w) + items[0])]
+
+    (states,) = ops.scan(step, [ops.select(x, 0, 0)], [x], 4)
+    return Graph({"x": x, "w": w}, {"y": states}, {"w": w + 1})
+
+
+class Counting(emulator.Emulator):
+    """A device on which time is the number of launches."""
+
+    def seconds(self, work, count):
+        before = self.launches
+        work()
+        return self.launches - before
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path))
+
+    def run(device):
+        step, weight = CapturedStep(recurrence(), OPTIONS, device), torch.zeros(3, 3)
+        step.bind({"x": torch.ones(4, 2, 3), "w": weight})
+        torch.testing.assert_close(step([])[0][-1], torch.ones(2, 3).tanh())
+        assert weight.eq(1).all(), "timing touched the real state"
+        tasks = [task for launch in launches_of(step.runner.layout.stages) for task in launch.tasks]
+        return any(isinstance(task, Persistent) for task in tasks)
+
+    return run
+
+
+def test_the_fastest_plan_is_chosen_and_remembered(choose):
+    first, second = Counting(), Counting()
+    assert choose(first) and choose(second)
+    assert first.captures > 0 == second.captures
+
+
+def test_a_slower_plan_is_not_chosen(choose):
+    class Contrary(Counting):
+        def seconds(self, work, count):
+            return 1 / super().seconds(work, count)
+
+    assert not choose(Contrary())
+
+
+def test_a_plan_that_does_not_compile_gives_way(choose):
+    class Small(Counting):
+        def compile(self, kernels):
+            if any(
+                "tl.range" in str(getattr(x, "src", ""))
+                for k, *_ in kernels
+                for x in k.fn.__globals__.values()
+            ):
+                raise MemoryError
+
+    assert not choose(Small())
+
+
+def test_a_plan_that_is_wrong_gives_way(choose, monkeypatch):
+    def halved(loop, right=planning.persistent):
+        task = right(loop)
+        return dataclasses.replace(task, row=dataclasses.replace(task.row, extent=1))
+
+    monkeypatch.setattr(planning, "persistent", halved)
+    monkeypatch.setattr(hazards, "verify", lambda *_: None)
+    assert not choose(Counting())
+
+
+def test_plans_are_timed_without_making_calls_that_are_not_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path))
+    graph, made = recurrence(), []
+    y = graph.outputs["y"]
+    (copy,) = ops.call(lambda x: made.append(x) or x.clone(), [y], [(y.shape, y.dtype)], (Slot(0),))
+    device = Counting()
+    step = CapturedStep(dataclasses.replace(graph, outputs={"y": copy}), OPTIONS, device)
+    step.bind({"x": torch.ones(4, 2, 3), "w": torch.zeros(3, 3)})
+    step([])
+    assert device.captures > 1 == len(made)
+
+
+def test_only_choices_that_matter_are_timed():
+    x = ops.placeholder("x", (4,), torch.float32)
+    assert not list(tuning._choices(Graph({"x": x}, {"y": x + 1})))
+
+
+# Races
+
+
+@pytest.fixture
+def chain():
+    x = ops.placeholder("x", (3, 3), torch.float32)
+    return Graph({"x": x}, {"y": ops.matmul(ops.matmul(x, x), x)})
+
+
+def test_the_verifier_rejects_a_launch_that_reads_what_it_writes(chain):
+    layout = lay_out(chain, OPTIONS, Plan())
+    both = Launch([task for launch in layout.stages for task in launch.tasks])
+    with pytest.raises(AssertionError, match="race"):
+        hazards.verify([both], layout.offsets)
+
+
+def test_the_emulator_sees_the_same_race(chain, monkeypatch):
+    monkeypatch.setattr(sharing, "_must_follow", lambda *_: False)
+    monkeypatch.setattr(hazards, "verify", lambda *_: None)
+    step = emulator.build(chain, OPTIONS)
+    step.bind({"x": torch.ones(3, 3)})
+    with pytest.raises(AssertionError, match="race"):
+        step([])
+
+
+# What only a GPU can show
+
+
+@needs_gpu
+def test_a_step_does_not_wait_for_the_gpu():
+    pair, batch = twins().train(*labelled()), labelled()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for rate in (0.1, 0.2):
+            pair.optimizer.param_groups[0]["lr"] = rate
+            pair.trainer(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+def test_a_step_follows_the_current_stream():
+    pair, stream = twins().train(*labelled()), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        pair.train(*labelled())
+    torch.cuda.current_stream().wait_stream(stream)
+    pair.train(*labelled())
+
+
+@needs_gpu
+def test_a_pinned_batch_may_be_refilled_at_once():
+    pair, batches = twins().train(*labelled()), [labelled() for _ in range(20)]
+    pinned = [x.pin_memory() for x in labelled()]
+    torch.cuda._sleep(50_000_000)
+    for batch in batches:
+        pair.trainer(*(target.copy_(x) for target, x in zip(pinned, batch)))
+    for batch in batches:
+        pair.eager_step(*batch)
+    pair.assert_same_state()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_the_current_one():
+    Twins(mlp(), F.cross_entropy, device="cuda:1").train(*labelled())
+    assert torch.cuda.current_device() == 0
+
+
+@needs_gpu
+def test_gpu_memory_is_flat_and_returned():
+    def train(steps):
+        trainer = Trainer(mlp(5, 2048, 3), F.cross_entropy, device="cuda", strict=True)
+        for _ in range(steps):
+            trainer(*labelled(512))
+        del trainer
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert train(3) >= train(300)
+
+
+# make gpu-check
+
+
+def test_one_part_of_the_gpu_check_does_not_hide_another():
+    timed = f"print({gpu_check.READY!r}, flush=True); open(0).read(); print({gpu_check.RESULT + '0.5'!r})"
+    parts = [gpu_check.Part("", ["-S", "-c", code]) for code in ("raise SystemExit('why')", timed, "pass")]
+    gpu_check.run_together(parts, 60, time.monotonic() + 120)
+    assert [(part.problem, part.seconds) for part in parts] == [("failed", None), (None, 0.5), (None, None)]
+    assert parts[0].output == ["why\n"]
+    hung = gpu_check.Part("", ["-S", "-c", "open(0).read()"])
+    hung.prepare(time.monotonic() + 0.5)
+    assert hung.problem == "timed out"
