@@ -30,7 +30,7 @@ class MLP(nn.Module):
 
 
 def main() -> None:
-    args = mnist_common.argument_parser(__doc__, epochs=6, lr=0.02, save="mnist_mlp.pt").parse_args()
+    args = mnist_common.argument_parser(__doc__, epochs=10, lr=0.02, save="mnist_mlp.pt").parse_args()
     train, test = digits.load(args)
     torch.manual_seed(0)
     model = MLP()

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,15 +15,13 @@ from torch import Tensor, nn
 
 from .frontend import graph_to_torch
 from .frontend.onnx_files import inlined, read_model, write_model
-from .frontend.onnx_to_graph import all_nodes, to_graph
+from .frontend.onnx_to_graph import to_graph
 from .frontend.onnx_types import to_proto, to_torch, torch_dtype
+from .frontend.onnx_weights import module_state, separate_copies
 from .graph import ops
 from .graph.ir import Graph, Shape
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-# For each op, the first of the inputs that configure it. A float there is a setting, and not a weight.
-_FIRST_SETTING = {"Clip": 1, "Dropout": 1, "OneHot": 1, "Pad": 1, "Pow": 1, "Range": 0, "Resize": 1}
-
+_Declared = tuple[str, torch.dtype, tuple[int | str, ...]]  # an input, whose symbolic sizes are text
 _Signature = tuple[tuple[str, Shape, torch.dtype], ...]
 
 
@@ -33,7 +31,7 @@ def load_onnx(path: str | os.PathLike[str]) -> "OnnxModule":
     Raises `ValueError` for a damaged file, and `UnsupportedError` with a list of the ops that have no rule.
     """
     model, external = read_model(Path(path))
-    _separate_copies(model.graph, external)
+    external |= {copy for copy, original in separate_copies(model.graph).items() if original in external}
     return OnnxModule(model, external)
 
 
@@ -48,14 +46,10 @@ class OnnxModule(nn.Module):
         self._external = frozenset(external)
         self._structure = b""  # the file, less the data of the tensors that the module holds
         self._keys: dict[str, str] = {}  # from the name in the file to the name in `state_dict`
-        nodes = list(all_nodes(inlined(model).graph))
-        settings = {name for node in nodes for name in _settings(node)}
-        statistics = {
-            name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[3:]
-        }
+        trains = module_state(model)
         for proto in graph.initializer:
-            if proto.data_type in _FLOATS and proto.dims and proto.name not in settings:
-                self._adopt(proto, trainable=proto.name not in statistics)
+            if proto.name in trains:
+                self._adopt(proto, trains[proto.name])
         self._structure = model.SerializeToString()
 
     def _adopt(self, proto: TensorProto, trainable: bool) -> None:
@@ -115,26 +109,6 @@ class OnnxModule(nn.Module):
                     )
                 proto.raw_data = current.raw_data
         write_model(model, Path(path), self._external)
-
-
-def _settings(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input[_FIRST_SETTING.get(node.op_type, len(node.input)) :]
-
-
-def _separate_copies(graph: onnx.GraphProto, external: set[str]) -> None:
-    """torch's older exporter writes a weight that equals another as an Identity of it. They train apart."""
-    weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type in _FLOATS}
-    outputs = {info.name for info in graph.output}
-    for node in list(graph.node):
-        if node.op_type == "Identity" and node.input[0] in weights and node.output[0] not in outputs:
-            graph.initializer.append(weights[node.input[0]])
-            graph.initializer[-1].name = node.output[0]
-            if node.input[0] in external:
-                external.add(node.output[0])
-            graph.node.remove(node)
-
-
-_Declared = tuple[str, torch.dtype, tuple[int | str, ...]]
 
 
 def _declared(info: onnx.ValueInfoProto) -> _Declared:

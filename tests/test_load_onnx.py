@@ -128,6 +128,22 @@ def test_only_weights_become_parameters(tmp_path):
     assert_agrees_with_onnxruntime(module, path, x=torch.randn(4, 2, 3))
 
 
+class WithTables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("places", torch.randn(9, 4))
+        self.register_buffer("gain", torch.randn(4))
+
+    def forward(self, x):
+        return self.linear(x * self.gain + self.places[:3]) * torch.arange(4.0).cos()
+
+
+def test_buffers_and_folded_tables_from_the_dynamo_exporter_do_not_train(tmp_path):
+    module = load_onnx(export(WithTables().eval(), torch.randn(2, 3, 4), tmp_path / "m.onnx", dynamo=True))
+    assert sorted(x.shape for x in module.parameters()) == [(4,), (4, 4)]
+
+
 def test_training_mode_nodes_follow_the_module(tmp_path):
     text = """g (float[n, 2] x) => (float[n, 2] y) <float ratio = {0.5}, bool on = {1}> {
         a, next_mean, next_variance = BatchNormalization<training_mode = 1>(x, scale, bias, mean, variance)
