@@ -203,7 +203,13 @@ def _expand_conv(x: Node, w: Node, geometry: Geometry) -> Node:
     if geometry.depthwise:
         products = ops.widened(patches) * ops.widened(ops.permute(filters, [2, 3, 0, 1]))
         return ops.reshape(ops.cast(ops.reduce("sum", products, [1]), x.dtype), geometry.result)
-    y = ops.matmul(_matrices(patches, [2, 0, 1, 3]), ops.transpose(_matrices(filters, [0, 1, 3, 2])))
+    # The depth runs over a few channels, then taps, then the other channels: so it is local in both operands.
+    pixels, taps, groups, channels = patches.shape
+    few = 2 * _WIDE if channels % (2 * _WIDE) == 0 else channels
+    patches = ops.permute(ops.reshape(patches, (pixels, taps, groups, channels // few, few)), [2, 0, 3, 1, 4])
+    filters = ops.transpose(ops.reshape(filters, (*filters.shape[:2], channels // few, few, taps)))
+    a, b = (_unbatched(ops.reshape(x, (*x.shape[:2], taps * channels))) for x in (patches, filters))
+    y = ops.matmul(a, ops.transpose(b))
     return ops.reshape(ops.move_axis(y, 0, -2) if y.rank == 3 else y, geometry.result)
 
 
@@ -214,7 +220,9 @@ def _expand_weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
     outputs = live.weight[0]
     if live.depthwise:
         products = ops.widened(patches) * ops.widened(ops.reshape(g, (pixels, 1, groups, outputs // groups)))
-        dw = ops.permute(ops.cast(ops.reduce("sum", products, [0]), g.dtype), [2, 3, 0, 1])
+        by_image = ops.reshape(products, (*g.shape[:-1], *products.shape[1:]))
+        dw = ops.reduce("sum", ops.reduce("sum", by_image, range(1, g.rank - 1), keepdims=False), [0])
+        dw = ops.permute(ops.cast(dw, g.dtype), [2, 3, 0, 1])
     elif pixels > 2 * outputs:  # channels and taps must swap places: do that to the smaller matrix
         dw = ops.matmul(ops.transpose(_by_group(g, groups)), _matrices(patches, [2, 0, 1, 3]))
         dw = ops.transpose(ops.reshape(dw, (outputs, taps, channels)))
@@ -229,8 +237,8 @@ def _expand_weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
 def _expand_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
     """Along an axis of stride one this is a convolution with the flipped weight.
 
-    Along the others each tap's share is computed, and then folded. So it is along the last one if channels are
-    few, because the taps then fill the vectors.
+    Along the others each tap's share is computed, and then folded. The last axis is folded too if channels
+    are few, because its taps then fill the vectors.
     """
     w, geometry = _trimmed(w, geometry)
     rank, groups, channels = len(geometry.taps), geometry.groups, geometry.weight[1]

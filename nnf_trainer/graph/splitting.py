@@ -28,6 +28,8 @@ def split_long(node: Node) -> Node | None:
         return _reduction(node.op, node.inputs[0], node.attrs["axes"])
     if node.op == "matmul" and node.size <= _SMALL_PRODUCT and node.dtype not in HALVES:
         a, b = node.inputs
+        if a.shape[-1] < 8 * max(node.shape[-2:]):
+            return None
         # Whole images keep a convolution's windows a plain view.
         images = math.gcd(a.shape[-1], *(size for x in node.inputs for size in behind_views(x).shape[:1]))
         if chunk := _chunk(a.shape[-1], *_CONTRACTION, a.shape[-1] // images):

@@ -31,6 +31,8 @@ def kept_values(roots: Sequence[Node], forced: Iterable[Node], fusion_level: int
         shared = len(readers[node]) > 1 and node not in cheap
         if (node.op in MAPS or node.op == "gather") and (shared or node in repeated or fusion_level == 0):
             kept.add(node)
+        if node in repeated and _transposes(node):
+            kept.add(node)
         if node.inputs and depth[node] > _DEEPEST_INLINING:
             kept.add(node)
         if fusion_level < 2 and (node.op in VIEWS - {"reshape", "broadcast"} or node.op in REDUCTIONS):
@@ -49,6 +51,16 @@ def kept_values(roots: Sequence[Node], forced: Iterable[Node], fusion_level: int
 
 
 _REPEATING = ("broadcast", "window", "gather")
+
+
+def _transposes(node: Node) -> bool:
+    """Whether this is a permute whose adjacent elements are far apart, and so slow to read."""
+    moved = (
+        [axis for axis, size in zip(node.attrs["order"], node.shape) if size > 1]
+        if node.op == "permute"
+        else []
+    )
+    return bool(moved) and moved[-1] != max(moved)
 
 
 def _cheap_to_recompute(nodes: Sequence[Node]) -> set[Node]:

@@ -12,6 +12,8 @@ from .index import Index, contiguous_strides, strided
 from .program import Access, Buffer
 from .storage import IN_MEMORY
 
+_TINY = 4096  # elements
+
 
 @dataclass(frozen=True)
 class Target:
@@ -154,12 +156,8 @@ class Units:
         for unit in units:
             producers = self.producers(unit)
             depth[unit] = max((depth[x] + (x in heavy) for x in producers), default=0)
-            if (
-                unit.kind == "map"
-                and unit.node.size == 1
-                and not unit.target
-                and all(x in tiny for x in producers)
-            ):
+            small = unit.kind == "map" and unit.node.size <= _TINY and not unit.state
+            if small and all(x in tiny for x in producers):
                 tiny[unit] = None
         for unit in reversed(units):
             for x in self.producers(unit):

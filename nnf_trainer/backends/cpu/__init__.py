@@ -14,7 +14,8 @@ from ..base import Options
 from .compiler import find_compiler
 from .executable import Native
 from .expressions import TYPES
-from .library import in_single_precision, library_call
+from .library import library_call
+from .rewrites import in_single_precision, pack_loop_weights
 from .source import Source, render
 
 _KERNELS_IN_A_FILE = 4  # with fewer, another file costs more than it saves
@@ -22,7 +23,7 @@ _KERNELS_IN_A_FILE = 4  # with fewer, another file costs more than it saves
 
 def lower(graph: Graph, options: Options, library: Rule = lambda node: None) -> Program:
     """With no `library`, the only calls are those that the graph already has."""
-    graph = to_primitives(graph, library).rewritten(in_single_precision)
+    graph = to_primitives(graph, library).rewritten(in_single_precision).rewritten(pack_loop_weights)
     program = schedule(graph, options.fusion_level)
     if options.workdir:
         (options.workdir / "primitives.txt").write_text(format_graph(graph))

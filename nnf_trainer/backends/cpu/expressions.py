@@ -51,11 +51,14 @@ def vector_cost(kernel: Kernel, variable: Var, vector_bytes: int, extra: Iterabl
     """Roughly the cycles for each element, when vectors run along `variable`."""
     lanes, varies = lane_count(kernel, variable, vector_bytes), varying(kernel, variable)
 
+    row = math.prod(v.extent for v in kernel.inner) if kernel.kind == "reduce" else 1
+
     def moving(index: Index, slow: float) -> float:
         stride = None if any(varies[i] for i in index.lookups) else lane_stride(index, variable, lanes)
-        return 1 if stride in (0, 1) else slow * min(lanes, variable.extent) * (2 if stride is None else 1)
+        cycles = 1 if stride in (0, 1) else slow * min(lanes, variable.extent) * (2 if stride is None else 1)
+        return cycles / row if index.variables.isdisjoint(kernel.inner) and not index.lookups else cycles
 
-    cost = len(kernel.body) / 2 + sum(moving(x.index, 0.7) for x in kernel.body if x.op == "load" and x.index)
+    cost = len(kernel.body) / 2 + sum(moving(x.attr.index, 0.7) for x in kernel.body if x.op == "load")
     cost += sum(moving(index, 0.7) for index in extra)
     cost += sum(moving(access.index, 1.5) for access in kernel.writes)
     folding = 12 / variable.extent if variable in kernel.inner else 0

@@ -7,7 +7,7 @@ from ...graph import ops
 from ...graph.ir import FLOAT_MAPS, REDUCTIONS
 from ...schedule.index import Var
 from ...schedule.program import Buffer, Kernel, Store
-from .expressions import Expressions, lane_count, literal, stored_values, vector_cost
+from .expressions import TYPES, Expressions, block, lane_count, literal, stored_values, vector_cost
 from .machine import Machine, Split
 
 _COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
@@ -18,6 +18,8 @@ _ONE = Var("one", 1)
 
 
 def render_loops(kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machine) -> tuple[list[str], Split]:
+    if transposed := _transposition(kernel, pointers, machine):
+        return transposed
     outer = kernel.outer or (_ONE,)
     candidates = outer if kernel.kind == "scatter" else (*outer, *kernel.inner)
     vectorized = min(reversed(candidates), key=lambda v: vector_cost(kernel, v, machine.vector_bytes))
@@ -31,6 +33,39 @@ def render_loops(kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machin
         return [*split.declaration(), *_reduction(code, _vector_last(code, outer), split)], split
     order = _vector_last(code, (*outer, *kernel.inner))
     return [*split.declaration(), *nest(code, order, split.range_of, kernel.stores)], split
+
+
+def _transposition(
+    kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machine
+) -> tuple[list[str], Split] | None:
+    """A plain copy that swaps the contiguous axis, in squares of whole vectors."""
+    if kernel.kind != "map" or [x.op for x in kernel.body] != ["load"] or len(kernel.stores) != 1:
+        return None
+    source, target = kernel.reads[0], kernel.writes[0]
+    lanes = machine.vector_bytes // max(4, source.buffer.dtype.itemsize)
+    strides = {v: (source.index.stride(v), target.index.stride(v)) for v in kernel.outer}
+    read, written = (
+        [v for v in kernel.outer if strides[v][side] == 1 and v.extent % lanes == 0] for side in (0, 1)
+    )
+    regular = (
+        all(None not in pair for pair in strides.values()) and source.buffer.dtype == target.buffer.dtype
+    )
+    if not (regular and read and written and read[0] != written[0] and source.buffer.size < 2**31):
+        return None
+    square = (written[0], read[0])
+    order = [*(v for v in kernel.outer if v not in square), *square]
+    split = Split.even(order[0], machine.threads, lanes if order[0] in square else 1)
+    rows = f"lane_numbers<{lanes}>() * {strides[written[0]][0]}, {lanes}, {lanes}"
+    start, out = (f"{pointers[x.buffer]} + ({x.index})" for x in (source, target))
+    lines = [
+        f"pack_square<{TYPES[source.buffer.dtype]}, {lanes}>({start}, {rows}, {out}, {strides[read[0]][1]});"
+    ]
+    for v in reversed(order):
+        low, high = split.range_of(v)
+        lines = block(
+            f"for (i64 {v.name} = {low}; {v.name} < {high}; {v.name} += {lanes if v in square else 1})", lines
+        )
+    return [*split.declaration(), *lines], split
 
 
 def _vector_last(code: Expressions, variables: Iterable[Var]) -> list[Var]:

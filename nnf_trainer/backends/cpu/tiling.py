@@ -20,6 +20,7 @@ _SCATTERED_BYTES = 256 << 10
 _DEEPEST_BLOCK = 384
 _FEWEST_PACKED_ROWS = 64
 _TALLEST = 8  # more rows would crowd the cache's sets, and at irregular offsets the registers
+_STREAMS, _PAGE = 16, 4096
 _LATENCY = 4  # of a multiply-add
 _FEWEST_SHARED = 16384  # multiply-adds
 
@@ -60,7 +61,7 @@ class Tiling:
 
     @property
     def row_stride(self) -> int | None:
-        return _row_stride(self.a, self.split, self.mr)
+        return _tile_stride(self.a, self.split, self.mr)
 
     def sizes(self, variable: Var) -> list[int]:
         return _sizes(self.split, variable)
@@ -77,10 +78,10 @@ def _sizes(split: Split, variable: Var) -> list[int]:
     return split.sizes if variable == split.variable else [variable.extent]
 
 
-def _row_stride(a: Operand, split: Split, height: int) -> int | None:
-    """The distance between the rows of a tile, if it is the same throughout every tile."""
-    aligned = a.outer != split.variable or all(bound % height == 0 for bound in split.bounds[:-1])
-    return lane_stride(a.part(a.outer), a.outer, height) if aligned else a.stride(a.outer)
+def _tile_stride(x: Operand, split: Split, size: int) -> int | None:
+    """The distance between an operand's rows, if it is the same within every tile of `size` rows."""
+    aligned = x.outer != split.variable or all(bound % size == 0 for bound in split.bounds[:-1])
+    return lane_stride(x.part(x.outer), x.outer, size) if aligned else x.stride(x.outer)
 
 
 def _rounded_up(value: int, unit: int) -> int:
@@ -126,38 +127,54 @@ def _pieces(extent: int, size: int) -> list[tuple[int, int]]:
     return [(n, count) for n, count in ((size, extent // size), (extent % size, 1)) if n and count]
 
 
+def _scattered(x: Operand) -> bool:
+    """Whether walking the depth in place would crowd the caches' sets and miss the TLB."""
+    step = abs(x.stride(x.depth) or 0) * x.access.buffer.dtype.itemsize
+    return step >= 512 and step * x.depth.extent > _SCATTERED_BYTES
+
+
+def _ways_to_read(b: Operand, split: Split, nr: int) -> Iterator[tuple[bool, int, int, float, float]]:
+    """(whether packed, deepest block, widest block in bytes, cycles to pack an element, and to load a vector)."""
+    kc = _balanced(b.depth.extent, _DEEPEST_BLOCK, b.lanes)
+    widest = min(_PANEL_BYTES // kc, _STRIP_BYTES // 6)
+    packing = 0.15 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
+    large = b.outer.extent * b.depth.extent * b.access.buffer.dtype.itemsize > 8 * _PANEL_BYTES
+    yield True, kc, widest, packing + 0.3 * (large and _scattered(b)), 0.15
+    if b.stride(b.depth) is not None and (b.outer.extent == 1 or _tile_stride(b, split, nr) == 1):
+        if not _scattered(b):
+            yield False, kc, widest, 0, 0.15
+        elif large:  # a few long rows at a time, which the hardware prefetches
+            yield False, _STREAMS, _PAGE, 0, 0.9
+        else:
+            yield False, kc, widest, 0, 0.7
+
+
 def _by_tiles(a: Operand, b: Operand, split: Split, machine: Machine, per_sum: float) -> Iterator[Tiling]:
     lanes, depth, itemsize = a.lanes, a.depth.extent, a.access.buffer.dtype.itemsize
     rows, columns = max(_sizes(split, a.outer)), max(_sizes(split, b.outer))
     if b.outer == split.variable and any(bound % lanes for bound in split.bounds[:-1]):
         return
-
-    def scattered(x: Operand) -> bool:
-        """Whether walking the depth in place would crowd the caches' sets and miss the TLB."""
-        step = abs(x.stride(x.depth) or 0) * itemsize
-        return step >= 512 and step * depth > _SCATTERED_BYTES
-
-    pack_a = a.stride(a.outer) == 1 and scattered(a) and columns > 2 * lanes
-    direct = b.stride(b.depth) is not None and (b.stride(b.outer) == 1 or columns == 1)
-    packing = 0.15 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
-    kc = _balanced(depth, _DEEPEST_BLOCK, lanes)
-    for pack_b, vectors in itertools.product(
-        [False, True][not direct :], range(1, min(6, -(-columns // lanes)) + 1)
-    ):
-        nr = vectors * lanes
-        nc = _balanced(columns, min(_PANEL_BYTES // kc, _STRIP_BYTES // 6) // itemsize, nr)
-        for mr in range(1, min(rows, _TALLEST, (machine.registers - 1 - vectors) // vectors) + 1):
-            most = (_BLOCK_BYTES if depth > kc else _STRIP_BYTES) // (nc * itemsize)
+    pack_a = a.stride(a.outer) == 1 and _scattered(a) and columns > 2 * lanes
+    irregular = {mr: _tile_stride(a, split, mr) is None for mr in range(1, min(rows, _TALLEST) + 1)}
+    for vectors in range(1, min(6, -(-columns // lanes)) + 1):
+        nr, heights = (
+            vectors * lanes,
+            range(1, min(rows, _TALLEST, (machine.registers - 1) // vectors - 1) + 1),
+        )
+        for (pack_b, kc, widest, packing, loading), mr in itertools.product(
+            _ways_to_read(b, split, nr), heights
+        ):
+            nc, passes = _balanced(columns, widest // itemsize, nr), -(-depth // kc)
+            most = (_BLOCK_BYTES if passes > 1 else _STRIP_BYTES) // (nc * itemsize)
             mc = _balanced(rows, max(most, _FEWEST_PACKED_ROWS * pack_a), mr)
-            packings = pack_b * (-(-rows // mc) if depth > kc else 1)
-            cycles = per_sum * rows * columns + packings * packing * depth * _rounded_up(columns, lanes)
-            cycles += pack_a * 2 * depth * -(-rows // mr) * -(-columns // nc)
-            cycles += 15 * rows * -(-columns // nc) * (_row_stride(a, split, mr) is None)
+            cycles = packing * depth * _rounded_up(columns, lanes) * (-(-rows // mc) if passes > 1 else 1)
+            cycles += per_sum * rows * columns
+            cycles += -(-columns // nc) * (pack_a * 2 * depth * -(-rows // mr) + irregular[mr] * 15 * rows)
             for height, down in _pieces(rows, mr):
                 for width, across in _pieces(-(-columns // lanes), vectors):
                     step = max(height * width / 2, (height + width) / 2, _LATENCY) + 0.5
-                    step += 0.05 * height + (0.7 if scattered(b) and not pack_b else 0.15) * width
-                    cycles += down * across * (depth * step + 1.5 * height * width + 25)
+                    step += 0.05 * height + loading * width
+                    cycles += down * across * (depth * step + passes * (1.5 * height * width + 25))
             yield Tiling(a, b, split, False, pack_a, pack_b, mr, nr, mc, nc, kc, cycles)
 
 

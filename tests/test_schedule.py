@@ -1,0 +1,104 @@
+"""Index arithmetic, fusion, the memory plan and the verifier."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+
+from benchmarks.workloads import WORKLOADS
+from nnf_trainer import Trainer
+from nnf_trainer.graph import composites, ops
+from nnf_trainer.graph.ir import Check, Graph, apply
+from nnf_trainer.schedule.index import Index, Var, digit, ravel, total
+from nnf_trainer.schedule.ownership import rows_of
+from nnf_trainer.schedule.program import Access, Buffer, Loop, format_program, kernels_of
+from nnf_trainer.schedule.scheduler import schedule, to_primitives
+from nnf_trainer.schedule.verify import verify_program
+
+
+def value(index, point):
+    return index.substitute({variable: Index((), at) for variable, at in point.items()}).constant
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_simplified_indices_keep_their_values(seed):
+    choose = random.Random(seed).choice
+    variables = [Var(name, choose([2, 3, 4, 6])) for name in "abc"]
+    points = [dict(zip(variables, at)) for at in itertools.product(*(range(v.extent) for v in variables))]
+    index = total(Index.of(v) * choose([-2, 1, 2, 3, 4, 12]) for v in variables)
+    index += choose([0, 1, 5]) - index.bounds[0]
+    expected = [value(index, point) for point in points]
+    for _ in range(3):
+        divisor, low, high, weight = (
+            choose([1, 2, 3]),
+            choose([2, 3, 4]),
+            choose([2, 3, 50]),
+            choose([1, 2, 3, 4]),
+        )
+        index = digit(index, divisor, low) + digit(index, divisor * low, high) * weight
+        expected = [x // divisor % low + x // (divisor * low) % high * weight for x in expected]
+        assert [value(index, point) for point in points] == expected
+        assert index.bounds[0] <= min(expected) <= max(expected) <= index.bounds[1]
+
+
+def test_rows_are_recognised_only_when_no_other_is_touched():
+    buffer, (t, row, column) = (
+        Buffer("arena", "x", torch.float32, 999),
+        (Var("t", 5), Var("r", 4), Var("c", 8)),
+    )
+    assert rows_of(Access(buffer, ravel([t, row, column]) + 32), row).stride == 8
+    assert rows_of(Access(buffer, ravel([t, row, column]) + 1), row) is None
+    assert rows_of(Access(buffer, Index.of(column)), row) is None
+
+
+def training_program(name, level=3):
+    w = WORKLOADS[name]()
+    trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, engine="reference", strict=True, verify=False)
+    trainer(*w.batch)
+    return schedule(to_primitives(trainer._main._steps()[0].graph), level)
+
+
+@pytest.mark.parametrize(("name", "most"), [("mlp_b5", 15), ("tabular_adam", 12), ("lstm_small", 33)])
+def test_kernel_counts(name, most):
+    assert len(list(kernels_of(training_program(name).steps))) <= most
+
+
+def test_weight_gradients_are_never_stored():
+    program = training_program("mlp_b5")
+    updaters = {x.buffer.name: kernel.kind for kernel in kernels_of(program.steps) for x in kernel.writes}
+    assert [updaters[f"{layer}.weight"] for layer in (1, 3, 5)] == ["matmul"] * 3
+    assert program.arena_bytes < 64_000
+    assert "'1.weight'[784 * m + n] = " in format_program(program)
+
+
+def test_each_stacked_layer_is_one_loop_forward_and_one_backward():
+    loops = [step for step in training_program("lstm_small").steps if isinstance(step, Loop)]
+    assert [(loop.reverse, len(loop.body)) for loop in loops] == [(False, 2)] * 2 + [(True, 2)] * 2
+
+
+def test_a_softmax_is_one_kernel():
+    x = ops.placeholder("x", (17, 65), torch.float32)
+    assert len(schedule(to_primitives(Graph({"x": x}, {"y": composites.softmax(x * 2, 1) + 1}))).steps) == 1
+
+
+def test_the_arena_reuses_memory():
+    y = x = ops.placeholder("x", (64, 64), torch.float32)
+    for _ in range(20):
+        y = apply("tanh", ops.matmul(y, x))
+    assert schedule(Graph({"x": x}, {"y": y})).arena_bytes == 2 * 64 * 64 * 4
+
+
+def test_the_verifier_rejects_any_other_order():
+    x, w = (ops.placeholder(name, (64, 64), torch.float32) for name in "xw")
+    y = ops.matmul(ops.matmul(x, w), w)
+    check = Check(ops.every(y < 9), ValueError, "too large")
+    program = schedule(Graph({"x": x, "w": w}, {}, {"w": w + y}, (check,)), fusion_level=2)
+    last = program.steps[-1]
+    for position in range(len(program.steps) - 1):
+        steps = (*program.steps[:position], last, *program.steps[position:-1])
+        with pytest.raises(AssertionError, match="malformed"):
+            verify_program(dataclasses.replace(program, steps=steps))
+    with pytest.raises(AssertionError, match="overlaps"):
+        verify_program(dataclasses.replace(program, offsets=dict.fromkeys(program.offsets, 0)))
