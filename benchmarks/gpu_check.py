@@ -91,7 +91,7 @@ def reduce_overhead(name: str, device: str) -> Step:
 
 
 def captured(name: str, device: str) -> Step:
-    """torch.compile and a fused optimizer, with the whole step captured by hand. Like us, it copies its batch."""
+    """torch.compile and a fused optimizer, captured whole by hand. Like us, it copies its batch in."""
     workload = WORKLOADS[name](device)
     static = [x.clone() for x in workload.batch]
     step = _torch_step(torch.compile(_loss(workload)), _fused(workload.optimizer, capturable=True), static)

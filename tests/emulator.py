@@ -5,6 +5,7 @@ recorded and checked. Nothing here sets TRITON_INTERPRET, and every patch ends w
 """
 
 import contextlib
+import dataclasses
 import tempfile
 import time
 from pathlib import Path
@@ -222,7 +223,8 @@ def _builder_patches(log):
         cast_impl,
         create_dot,
     )
-    return {patch.__name__: patch for patch in patches}
+    quick = dataclasses.replace(builder.options, sanitize_overflow=False)  # only debug builds assert on that
+    return {"options": quick, **{patch.__name__: patch for patch in patches}}
 
 
 @contextlib.contextmanager

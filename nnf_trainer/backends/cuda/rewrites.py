@@ -48,8 +48,10 @@ def with_deferred_checks(graph: Graph) -> Graph:
 def _after_failure(graph: Graph, output: str) -> Node:
     x = graph.outputs[output]
     owner, _, role = output.rpartition(".")
-    if owner in graph.inputs and role in ("grad", "next"):  # these are added to, or replace, user's tensors
-        return graph.inputs[owner] if role == "next" else ops.zeros_like(x)
+    if owner in graph.inputs and role == "grad":  # it will be added to a user's tensor
+        return ops.zeros_like(x)
+    if owner in graph.inputs and role == "next":  # it will replace one, which it may resize
+        return graph.inputs[owner] if graph.inputs[owner].shape == x.shape else x
     return full(x.shape, math.nan, x.dtype) if x.dtype.is_floating_point else x
 
 
