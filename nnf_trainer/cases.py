@@ -4,6 +4,7 @@ import textwrap
 import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from . import eager
 from .binding import guards
 from .binding.batches import Batch
-from .binding.guards import Fact, Guard
+from .binding.guards import Fact, Guard, Settings
 from .binding.watch import Watch
 from .config import Config, Mode
 from .errors import FallbackWarning, UnsupportedError
@@ -20,23 +21,24 @@ from .interrupts import Uninterrupted
 from .notices import announced_if_slow, log, warn
 from .pipeline import Averager
 from .runtime import Step
-from .tracing import trace
+from .tracing import Traced, trace
 from .verification import Parity, compare
 
 COMPILATION_LIMIT = 32  # for each mode
 
 
 class Fallback:
-    """A case that runs in eager PyTorch for as long as `facts` hold."""
+    """A case that runs in eager PyTorch for as long as `facts` and `settings` hold."""
 
-    def __init__(self, cause: str, facts: Sequence[Fact] = (), parity: Parity | None = None) -> None:
-        self.cause, self.parity = cause, parity
-        self.error: BaseException | None = None
-        self._guard = Guard(facts) if facts else None
+    def __init__(self, cause: str, facts: Sequence[Fact] = (), settings: Settings | None = None) -> None:
+        self.cause, self._guard, self._settings = cause, Guard(facts), settings
+        self.parity: Parity | None = None  # if the cause is a failed verification
+        self.error: Exception | None = None  # if it is a fault of ours
 
     def obstacle(self, batch: Batch) -> str | None:
-        fact = self._guard and self._guard.broken(lambda old, new: True)
-        return fact.change() if fact else None
+        if fact := self._guard.broken(lambda old, new: True):
+            return fact.change()
+        return self._settings.obstacle() if self._settings else None
 
     def refuse(self) -> UnsupportedError:
         error = UnsupportedError(f"This step cannot be compiled:\n{textwrap.indent(self.cause, '  ')}")
@@ -162,7 +164,10 @@ class Cases:
             return case
         log.info("verification failed:\n%s", parity)
         names = textwrap.shorten(", ".join(row.name for row in parity.rows if not row.ok), 200)
-        fallback = Fallback(f"compiled, it differs from eager PyTorch in {names}", case.facts, parity)
+        fallback = Fallback(
+            f"compiled, it differs from eager PyTorch in {names}", case.facts, Settings(case.device)
+        )
+        fallback.parity = parity
         cases = self._cases[batch.signature()]
         cases[cases.index(case)] = fallback
         return fallback
@@ -204,27 +209,36 @@ class Cases:
         workdir = config.workdir
         if workdir is not None and config.compilations:
             workdir = workdir / f"{len(config.compilations) + 1}_{self.mode.value}"
-        with announced_if_slow("nnf_trainer: compiling the step. Later runs will find it in the cache."):
-            with torch.inference_mode(False):
-                outcome, facts = trace(config, self.mode, batch, self._modules.add)
-            try:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                averager = self._averager(outcome.captured)
-                case: Step | Fallback = Step(config, self.mode, batch, outcome, facts, workdir, averager)
-            except UnsupportedError as error:
-                case = Fallback(str(error), facts)
-            except (OSError, ImportError):
-                raise
-            except Exception as error:
-                case = Fallback(f"the compiler failed with {type(error).__name__}: {error}", facts)
-                case.error = error
+        notice = "nnf_trainer: compiling the step. Later runs will find it in the cache."
+        with announced_if_slow(notice), torch.inference_mode(False):
+            case = self._build(batch, trace(config, self.mode, batch, self._modules.add), workdir)
         if isinstance(case, Fallback) and case.error is not None:
             self._raise_users_error(batch)
+        if isinstance(case, Step) and case.trains_nothing:
+            warn("the loss depends on none of the optimizer's parameters, so nothing will be trained")
         self._count, self._last_reason = self._count + 1, reason
         config.compilations.append(f"{self.mode.value}: {reason}")
         log.info("compiled %s in %.2f s", config.compilations[-1], time.perf_counter() - start)
         return case
+
+    def _build(self, batch: Batch, traced: Traced, workdir: Path | None) -> Step | Fallback:
+        settings = Settings(self.config.current_device())
+        try:
+            if isinstance(traced.outcome, Exception):
+                raise traced.outcome
+            return Step(
+                self.config, self.mode, batch, traced, workdir, self._averager(traced.outcome.captured)
+            )
+        except UnsupportedError as error:
+            return Fallback(str(error), traced.facts, settings)
+        except (OSError, ImportError):
+            raise
+        except Exception as error:
+            case = Fallback(
+                f"the compiler failed with {type(error).__name__}: {error}", traced.facts, settings
+            )
+            case.error = error
+            return case
 
     def _raise_users_error(self, batch: Batch) -> None:
         """If eager PyTorch fails too, then the input is at fault, and eager's error is the clearer one."""
@@ -234,6 +248,6 @@ class Cases:
                 with watch:
                     result = eager.forward(self.config, self.mode, batch, copy=True)
             finally:
-                watch.undo()
+                watch.journal.undo()
         if self.mode.differentiates:
             eager.loss_of(result)

@@ -56,7 +56,7 @@ def _seconds(steps: Sequence[StepReport]) -> float:
 def _summary(step: Step, report: Report) -> str:
     config, kinds = step.config, [x.kind for x in report.steps]
     counts = ", ".join(f"{kinds.count(x)} {x}{'s' * (kinds.count(x) > 1)}" for x in dict.fromkeys(kinds))
-    state = sum(x.nbytes for x in step.bound.values())
+    state = sum(x.nbytes for x in step.state.bound.values())
     lines = [
         f"The step is compiled for {step.device} by the {config.engine} engine: {counts or 'no work'}.",
         f"Memory: {_bytes(report.arena_bytes)} for temporaries, {_bytes(state)} of weights and state.",

@@ -86,9 +86,8 @@ def _recorder(workdir: Path | None, exported: Exported) -> Callable[[str, Graph]
 def _with_state(graph: Graph, exported: Exported) -> Graph:
     """Next values of captured tensors become updates. Those that cannot be written in place stay outputs."""
     results = [leaf.name for leaf in exported.leaves if isinstance(leaf, Output)]
-    written = [output for name, output in exported.updates.items() if name in exported.fed]
-    outputs = {name: graph.outputs[name] for name in (*results, *written, *exported.resized.values())}
-    updates = {name: graph.outputs[x] for name, x in exported.updates.items() if name not in exported.fed}
+    outputs = {name: graph.outputs[name] for name in (*results, *graph.outputs)}
+    updates = {name: outputs.pop(x) for name, x in exported.updates.items() if name not in exported.fed}
     return replace(graph, outputs=outputs, updates=updates)
 
 

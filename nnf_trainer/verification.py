@@ -14,10 +14,13 @@ import torch
 
 from . import eager
 from .binding.batches import Batch
+from .binding.guards import ABSENT
+from .binding.journal import put
 from .export import in_memory_order, same_draws
 from .frontend import trees
 from .graph import optimizers
 from .graph.ir import HALVES
+from .interrupts import Uninterrupted
 from .reports import Printable, table
 from .runtime import REHEARSAL_SEED, Step
 
@@ -70,16 +73,18 @@ def compare(step: Step, batch: Batch) -> Parity:
     halved |= any(node.dtype in HALVES for node in step.graph.inputs.values())
     tolerance = HALF_PRECISION if halved else FULL_PRECISION
 
-    with _restored(step), same_draws(REHEARSAL_SEED), torch.enable_grad(), step.alone():
+    with Uninterrupted(), _restored(step), same_draws(REHEARSAL_SEED), torch.enable_grad(), step.alone():
         result = eager.forward(step.config, step.mode, batch, copy=bool(step.written_leaves))
         if step.mode.differentiates:
             eager.backward(result, step.config.trained())
         with torch.no_grad():
             rows = list(_results(step.result(outputs), eager.detached(result), tolerance))
-            for name in step.exported.updates.keys() & (step.captured.keys() - rates.keys()):
-                rows.append(_value_row(name, scratch[name], in_memory_order(step.captured[name]), tolerance))
+            for name in step.exported.updates.keys() & (step.state.captured.keys() - rates.keys()):
+                rows.append(
+                    _value_row(name, scratch[name], in_memory_order(step.state.captured[name]), tolerance)
+                )
             for name, output in step.resized.items():
-                rows.append(_value_row(name, outputs[output], step.captured[name], tolerance))
+                rows.append(_value_row(name, outputs[output], step.state.captured[name], tolerance))
             rows += _gradients(step, outputs, scratch, rates, tolerance)
     return Parity(tuple(rows))
 
@@ -90,7 +95,7 @@ def _plain_descent(step: Step) -> tuple[dict[str, torch.Tensor], dict[str, float
         return {}, {}
     scalars, rates = {optimizers.MAX_NORM: math.inf}, {}
     for index, group in enumerate(step.plan.groups):
-        narrow = any(step.captured[name].dtype == torch.float16 for name in group.weights)
+        narrow = any(step.state.captured[name].dtype == torch.float16 for name in group.weights)
         rate = 2.0**4 if narrow else 2.0**30
         scalars |= {
             optimizers.scalar_name(index, k): x for k, x in step.plan.rule.plain_descent(rate).items()
@@ -98,17 +103,22 @@ def _plain_descent(step: Step) -> tuple[dict[str, torch.Tensor], dict[str, float
         sign = -1 if "maximize" in group.options else 1
         rates |= {name: sign * rate for name in group.weights if name in step.graph.updates}
     inputs = {name: torch.tensor(x, dtype=torch.float64, device=step.device) for name, x in scalars.items()}
-    moments = step.graph.updates.keys() - step.captured.keys()
-    return inputs | {name: torch.zeros_like(step.bound[name]) for name in moments}, rates
+    moments = step.graph.updates.keys() - step.state.captured.keys()
+    return inputs | {name: torch.zeros_like(step.state.bound[name]) for name in moments}, rates
 
 
 @contextmanager
 def _restored(step: Step) -> Iterator[None]:
     """Inside, no parameter has a `.grad`. Afterwards those, and all that the objective writes, are back."""
-    written = [step.captured[name].data for name in step.exported.updates if name in step.captured]
+    written = [
+        step.state.captured[name].data for name in step.exported.updates if name in step.state.captured
+    ]
     values = [tensor.clone() for tensor in written]
-    gradients = {x: x.grad for x in (*step.config.parameters(), *step.captured.values()) if x.is_leaf}
-    originals = {step.captured[name]: step.captured[name].data for name in step.resized}
+    gradients = {x: x.grad for x in (*step.config.parameters(), *step.state.captured.values()) if x.is_leaf}
+    originals = {step.state.captured[name]: step.state.captured[name].data for name in step.resized}
+    entries = [
+        (x.table, {x.key: x.table.get(x.key, ABSENT)}) for x in step.assignments if x.table is not None
+    ]
     try:
         for tensor in originals:
             tensor.data = tensor.data.clone()
@@ -118,6 +128,8 @@ def _restored(step: Step) -> Iterator[None]:
     finally:
         for tensor, value in zip(written, values):
             tensor.copy_(value)
+        for owner, entry in entries:
+            put(owner, entry)
         for tensor, original in originals.items():
             tensor.data = original
         for parameter, gradient in gradients.items():
@@ -145,7 +157,7 @@ def _gradients(
     rates: Mapping[str, float],
     tolerance: Tolerance,
 ) -> Iterator[Row]:
-    names = {id(weight): name for name, weight in step.captured.items()}
+    names = {id(weight): name for name, weight in step.state.captured.items()}
     weights = step.config.trained() if step.mode.differentiates else []
     total = math.hypot(*(_norm(x.grad) for x in weights if x.grad is not None))
     floor = tolerance.of_all_gradients * total + 1e-8 if math.isfinite(total) else math.inf

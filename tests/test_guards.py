@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Twins, compilations, labelled, mlp
+from helpers import Twins, compilations, labelled, mlp, sgd
 from torch import nn
+from torch.nn.utils import prune
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 
@@ -234,12 +235,91 @@ def test_a_write_that_settles_is_harmless():
     assert (holder.kind, compilations(trainer)) == ("plain", 1)
 
 
-def test_a_special_first_call_runs_eagerly_and_the_rest_compile():
+def test_a_special_first_call_compiles():
     holder = types.SimpleNamespace(first=True)
 
     def read():
         value, holder.first = 5.0 if holder.first else 1.0, False
         return value
+
+    trainer = scaled_by(read)
+    assert trainer.check().ok
+    assert [trainer(), trainer(), trainer()] == [5, 1, 1]
+    holder.first = True
+    assert [trainer(), trainer(), compilations(trainer)] == [5, 1, 2]
+
+
+class Assigning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.hidden, self.ramp = nn.RNNCell(5, 3), None, None
+        self.register_buffer("average", torch.zeros(()))
+
+    def forward(self, x):
+        if self.ramp is None:
+            self.ramp = torch.arange(3.0)
+        hidden = self.cell(x, self.hidden)
+        self.hidden, self.penalty = hidden.detach(), hidden.square().mean()
+        self.average = 0.5 * self.average + self.penalty.detach()
+        return hidden * self.ramp * (self.average + self.penalty)
+
+
+def test_tensors_that_the_objective_assigns_are_delivered():
+    pair = Twins(Assigning(), F.cross_entropy, engine="reference")
+    for step in range(6):
+        pair.step(*labelled())
+        torch.testing.assert_close(*pair.both(lambda model, _: (model.hidden, model.penalty, model.ramp)))
+        if step == 3:
+            pair.both(lambda model, _: setattr(model, "hidden", torch.ones(4, 3)))
+    assert compilations(pair.trainer) == 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.weight_norm, nn.utils.spectral_norm, lambda x: prune.l1_unstructured(x, "weight", 0.5)]
+)
+def test_hooks_that_recompute_a_weight(wrap):
+    def build():
+        torch.manual_seed(0)
+        return wrap(nn.Linear(5, 3))
+
+    model, twin = build(), build()
+    trainer, optimizer = (
+        Trainer(model, F.cross_entropy, engine="reference", strict=True),
+        sgd(twin.parameters()),
+    )
+    trainer.optimizer = sgd(model.parameters())
+    for _ in range(3):
+        x, y = labelled()
+        optimizer.zero_grad()
+        F.cross_entropy(twin(x), y).backward()
+        optimizer.step()
+        trainer(x, y)
+    torch.testing.assert_close((model.state_dict(), model.weight), (twin.state_dict(), twin.weight))
+    assert compilations(trainer) == 1
+
+
+@pytest.mark.parametrize("derive", [torch.t, torch.Tensor.detach, torch.neg])
+def test_a_cached_tensor_that_stays_tied_to_a_weight_falls_back(derive):
+    def objective():
+        if holder.cache is None:
+            holder.cache = derive(weight)
+        return (holder.cache * weight).sum()
+
+    holder, weight = types.SimpleNamespace(cache=None), nn.Parameter(torch.ones(2, 2))
+    with pytest.raises(UnsupportedError, match=r"holder\.cache"):
+        Trainer(objective, optimizer=sgd([weight]), engine="reference", strict=True)()
+    assert holder.cache is None
+
+
+def test_a_first_call_that_cannot_be_repeated_runs_eagerly_and_the_rest_compile():
+    seen = []
+
+    def read():
+        if seen:
+            return 1.0
+        seen.append(True)
+        return 5.0
 
     trainer = scaled_by(read, strict=False)
     with pytest.warns(FallbackWarning):

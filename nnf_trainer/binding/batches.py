@@ -27,7 +27,7 @@ class Identity:
 class Batch:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         leaves, self.structure = trees.flatten((tuple(args), dict(kwargs)))
-        self.leaves = [_from_numpy(x) if isinstance(x, np.ndarray) else x for x in leaves]
+        self.leaves = [_from_numpy(x) if isinstance(x, np.ndarray | np.floating) else x for x in leaves]
         plain = not kwargs and all(isinstance(x, torch.Tensor) for x in args)
         self.flat_args = args if plain else None
 
@@ -75,7 +75,9 @@ def history(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
             yield node
 
 
-def _from_numpy(array: np.ndarray) -> torch.Tensor:
+def _from_numpy(array: np.ndarray | np.floating) -> torch.Tensor | float:
+    if not isinstance(array, np.ndarray):
+        return float(array)
     shareable = array.flags.writeable and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if shareable else array.copy())
 

@@ -5,12 +5,13 @@ replaced by an equal one. The slow one then decides, and arms the quick one agai
 """
 
 import copy
+import functools
 import reprlib
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from types import MethodType, NoneType
+from types import CodeType, MethodType, NoneType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,27 +61,44 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def settings(device: torch.device) -> dict[str, Any]:
-    """Those of torch's settings that a compiled step depends on."""
-    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    return {
-        "autocast": autocast,
-        "the default dtype": torch.get_default_dtype(),
-        "the number of threads": torch.get_num_threads(),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "matmul precision": torch.backends.cuda.matmul.fp32_precision,
-        "cuDNN precision": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-    }
+class Settings:
+    """Those of torch's settings that a compiled step depends on, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._values = self._read()
+        self.autocasts = self._values["autocast"] is not None
+        self._arm()
+
+    def _read(self) -> dict[str, Any]:
+        kind = self._device.type
+        return {
+            "autocast": torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+            "the default dtype": torch.get_default_dtype(),
+            "the number of threads": torch.get_num_threads(),
+            "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+            "matmul precision": torch.backends.cuda.matmul.fp32_precision,
+            "cuDNN precision": _cudnn_precision(),
+        }
+
+    def _arm(self) -> None:
+        unchanged, precision = GlobalStateGuard().check, _cudnn_precision()
+        self.is_current: Callable[[], bool] = unchanged
+        if self._device.type == "cuda":
+            self.is_current = lambda: unchanged() and _cudnn_precision() == precision
+
+    def obstacle(self) -> str | None:
+        if self.is_current():
+            return None
+        for name, value in self._read().items():
+            if value != self._values[name]:
+                return f"{name} changed from {self._values[name]} to {value}"
+        self._arm()
+        return None
 
 
-def settings_guard(device: torch.device) -> Callable[[], bool]:
-    """A quick check that `settings` are as they are now."""
-    unchanged = GlobalStateGuard().check
-    if device.type != "cuda":
-        return unchanged
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    precision = convolutions.fp32_precision
-    return lambda: unchanged() and convolutions.fp32_precision == precision
+def _cudnn_precision() -> str:
+    return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False, slots=True)
@@ -155,8 +173,8 @@ class Array(Fact):
     test = "{owner}.shape == {key} and {owner}.tobytes() == {value}"
 
 
-class Holds(Fact):
-    test = "{owner}({key})"
+class Shaped(Fact):
+    test = "{owner}[{key}].shape == {value}"
 
 
 class Empty(Fact):
@@ -202,19 +220,24 @@ def keys_fact(path: str, namespace: Mapping[str, Any], wanted: Container[str]) -
     return Keys(path, namespace, (frozenset(namespace), wanted), len(namespace))
 
 
+@functools.lru_cache(maxsize=64)
+def _guard_code(tests: tuple[str, ...]) -> CodeType:
+    lines = ["def first_doubt():", "  try:"]
+    for i, test in enumerate(tests):
+        lines.append(f"    if not ({test.format(owner=f'o{i}', key=f'k{i}', value=f'v{i}')}): return {i}")
+    lines += ["    return None", "  except Exception as error: return error.__traceback__.tb_lineno - 3"]
+    return compile("\n".join(lines), "<nnf_trainer guard>", "exec")
+
+
 class Guard:
     """Checks facts with one generated function, a line for each."""
 
     def __init__(self, facts: Iterable[Fact]) -> None:
         self.facts = list(facts)
         self._scope: dict[str, Any] = {"ABSENT": ABSENT}
-        lines = ["def first_doubt():", "  try:"]
         for i, fact in enumerate(self.facts):
-            test = fact.test.format(owner=f"o{i}", key=f"k{i}", value=f"v{i}")
-            lines.append(f"    if not ({test}): return {i}")
             self._scope |= {f"o{i}": fact.owner, f"k{i}": fact.key, f"v{i}": fact.value}
-        lines += ["    return None", "  except Exception as error: return error.__traceback__.tb_lineno - 3"]
-        exec(compile("\n".join(lines), "<nnf_trainer guard>", "exec"), self._scope)
+        exec(_guard_code(tuple(fact.test for fact in self.facts)), self._scope)
         # The position of the first fact whose test fails or raises.
         self.first_doubt: Callable[[], int | None] = self._scope.pop("first_doubt")
 

@@ -16,8 +16,7 @@ import time
 import traceback
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,8 @@ from torch.nn.modules import module as torch_module
 from ..errors import UnsupportedError
 from ..notices import PACKAGE
 from . import guards
-from .guards import ABSENT, Fact
+from .guards import Fact
+from .journal import CELL, Change, Journal, joined
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (PACKAGE, _TORCH, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<nnf_trainer")
@@ -69,31 +69,8 @@ def _is_library_module(name: str) -> bool:
     return _is_library(filename) if filename else name in sys.builtin_module_names
 
 
-@dataclass
-class _Saved:
-    """Mutable state as it was before the objective could touch it."""
-
-    path: str
-    before: Any
-    read: Callable[[], Any]
-    restore: Callable[[Any], object]
-
-    def changes(self) -> list[Any]:
-        """The keys whose values have changed, or `[None]` for a change to state that has no keys."""
-        before, now = self.before, self.read()
-        if isinstance(before, dict):
-            keys = dict.fromkeys([*before, *now])
-            return [
-                key for key in keys if not guards.equivalent(before.get(key, ABSENT), now.get(key, ABSENT))
-            ]
-        if isinstance(before, list):
-            same = len(before) == len(now) and all(map(guards.equivalent, before, now))
-            return [] if same else [None]
-        return [] if repr(before) == repr(now) else [None]
-
-
 class Watch:
-    """A context that collects `facts` for guards and `refusals` of impure calls, and notices writes."""
+    """Collects `facts` for guards, `refusals` of impure calls, and a `journal` of the state that it sees."""
 
     def __init__(
         self,
@@ -104,11 +81,11 @@ class Watch:
         """An `undoable` watch stops code before it does what `undo` could not take back."""
         self._undoable = undoable
         self.facts: list[Fact] = []
+        self.journal = Journal()
         self.refusals: dict[str, None] = {}
         self._on_module = on_module
         self._visited: dict[int, Any] = {}
         self._globals: set[tuple[int, str]] = set()
-        self._saved: list[_Saved] = []
         self._queue: deque[tuple[str, Any]] = deque(roots.items())
         self._mentioned: set[Any] = set()  # attribute names, and the code that has run
         self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
@@ -127,36 +104,12 @@ class Watch:
     def __exit__(self, *exception: object) -> None:
         sys.setprofile(self._outer if callable(self._outer) else None)
 
-    def writes(self) -> list[str]:
-        """A sentence for each piece of Python state that has changed."""
-        return list({self._describe(saved, key): None for saved in self._saved for key in saved.changes()})
+    def has_visited(self, value: Any) -> bool:
+        return id(value) in self._visited
 
-    def holds_fakes(self) -> bool:
-        """Whether any of those writes left a traced tensor behind."""
-        changed = [saved.read() for saved in self._saved if saved.changes()]
-        stack, seen = list(changed), set(self._visited)
-        while stack:
-            value = stack.pop()
-            if isinstance(value, torch.Tensor) and id(value) not in seen:
-                return True
-            if id(value) not in seen and not isinstance(value, type | types.ModuleType):
-                seen.add(id(value))
-                stack += _namespace_of(value).values()
-                if isinstance(value, dict | list | tuple | set | deque):
-                    stack += value.values() if isinstance(value, dict) else value
-        return False
-
-    def undo(self) -> None:
-        """Puts back whatever the objective changed."""
-        for saved in self._saved:
-            if saved.changes():
-                saved.restore(saved.before)
-
-    def _describe(self, saved: _Saved, key: Any) -> str:
-        if not isinstance(saved.before, dict | list):
-            return f"it draws from {saved.path}" + self._source_line(saved.path.rpartition(".")[2])
-        path = _join(saved.path, key) if isinstance(key, str) and key != "cell_contents" else saved.path
-        return f"it changes the Python value {path}" + self._source_line(path.rpartition(".")[2])
+    def describe(self, change: Change) -> str:
+        verb = "draws from" if change.is_draw else "changes the Python value"
+        return f"it {verb} {change.path}{self._source_line(change.path.rpartition('.')[2])}"
 
     def _source_line(self, name: str) -> str:
         """Where user code assigns to `name`, or else first uses it."""
@@ -218,7 +171,7 @@ class Watch:
             if type(value) is str:
                 self._mention(value)
             elif id(value) in self._visited:
-                for name in list(_namespace_of(value)):
+                for name in list(namespace_of(value)):
                     self._mention(name)
         self._drain()
 
@@ -257,26 +210,18 @@ class Watch:
         fact.value = fact.read()
         self.facts.append(fact)
         self._queue.append((path, fact.value))
-        self._save(path, lambda: {name: fact.read()}, functools.partial(_set_attributes, owner))
+        self.journal.keep_attribute(path, owner, name, fact.read)
 
     def _global(self, prefix: str, namespace: Mapping[str, Any], name: str, holder: Any = None) -> None:
         """One name of a Python module, or of the class `holder`."""
         if (id(holder or namespace), name) in self._globals:
             return
         self._globals.add((id(holder or namespace), name))
-        restore = functools.partial(_set_attributes, holder) if holder else functools.partial(_put, namespace)
-        self._save(prefix, lambda: {name: namespace.get(name, ABSENT)}, restore)
+        self.journal.keep_name(prefix, namespace, name, holder)
         if isinstance(namespace.get(name), types.ModuleType):
             self._queue.append((name, namespace[name]))
         else:
-            self._item(_join(prefix, name), namespace, name)
-
-    def _save(self, path: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
-        self._saved.append(_Saved(path, read(), read, restore))
-
-    def _save_container(self, path: str, container: Any) -> None:
-        read = functools.partial(dict if isinstance(container, dict) else list, container)
-        self._save(path, read, functools.partial(_refill, container))
+            self._item(joined(prefix, name), namespace, name)
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
@@ -284,11 +229,11 @@ class Watch:
             self._container(path, value)
         elif issubclass(kind, np.ndarray):
             self.facts.append(guards.Array(path, value, value.shape, value.tobytes()))
-            self._save(path, lambda: [value.tobytes()], functools.partial(_refill_array, value))
+            self.journal.keep_array(path, value)
         elif issubclass(kind, random.SystemRandom | Iterator):
             self._sees_iterator |= issubclass(kind, Iterator)
         elif issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):
-            self._generator(path, value)
+            self.journal.keep_generator(path, value)
         elif issubclass(kind, types.ModuleType):
             self._python_module(path, value)
         elif issubclass(kind, type):
@@ -302,7 +247,7 @@ class Watch:
 
     def _container(self, path: str, container: Any) -> None:
         if not isinstance(container, tuple):
-            self._save_container(path, container)
+            self.journal.keep_container(path, container)
         if guards.is_plain(container):
             self.facts.append(guards.item_fact(path, [container], 0))
             items = container.values() if isinstance(container, dict) else container
@@ -312,15 +257,6 @@ class Watch:
         if not isinstance(container, set):
             for key in list(container) if isinstance(container, dict) else range(len(container)):
                 self._item(f"{path}[{key!r}]" if guards.is_atom(key) else f"{path}[...]", container, key)
-
-    def _generator(self, path: str, generator: Any) -> None:
-        if isinstance(generator, random.Random):
-            self._save(path, generator.getstate, generator.setstate)
-        elif isinstance(generator, np.random.RandomState):
-            self._save(path, lambda: _listed(generator.get_state()), generator.set_state)
-        else:
-            bits = generator.bit_generator
-            self._save(path, lambda: (bits.state,), lambda old: setattr(bits, "state", old[0]))
 
     def _python_module(self, path: str, module: types.ModuleType) -> None:
         if module is random or module is np.random:
@@ -343,7 +279,7 @@ class Watch:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if name != "__class__" and id(cell) not in self._visited:
                 self._visited[id(cell)] = cell
-                self._attribute(name, cell, "cell_contents")
+                self._attribute(name, cell, CELL)
         for defaults in (function.__defaults__, function.__kwdefaults__):
             self._queue.append((f"the defaults of {function.__name__}", defaults))
 
@@ -357,17 +293,17 @@ class Watch:
             for base in kind.__mro__:
                 for name, member in vars(base).items():
                     if isinstance(member, types.MemberDescriptorType):
-                        self._when(name, self._attribute, _join(path, name), value, name)
-        namespace = _namespace_of(value)
+                        self._when(name, self._attribute, joined(path, name), value, name)
+        namespace = namespace_of(value)
         if not namespace:
             return
         if issubclass(kind, nn.Module):
             self._module(path, value)
-        self._save_container(path, namespace)
+        self.journal.keep_container(path, namespace)
         self.facts.append(guards.keys_fact(path, namespace, self._mentioned))
         for name in list(namespace):
             if not (issubclass(kind, nn.Module) and name in _HOOKS + _MEMBERS):
-                self._when(name, self._item, _join(path, name), namespace, name)
+                self._when(name, self._item, joined(path, name), namespace, name)
 
     def _module(self, path: str, module: nn.Module) -> None:
         if self._on_module:
@@ -377,24 +313,20 @@ class Watch:
             self._hooks(f"a hook of {path}", namespace, name)
         for name in _MEMBERS:
             members = namespace[name]
-            self._save_container(path, members)
+            self.journal.keep_container(path, members)
             if not members:
                 self.facts.append(guards.Empty(path, namespace, name))
                 continue
             self.facts.append(guards.Item(path, namespace, name, members))
             self.facts.append(guards.Length(path, members, value=len(members)))
             for key in list(members.keys()):
-                self._item(_join(path, key), members, key)
+                self._item(joined(path, key), members, key)
 
     def _hooks(self, path: str, namespace: Mapping[str, Any], name: str) -> None:
         if namespace[name]:
             self._item(path, namespace, name)
         else:
             self.facts.append(guards.Empty(path, namespace, name))
-
-
-def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def _strings(constants: Any) -> Iterator[str]:
@@ -405,7 +337,7 @@ def _strings(constants: Any) -> Iterator[str]:
             yield from _strings(constant)
 
 
-def _namespace_of(value: Any) -> Mapping[str, Any]:
+def namespace_of(value: Any) -> Mapping[str, Any]:
     """An object's attributes, read without running any of its code."""
     try:
         namespace = object.__getattribute__(value, "__dict__")
@@ -426,38 +358,3 @@ def _parts(value: Any) -> tuple[Any, ...]:
     if issubclass(kind, staticmethod | classmethod):
         return (value.__func__,)
     return (value.fget,) if issubclass(kind, property) else ()
-
-
-def _listed(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in state)
-
-
-def _put(namespace: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        if value is ABSENT:
-            del namespace[name]
-        else:
-            namespace[name] = value
-
-
-def _set_attributes(owner: Any, values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        if value is ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, value)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents.items():
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)
-
-
-def _refill_array(array: np.ndarray, contents: list[bytes]) -> None:
-    array[...] = np.frombuffer(contents[0], array.dtype).reshape(array.shape)
