@@ -12,7 +12,6 @@ from .binding.batches import Batch
 from .cases import Cases, Fallback
 from .config import Config, Mode
 from .errors import UnsupportedError
-from .fitting import _eval_mode
 from .frontend.graph_to_onnx import write_onnx
 from .graph import ops, optimizers
 from .graph.ir import Graph, substitute
@@ -45,16 +44,18 @@ def _interpreted(config: Config, mode: Mode, batch: Batch) -> Step:
     case = Cases(private, mode).verified(batch)
     if isinstance(case, Fallback):
         raise case.refuse()
+    if case.carried:
+        raise UnsupportedError(f"the step cannot be exported: it carries {case.carried[0]} by assignment")
     return case
 
 
 def _standalone(step: Step) -> tuple[Graph, Tensors]:
     """The graph with all state as inputs, in `state_dict` layout, and the current value of each."""
     graph = step.graph
-    tensors = {name: x.detach() for name, x in (step.bound | step.held).items()}
+    tensors = {name: x.detach() for name, x in (step.state.bound | step.state.held).items()}
     if step.config.flags.training_mode:
         named = step.config.named_tensors()
-        used = set(map(id, step.captured.values()))
+        used = set(map(id, step.state.captured.values()))
         tensors |= {name: x.detach() for name, x in named.items() if id(x) not in used}
     inputs, updates, views = dict(graph.inputs), dict(graph.updates), {}
     for name, tensor in tensors.items():
@@ -71,12 +72,12 @@ def _standalone(step: Step) -> tuple[Graph, Tensors]:
 def _prediction(step: Step, batch: Batch) -> tuple[Graph, Tensors]:
     """The model in eval mode, with the names that `step` has for the tensors that both use."""
     config, (args, kwargs) = step.config, batch.arguments()
-    with _eval_mode(config, ()):
+    with config.in_eval_mode():
         prediction = _interpreted(
             config, Mode.PREDICT, Batch(args[:-1] if config.loss_func is not None else args, kwargs)
         )
     graph, tensors = _standalone(prediction)
-    shared = {id(x): name for name, x in (config.named_tensors() | step.captured).items()}
+    shared = {id(x): name for name, x in (config.named_tensors() | step.state.captured).items()}
     names = {name: shared.get(id(x), f"predict.{name}") for name, x in prediction.captured.items()}
 
     def renamed(values: Mapping[str, _Value]) -> dict[str, _Value]:
