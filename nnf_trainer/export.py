@@ -91,7 +91,7 @@ def export(
     such as a wrong shape, pass through, and a missing or non-scalar loss is a `ValueError`.
     """
     leaves, structure = trees.flatten((args, kwargs))
-    running = {position for position, leaf in enumerate(leaves) if type(leaf) is float}
+    running = {position for position, leaf in enumerate(leaves) if isinstance(leaf, float)}
     while True:
         attempt = _Attempt(Tracer(device, trained, names or {}, modules or {}), leaves, running)
         try:
@@ -171,7 +171,8 @@ class _Attempt:
     def _trace_backwards(self, loss: Value | None) -> None:
         trace = self.trace
         checks, writes = len(trace.checks), self._writes()
-        trace.gradients.trace_backwards(loss)
+        with torch.autocast(trace.device.type, enabled=False):
+            trace.gradients.trace_backwards(loss)
         del trace.checks[checks:]  # they repeat those of the forward pass
         if self._writes() != writes:
             trace.causes.append("a custom backward writes to a parameter, a buffer or the batch")

@@ -10,7 +10,7 @@ from nnf_trainer.frontend import trees
 from nnf_trainer.frontend.onnx_to_graph import to_graph
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
-from nnf_trainer.graph.ir import full
+from nnf_trainer.graph.ir import full, toposort
 
 CPU = torch.device("cpu")
 SEED = torch.tensor([7, -3], dtype=torch.int32)
@@ -45,7 +45,10 @@ def interpret(exported, *args, **kwargs):
         loss, weights = graph.outputs[exported.loss], [graph.inputs[name] for name in exported.trained]
         found = gradients([loss], [full(loss.shape, 1, loss.dtype)], weights)
         slopes = {name: node for name, node in zip(exported.trained, found) if node is not None}
-    results = evaluate([*graph.outputs.values(), *slopes.values()], feeds, CPU)
+    roots = [*graph.outputs.values(), *slopes.values()]
+    called = [x for x in toposort(roots) if x.op == "get" and x.inputs[0].op == "call"]
+    results = evaluate([*roots, *called], feeds, CPU)
+    assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in (*roots, *called)]
     outputs = dict(zip(graph.outputs, results))
     updates = {name: outputs[output] for name, output in exported.updates.items()}
     return exported.result(outputs), dict(zip(slopes, results[len(outputs) :])), updates

@@ -221,6 +221,13 @@ def two_results(m, x):
     return product + rounded * position
 
 
+def constant_subscripts(m, x):
+    y = m.a(x)
+    for i in torch.arange(2):
+        y[:, i] += 1
+    return y
+
+
 def scalar_subscripts(m, x):
     i, y = x.argmax() % 3, torch.zeros(3, 4)
     y[i] = m.b.bias
@@ -253,7 +260,7 @@ GRADIENTS = {
             *(write_to_a_column, write_into_zeros, write_to_a_diagonal, write_by_mask_and_index),
             *(layouts_in_place, write_to_a_buffer, write_with_history_to_a_buffer, clip_a_weight),
             *(out_arguments, second_derivative, first_order_only, inner_step, slope_of_attention),
-            *(in_inference_mode, two_results, scalar_subscripts),
+            *(in_inference_mode, two_results, constant_subscripts, scalar_subscripts),
         )
     },
 }
@@ -410,7 +417,7 @@ def test_a_missing_loss_is_named(objective, message):
 
 @cases(
     {
-        "either_side": lambda m, x, k: k * m.a(x) - m.b(x) / k + (k - x) ** 2,
+        "either_side": lambda m, x, k: k * m.a(x) - m.b(x) / k + (k - x) ** 2 + k**x + x.abs() ** k,
         "python_arithmetic": lambda m, x, k: m.a(x) * (1 - k) + m.b(x).sum() * (-k / 2 + k * k),
         "integers": lambda m, x, k: m.a(x) * (x.long() * k) * (x > k),
         "in_place": lambda m, x, k: m.a(x).mul_(k).lerp(x, k),

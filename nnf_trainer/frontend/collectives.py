@@ -15,6 +15,10 @@ _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
 _alone = ContextVar("alone", default=False)
 
 
+def is_alone() -> bool:
+    return _alone.get()
+
+
 @dataclass(frozen=True)
 class Exchange:
     kind: str  # "gather", "broadcast", or the name of a reduction
@@ -34,7 +38,7 @@ class Exchange:
     def __call__(self, tensor: Tensor, *after: Tensor) -> list[Tensor]:
         """The result, and a true scalar. Passed as `after`, that keeps exchanges in their order."""
         result = tensor.expand(self.shape(tensor.shape)).clone(memory_format=torch.contiguous_format)
-        if _alone.get():
+        if is_alone():
             pass
         elif self.kind == "gather":
             dist.all_gather(list(result), tensor.contiguous(), self._group())

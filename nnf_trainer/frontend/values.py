@@ -206,6 +206,11 @@ def stopped(x: Value) -> Value:
     return emit("StopGradient", [x], x.shape) if x.live else x
 
 
+def overwritten(old: Value, new: Value) -> Value:
+    """`new`. What it replaces gets a gradient of zero, which to an optimizer is not the same as none."""
+    return where(scalar(True, torch.bool), new, old) if old.live else new
+
+
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     if x.shape == tuple(shape):
         return x

@@ -19,7 +19,7 @@ from ..values import (
     equal,
     expand,
     lifted,
-    scalar,
+    overwritten,
     where,
     widened,
 )
@@ -301,9 +301,7 @@ def clone(site: Site, x: Value, **options: Any) -> Value:
 
 @rule("copy", "fill")
 def copy(site: Site, x: Value, source: Operand, non_blocking: bool = False) -> Value:
-    value = expand(lifted(source, site.dtype), site.shape)
-    # What is overwritten has a gradient of zero, which to an optimizer is not the same as none.
-    return where(scalar(True, torch.bool), value, x) if x.live else value
+    return overwritten(x, expand(lifted(source, site.dtype), site.shape))
 
 
 @rule("zero")

@@ -16,7 +16,7 @@ from ..values import (
     cast,
     emit,
     equal,
-    expand,
+    overwritten,
     reduce,
     reshape,
     scalar,
@@ -158,5 +158,5 @@ def addmm(site: Site, bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: 
     product = matmul(site, a, b)
     product = product if alpha == 1 else product * alpha
     if beta == 0:  # not even a NaN in the bias counts
-        return where(scalar(True, torch.bool), product, expand(bias, site.shape)) if bias.live else product
+        return overwritten(bias, product)
     return product + (bias if beta == 1 else bias * beta)

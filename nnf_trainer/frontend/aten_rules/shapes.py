@@ -176,6 +176,8 @@ def slice_scatter(
     span = range(size)[start:end:step]
     if not span:
         return x
+    if len(span) == size:
+        return values.overwritten(x, part)
     if step == 1:
         return concat(
             [sliced(x, axis, range(span.start)), part, sliced(x, axis, range(span.stop, size))], axis

@@ -65,6 +65,9 @@ def unseen() -> Iterator[None]:
 class Fakes:
     def __init__(self) -> None:
         self.mode = FakeTensorMode(allow_fallback_kernels=False)
+        self.mode._allow_unsafe_data_ptr_access = (
+            False  # an extension that reads one raises, and does not crash
+        )
         self._answers: dict[Hashable, tuple[list[Any], trees.Structure]] = {}
 
     def new(

@@ -77,7 +77,7 @@ def _traced(function: Callable[[Any, Any], Any], op: str, reflected: bool) -> Ca
         order = slice(None, None, -1 if reflected else 1)
         if type(other) is RuntimeFloat:
             number, value, leaves = other._number, other.value, other._leaves
-        elif type(other) in (int, float):
+        elif isinstance(other, int | float):
             number, value, leaves = other, other, frozenset()
         else:
             return function(*(float(self), other)[order])

@@ -162,14 +162,22 @@ class Functions(WholeLayers):
         self.trace.check((tensor >= 0) & (tensor < num_classes), IndexError, message)
         return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
+    def _is_position(self, item: Any) -> bool:
+        """Whether this part of a subscript is an integer that only the running step knows."""
+        if not isinstance(item, Tensor) or item.dim() or item.dtype not in (torch.int32, torch.int64):
+            return False
+        with self.trace.recording():
+            nodes = values.toposort([self.trace.edges.read(item).node])
+        return any(node.op == "Input" for node in nodes)
+
     def _get_item(self, function: Any, tensor: Tensor, key: Any) -> Tensor:
         """Torch reads a scalar tensor in a subscript as a number. A gather gives the same, but as a copy."""
         items = list(key) if isinstance(key, tuple) else [key]
-        if not any(map(_is_position, items)):
+        if not any(map(self._is_position, items)):
             return function(tensor, key)
         picked = tensor
         for i, item in enumerate(items):
-            if _is_position(item):
+            if self._is_position(item):
                 after_ellipsis = any(x is Ellipsis for x in items[:i])
                 axis = tensor.dim() - _axes_taken(items[i:]) if after_ellipsis else _axes_taken(items[:i])
                 picked, items[i] = function(picked, (*[slice(None)] * axis, item.reshape(1))), 0
@@ -179,7 +187,7 @@ class Functions(WholeLayers):
 
     def _set_item(self, function: Any, tensor: Tensor, key: Any, value: Any) -> None:
         first, *rest = (key or [key]) if isinstance(key, tuple) else [key]
-        if _is_position(first) and all(x is Ellipsis or isinstance(x, slice | int) for x in rest):
+        if self._is_position(first) and all(x is Ellipsis or isinstance(x, slice | int) for x in rest):
             key = (first.reshape(1), *rest)
         function(tensor, key, value)
 
@@ -244,10 +252,6 @@ class Functions(WholeLayers):
             low, high, *rest = (self._resize(Tensor.resize_, buffer, channels) for buffer in state)
             state = (low.fill_(torch.inf), high.fill_(-torch.inf), *rest)
         return function(x, *switches, *state, *options, **kwargs)
-
-
-def _is_position(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dim() == 0 and item.dtype in (torch.int32, torch.int64)
 
 
 def _axes_taken(items: Sequence[Any]) -> int:

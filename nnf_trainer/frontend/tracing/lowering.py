@@ -156,7 +156,7 @@ class Lowering:
                 leaves.append(fake.requires_grad_())
             return fake.clone() if op._schema.is_mutable else fake
 
-        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with torch.enable_grad():
             args, kwargs = mapped(operand, Value, (args, kwargs))
             results = operators.results(op(*args, **kwargs), operators.written(op, args, kwargs))
             seeds = {i: memory.new(g, device) for i, g in cotangents.items() if results[i].requires_grad}
