@@ -224,7 +224,7 @@ def keys_fact(path: str, namespace: Mapping[str, Any], wanted: Container[str]) -
 def _guard_code(tests: tuple[str, ...]) -> CodeType:
     lines = ["def first_doubt():", "  try:"]
     for i, test in enumerate(tests):
-        lines.append(f"    if not ({test.format(owner=f'o{i}', key=f'k{i}', value=f'v{i}')}): return {i}")
+        lines.append(f"    if not ({test}): return {i}")
     lines += ["    return None", "  except Exception as error: return error.__traceback__.tb_lineno - 3"]
     return compile("\n".join(lines), "<nnf_trainer guard>", "exec")
 
@@ -235,9 +235,14 @@ class Guard:
     def __init__(self, facts: Iterable[Fact]) -> None:
         self.facts = list(facts)
         self._scope: dict[str, Any] = {"ABSENT": ABSENT}
+        owners: dict[int, str] = {}
+        tests = []
         for i, fact in enumerate(self.facts):
-            self._scope |= {f"o{i}": fact.owner, f"k{i}": fact.key, f"v{i}": fact.value}
-        exec(_guard_code(tuple(fact.test for fact in self.facts)), self._scope)
+            owner = owners.setdefault(id(fact.owner), f"o{i}")
+            key = ascii(fact.key) if type(fact.key) in (str, int) else f"k{i}"
+            self._scope |= {owner: fact.owner, f"k{i}": fact.key, f"v{i}": fact.value}
+            tests.append(fact.test.format(owner=owner, key=key, value=f"v{i}"))
+        exec(_guard_code(tuple(tests)), self._scope)
         # The position of the first fact whose test fails or raises.
         self.first_doubt: Callable[[], int | None] = self._scope.pop("first_doubt")
 

@@ -20,7 +20,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
+from google import protobuf
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -31,12 +33,16 @@ from .guards import Fact
 from .journal import CELL, Change, Journal, joined
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (PACKAGE, _TORCH, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<nnf_trainer")
+_LIBRARIES = (
+    *(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, np, onnx, protobuf)),
+    *(PACKAGE, "<frozen ", "<nnf_trainer"),
+)
 _STANDARD = sysconfig.get_path("stdlib")
 _LAYERS = tuple(_TORCH + folder + os.sep for folder in ("nn", "ao", "distributions"))
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = (*_HOOKS, *_MEMBERS, "_forward_hooks_always_called", "_forward_hooks_with_kwargs")
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
 _IMPURE = frozenset(
     {print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic}
@@ -59,7 +65,7 @@ OnModule = Callable[[nn.Module], None]
 
 
 def _is_library(filename: str) -> bool:
-    """Whether a file belongs to Python, torch, NumPy or us, whose globals are taken to be constant."""
+    """Whether a file belongs to Python, us or our dependencies, whose globals are taken to be constant."""
     installed = "site-packages" in filename or "dist-packages" in filename
     return filename.startswith(_LIBRARIES) or (filename.startswith(_STANDARD) and not installed)
 
@@ -302,7 +308,7 @@ class Watch:
         self.journal.keep_container(path, namespace)
         self.facts.append(guards.keys_fact(path, namespace, self._mentioned))
         for name in list(namespace):
-            if not (issubclass(kind, nn.Module) and name in _HOOKS + _MEMBERS):
+            if not (issubclass(kind, nn.Module) and name in _BOOKKEEPING):
                 self._when(name, self._item, joined(path, name), namespace, name)
 
     def _module(self, path: str, module: nn.Module) -> None:
