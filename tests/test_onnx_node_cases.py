@@ -10,6 +10,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 from nnf_trainer.errors import UnsupportedError
 from nnf_trainer.frontend.onnx_to_graph import STANDARD_RULES, to_graph
@@ -27,6 +28,8 @@ DIFFERENT = (
     # Counts the overhang of `ceil_mode` as padding, which neither PyTorch nor onnxruntime does.
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
+if Version(onnx.__version__) < Version("1.24"):  # which corrected these
+    DIFFERENT += (r"resize_downsample_scales_(linear|cubic)_align_corners",)
 REFUSALS = (
     "tensors of type",
     "not a tensor",

@@ -26,7 +26,13 @@ class _Direction:
     hidden_weight: Node  # (hidden, gates * hidden)
     input_bias: Node
     hidden_bias: Node
+    order: Sequence[int]  # where each of ONNX's gates is in the weights
     activations: Sequence[_Activation]
+
+    def gates(self, x: Node) -> list[Node]:
+        """Splits the last axis into gates, in ONNX's order."""
+        chunks = _chunks(x, len(self.order))
+        return [chunks[position] for position in self.order]
 
 
 _Step = Callable[[list[Node], Node], list[Node]]  # from the state and the projected input to the next state
@@ -36,6 +42,24 @@ _Cell = Callable[[_Direction], tuple[Node, _Step]]  # also gives the bias to add
 def _chunks(x: Node, count: int) -> list[Node]:
     size = x.shape[-1] // count
     return [ops.narrow(x, -1, i * size, size) for i in range(count)]
+
+
+def _shuffle_of(x: Node, gates: int) -> tuple[Node, tuple[int, ...]]:
+    """The tensor whose blocks of rows were rearranged to make `x`, and where each block of `x` was in it."""
+    size = x.shape[0] // gates
+    if x.op == "concat" and len(x.inputs) == gates and x.inputs[0].op == "slice":
+        source = x.inputs[0].inputs[0]
+        blocks = [ops.narrow(source, 0, i * size, size) for i in range(gates) if source.shape == x.shape]
+        if set(blocks) == set(x.inputs):
+            return source, tuple(map(blocks.index, x.inputs))
+    return x, tuple(range(gates))
+
+
+def _as_stored(tensors: Sequence[Node], gates: int) -> tuple[Sequence[Node], Sequence[int]]:
+    """Undoes an exporter's reordering of the gates, which would copy every weight and gradient each step."""
+    shuffles = [_shuffle_of(x, gates) for x in tensors]
+    orders = {order for source, order in shuffles if source.op != "full"}
+    return ([source for source, _ in shuffles], orders.pop()) if len(orders) == 1 else (tensors, range(gates))
 
 
 def _activation(name: str, clip: float | None) -> _Activation:
@@ -91,12 +115,11 @@ def _layer(
     functions = [_activation(name, clip) for name in activations or [*default_activations] * directions]
     sweeps = []
     for index in range(directions):
-        input_bias, hidden_bias = _chunks(ops.select(bias, 0, index), 2)
+        tensors = [ops.select(y, 0, index) for y in (w, r, *_chunks(bias, 2))]
+        (input_weight, hidden_weight, *biases), order = _as_stored(tensors, width // r.shape[2])
         own = functions[index * len(default_activations) :][: len(default_activations)]
-        offset, step = cell(
-            _Direction(index, ops.transpose(ops.select(r, 0, index)), input_bias, hidden_bias, own)
-        )
-        projected = ops.matmul(x, ops.transpose(ops.select(w, 0, index))) + offset
+        offset, step = cell(_Direction(index, ops.transpose(hidden_weight), biases[0], biases[1], order, own))
+        projected = ops.matmul(x, ops.transpose(input_weight)) + offset
         state = [ops.select(y or zeros, 0, index) for y in initial]
         sweeps.append(_sweep(step, state, projected, lengths, reverse=direction == "reverse" or index == 1))
     histories, *finals = zip(*sweeps)
@@ -140,14 +163,14 @@ def GRU(
 
         def step(state: list[Node], projected: Node) -> list[Node]:
             (h,) = state
-            xz, xr, xn = _chunks(projected, 3)
-            hz, hr, hn = _chunks(ops.matmul(h, own.hidden_weight) + own.hidden_bias, 3)
+            xz, xr, xn = own.gates(projected)
+            hz, hr, hn = own.gates(ops.matmul(h, own.hidden_weight) + own.hidden_bias)
             update, reset = gate(xz + hz), gate(xr + hr)
             if linear_before_reset:
                 recalled = reset * hn
             else:
                 recalled = (
-                    ops.matmul(reset * h, _chunks(own.hidden_weight, 3)[2]) + _chunks(own.hidden_bias, 3)[2]
+                    ops.matmul(reset * h, own.gates(own.hidden_weight)[2]) + own.gates(own.hidden_bias)[2]
                 )
             new = squash(xn + recalled)
             return [new + update * (h - new)]
@@ -181,7 +204,7 @@ def LSTM(
 
         def step(state: list[Node], projected: Node) -> list[Node]:
             h, c = state
-            i, o, f, g = _chunks(projected + ops.matmul(h, own.hidden_weight), 4)
+            i, o, f, g = own.gates(projected + ops.matmul(h, own.hidden_weight))
             admitted = peeping_gate(i, 0, c)
             retained = 1 - admitted if input_forget else peeping_gate(f, 2, c)
             c = retained * c + admitted * squash_input(g)

@@ -1,7 +1,7 @@
 """Resampling, one axis at a time: each output is a weighted sum of a few inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from ...graph import ops
 from ...graph.ir import Node, broadcast, reshape
 from .context import Context, ints, known
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
