@@ -81,6 +81,8 @@ def scaling() -> None:
 
 
 def _peak_allocation(step: Step) -> int:
+    """Sees tensors only, and not what MKL and oneDNN allocate for themselves."""
+    os.environ["KINETO_LOG_LEVEL"] = "6"
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
@@ -105,11 +107,13 @@ def memory(names: Sequence[str]) -> None:
         w.optimizer.zero_grad()
         trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True)
         trainer(*w.batch)
-        held = trainer._main._steps()[0].executable.held_bytes
-        return [name, _megabytes(eager), _megabytes(held + _peak_allocation(lambda: trainer(*w.batch)))]
+        executable = trainer._main._steps()[0].executable
+        arena = executable.program.arena_bytes
+        ours = arena + _peak_allocation(lambda: trainer(*w.batch))
+        return [name, *map(_megabytes, (eager, ours, executable.held_bytes - arena))]
 
     print_table(
         "Peak memory of a step, besides weights and optimizer state",
-        ["workload", "eager", "ours"],
+        ["workload", "eager's tensors", "our tensors", "our packing buffers"],
         map(row, names),
     )

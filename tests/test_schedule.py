@@ -60,7 +60,7 @@ def training_program(name, level=3):
     return schedule(to_primitives(trainer._main._steps()[0].graph), level)
 
 
-@pytest.mark.parametrize(("name", "most"), [("mlp_b5", 15), ("tabular_adam", 12), ("lstm_small", 33)])
+@pytest.mark.parametrize(("name", "most"), [("mlp_b5", 15), ("tabular_adam", 13), ("lstm_small", 33)])
 def test_kernel_counts(name, most):
     assert len(list(kernels_of(training_program(name).steps))) <= most
 

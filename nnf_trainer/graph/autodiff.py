@@ -118,8 +118,9 @@ def _scan_gradient(node: Node, given: Mapping[int, Node], wanted: Sequence[bool]
 
     # What the forward scan can keep is read back, not computed again.
     invariants = dict(zip(body.params[first_invariant:], node.inputs[first_invariant:]))
+    kept = {*body.results[:count], *ops.worth_keeping(body.results)}
     for i, value in enumerate(body.results):
-        if value not in stacks and value not in invariants and value.op != "full":
+        if value in kept and value not in stacks and value not in invariants and value.op != "full":
             stacks[value] = ops.narrow(ops.result(node, i), 0, after if i < count else 0, length)
     recurrence = [g for i in carried if (g := step[body.params[i]])]
     rest = {p: g for p in wrt[count:] if (g := step[p])}

@@ -3,6 +3,8 @@
 Pointwise ops are `apply(name, ...)`, for the names in `ir.MAPS`, or `Node`'s operators.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +12,8 @@ from typing import Any
 import torch
 
 from .ir import (
-    ARITHMETIC,
-    COMPARISONS,
     HALVES,
+    MAPS,
     VIEWS,
     Body,
     Data,
@@ -28,9 +29,11 @@ from .ir import (
     reshape,
     substitute,
     toposort,
+    users_of,
 )
 
 Type = tuple[Shape, torch.dtype]
+_POINTWISE_COMPOSITES = {"relu", "gelu", "stop_gradient", "get"}
 
 
 def placeholder(name: str, shape: Sequence[int], dtype: torch.dtype) -> Node:
@@ -131,11 +134,14 @@ def narrow(x: Node, axis: int, start: int, size: int, step: int = 1) -> Node:
         first, stride = x.attrs["start"], x.attrs["step"]
         return narrow(x.inputs[0], axis, first + start * stride, size, step * stride)
     if x.op == "concat" and x.attrs["axis"] == axis and step == 1:
-        offset = start
-        for piece in x.inputs:
-            if 0 <= offset <= piece.shape[axis] - size:
-                return narrow(piece, axis, offset, size)
-            offset -= piece.shape[axis]
+        edges = [0, *itertools.accumulate(piece.shape[axis] for piece in x.inputs)]
+        first, stop = bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, start + size)
+        # A range within one piece is read from it. So is one that needs only less padding.
+        if sum(piece.op != "full" for piece in x.inputs[first:stop]) <= 1:
+            cuts = [(max(start, edges[i]), min(start + size, edges[i + 1]), i) for i in range(first, stop)]
+            return concat(
+                [narrow(x.inputs[i], axis, low - edges[i], high - low) for low, high, i in cuts], axis
+            )
     return make("slice", (x,), shape, x.dtype, axis=axis, start=start, step=step)
 
 
@@ -344,7 +350,7 @@ def scan(
     outside.update((x, None) for x in results if x not in varying)
     # The gradient reads costly values back, so they are results too. One that nothing reads is never stored.
     asked = len(results)
-    results += [x for x in toposort(results) if x in varying and x not in results and _worth_keeping(x)]
+    results += [x for x in worth_keeping(results) if x in varying and x not in results]
     # Broadcasts stay inside, so that what is hoisted is never larger than its source.
     invariants = list(dict.fromkeys(x.inputs[0] if x.op == "broadcast" else x for x in outside))
     invariants = [x for x in invariants if x.op != "full"]
@@ -356,6 +362,14 @@ def scan(
     return _several("scan", inputs, types, body=body, reverse=reverse, **counts)[:asked]
 
 
-def _worth_keeping(x: Node) -> bool:
-    cheap = VIEWS | ARITHMETIC | COMPARISONS | {"where", "cast", "param", "stop_gradient"}
-    return x.op not in cheap and "types" not in x.attrs
+def worth_keeping(results: Sequence[Node]) -> list[Node]:
+    """The values of a loop's body that its gradient reads back. It computes pointwise ops again."""
+    nodes = toposort(results)
+    users, kept = users_of(nodes), []
+    for x in nodes:
+        if x.inputs and x.op not in MAPS | VIEWS | _POINTWISE_COMPOSITES and "types" not in x.attrs:
+            # The gradients of these ops need no input, so it is enough to keep what follows them.
+            while len(users[x]) == 1 and users[x][0].op in ("add", "tanh", "sigmoid", "relu"):
+                x = users[x][0]
+            kept.append(x)
+    return list(dict.fromkeys(kept))

@@ -52,7 +52,7 @@ class Fusion:
         first = max([0, *(self._placed[x] for x in earlier)])
         if unit.state:  # a step that fails has written nothing
             first = max(first, self._last_fallible + 1)
-        if self._level and unit.kind in ("map", "reduce"):
+        if self._level and unit.kind in ("map", "reduce") and unit.node.attrs.get("copy") != "late":
             count = len(self._groups)
             near, last = (
                 range(first, min(first + _LOOKAHEAD, count)),

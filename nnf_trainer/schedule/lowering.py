@@ -13,7 +13,7 @@ import torch
 from ..graph.ir import HALVES, REDUCTIONS, VIEWS, Node, exact_key
 from . import views
 from .index import Digit, Index, Lookup, Var, digit, ravel, total
-from .program import Access, Instruction, Kernel, Store
+from .program import Access, Instruction, Kernel, with_accesses
 from .units import Unit
 
 
@@ -183,17 +183,8 @@ def _division(kernel: Kernel) -> tuple[Var, int] | None:
 
 def substituted(kernel: Kernel, values: dict[Var, Index]) -> Kernel:
     """The kernel with its variables replaced in every index."""
-
-    def moved(access: Access) -> Access:
-        return Access(access.buffer, access.index.substitute(values))
-
-    def instruction(x: Instruction) -> Instruction:
-        if x.index is None:
-            return x
-        return dataclasses.replace(x, attr=moved(x.attr) if x.op == "load" else x.index.substitute(values))
-
-    stores = tuple(Store(moved(store.access), store.value, store.accumulate) for store in kernel.stores)
-    operands = kernel.operands and (moved(kernel.operands[0]), moved(kernel.operands[1]))
-    return dataclasses.replace(
-        kernel, body=tuple(map(instruction, kernel.body)), stores=stores, operands=operands
-    )
+    body = [
+        dataclasses.replace(x, attr=x.attr.substitute(values)) if x.op == "index" else x for x in kernel.body
+    ]
+    kernel = dataclasses.replace(kernel, body=tuple(body))
+    return with_accesses(kernel, lambda access: Access(access.buffer, access.index.substitute(values)))

@@ -12,7 +12,9 @@ from .fusion import Fusion, Group
 from .index import Index, Var, contiguous_strides, ravel
 from .lowering import Lowering, with_affine_indices
 from .memory import plan_arena
+from .overwriting import overwrite_dead
 from .program import Access, Buffer, Call, Kernel, Loop, Program, Require, Step, Store, View
+from .recomputation import recompute_operands
 from .storage import kept_values
 from .units import Target, Unit, Units
 from .verify import verify_program
@@ -33,8 +35,9 @@ def _offered(graph: Graph, library: Rule, kinds: Iterable[str]) -> Graph:
     return graph.with_roots(new[root] for root in graph.roots)
 
 
-def schedule(graph: Graph, fusion_level: int = 3) -> Program:
-    """`graph` holds only primitives."""
+def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False) -> Program:
+    """`graph` holds only primitives. `frugal` saves memory, at the price of more kernels and ties between them."""
+    graph = recompute_operands(graph) if frugal else graph
     inputs = {x: Access(Buffer("input", name, x.dtype, x.size), Index()) for name, x in graph.inputs.items()}
     outputs = {Buffer("output", name, x.dtype, x.size): x for name, x in graph.outputs.items()}
     # A write to state must not read other state, which may be gone by then. So its value is kept, as a copy
@@ -47,7 +50,7 @@ def schedule(graph: Graph, fusion_level: int = 3) -> Program:
     for buffer, x in outputs.items():
         wanted += scope.units.deliver(x, Access(buffer, Index())) if x.size else []
     wanted += [scope.units.copy(x, Target(inputs[state])) for state, x in updates.items()]
-    steps = scope.steps(wanted)
+    steps = overwrite_dead(scope.steps(wanted)) if frugal else scope.steps(wanted)
     program = Program(
         tuple(steps), tuple((buffer, x.shape) for buffer, x in outputs.items()), *plan_arena(steps)
     )

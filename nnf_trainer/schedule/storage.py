@@ -6,22 +6,22 @@ A kept value need not reach memory: if all its readers join its kernel, it stays
 import collections
 from collections.abc import Iterable, Sequence
 
-from ..graph.ir import ARITHMETIC, COMPARISONS, MAPS, REDUCTIONS, VIEWS, Node, toposort
+from ..graph.ir import MAPS, REDUCTIONS, VIEWS, Node, toposort
 from . import views
 from .index import Index, Var, ravel
 
 IN_MEMORY = frozenset({"input", "param", "constant", "get"})
 _ALWAYS_KEPT = IN_MEMORY | REDUCTIONS | {"matmul", "concat", "scatter_add", "call", "scan"}
-_CHEAP = (ARITHMETIC | COMPARISONS | {"where", "cast", "and", "or", "xor"}) - {"div", "rem"}
-_LONGEST_RECOMPUTATION = 4
+_CHEAP = MAPS - {"div", "rem", "pow", "sqrt", "log", "log1p", "sin", "cos", "mix"}
+_LONGEST_RECOMPUTATION = 6
 _DEEPEST_INLINING = 64
 
 
 def kept_values(roots: Sequence[Node], forced: Iterable[Node], fusion_level: int) -> set[Node]:
     """Each root is read once, by whatever copies it out."""
     nodes = toposort(roots)
-    kept = {x for x in nodes if x.op in _ALWAYS_KEPT} | set(forced)
-    cheap = _cheap_to_recompute(nodes)
+    kept = {x for x in nodes if x.op in _ALWAYS_KEPT or "copy" in x.attrs} | set(forced)
+    cheap = cheap_to_recompute(nodes)
     readers: dict[Node, set[object]] = collections.defaultdict(set)  # one for each way that it is reached
     repeated: set[Node] = set()  # read more than once an element
     depth: dict[Node, int] = collections.defaultdict(int)
@@ -63,8 +63,8 @@ def _transposes(node: Node) -> bool:
     return bool(moved) and moved[-1] != max(moved)
 
 
-def _cheap_to_recompute(nodes: Sequence[Node]) -> set[Node]:
-    """Short chains of arithmetic on one full-sized value. Reading that costs no more than reading them."""
+def cheap_to_recompute(nodes: Sequence[Node]) -> set[Node]:
+    """Short chains of ops on one full-sized value. Reading that costs no more than reading them."""
     length: dict[Node, int] = {}
     for node in nodes:
         sources = {x for x in node.inputs if x.op not in ("full", "broadcast")}

@@ -162,9 +162,23 @@ class Units:
         for unit in reversed(units):
             for x in self.producers(unit):
                 height[x] = max(height[x], height[unit] + (unit.kind in ("matmul", "scan", "call")))
-        early = sorted(
-            (u for u in units if u in heavy), key=lambda u: (depth[u], u.kind != "check", -height[u])
-        )
+        # A weight's gradient goes first, and frees what it reads, unless it must wait for a reader of the weight.
+        last_read = {
+            x: depth[u] for u in sorted(heavy, key=depth.__getitem__) if u.kind != "map" for x in u.reads
+        }
+        last_read = {x.attrs["name"]: at for x, at in last_read.items() if x.op == "input"}
+        must_wait: dict[Unit, int] = collections.defaultdict(lambda: -1)
+        for unit in reversed(units):
+            if unit.state:
+                must_wait[unit] = last_read.get(unit.state.name, -1)
+            for x in self.producers(unit) if unit.kind == "map" else ():
+                must_wait[x] = max(must_wait[x], must_wait[unit])
+
+        def turn(unit: Unit) -> tuple[int, bool, int]:
+            free = unit.kind == "check" or (not height[unit] and must_wait[unit] < depth[unit])
+            return depth[unit], not free, -height[unit]
+
+        early = sorted((u for u in units if u in heavy), key=turn)
         return self._depth_first([*tiny, *early, *wanted])
 
     def _depth_first(self, roots: Sequence[Unit]) -> list[Unit]:

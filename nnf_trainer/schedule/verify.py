@@ -55,7 +55,7 @@ def disjoint(a: Access, b: Access, kernel: Kernel) -> bool:
 def _verify_no_race(kernel: Kernel) -> None:
     """No point of a kernel reads what another point writes."""
     for write, read in itertools.product(kernel.writes, kernel.reads):
-        same_point = read == write and read not in (kernel.operands or ())
+        same_point = read in kernel.writes and read not in (kernel.operands or ())
         _require(
             same_point or disjoint(read, write, kernel), f"{summary(kernel)!r} races on {read.buffer.name!r}"
         )

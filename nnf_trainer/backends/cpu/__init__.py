@@ -24,7 +24,7 @@ _KERNELS_IN_A_FILE = 4  # with fewer, another file costs more than it saves
 def lower(graph: Graph, options: Options, library: Rule = lambda node: None) -> Program:
     """With no `library`, the only calls are those that the graph already has."""
     graph = to_primitives(graph, library).rewritten(in_single_precision).rewritten(pack_loop_weights)
-    program = schedule(graph, options.fusion_level)
+    program = schedule(graph, options.fusion_level, frugal=True)
     if options.workdir:
         (options.workdir / "primitives.txt").write_text(format_graph(graph))
         (options.workdir / "program.txt").write_text(format_program(program))
