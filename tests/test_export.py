@@ -1,6 +1,7 @@
 """The exporter: what reaches the ONNX model, what it refuses, and that tracing leaves no mark."""
 
 import copy
+import cProfile
 import math
 import random
 
@@ -252,6 +253,7 @@ GRADIENTS = {
     "vmap_of_jacrev": lambda m, x: torch.func.vmap(torch.func.jacrev(lambda y: m.a(y).tanh()))(x),
     "forward_mode": lambda m, x: torch.func.jvp(lambda y: m.a(y).tanh(), (x,), (torch.ones_like(x),))[1],
     "constant_read": lambda m, x: m.a(x)[:, : int(torch.arange(4).max())] * torch.tensor(2.0).sqrt().item(),
+    "deepcopy": lambda m, x: copy.deepcopy(m.a)(copy.deepcopy(x)) + m.b(x),
     "constant_mask": lambda m, x: m.a(x)[torch.ones(3, 4).tril().bool()],
     **{
         function.__name__: function
@@ -613,6 +615,29 @@ def test_an_operator_of_the_users_own_is_a_call():
     cube.register_fake(lambda x, factor: torch.empty_like(x))
     cube.register_autograd(lambda ctx, g: (g * 5, None))
     assert "Call" in operators_in(assert_exports_faithfully(Probe(lambda m, x: cube(m.a(x), 2)), batch()))
+
+
+def test_tracing_works_under_a_profiler():
+    cProfile.Profile().runcall(assert_exports_faithfully, Probe(lambda m, x: m.a(x)), batch())
+
+
+def test_collectives_are_ordered_calls_that_run_though_unused():
+    def function(m, x):
+        count, rows, y = torch.tensor(3.0), [torch.empty(3, 4)], m.a(x) * 1
+        torch.distributed.all_reduce(count, async_op=True).wait()
+        torch.distributed.all_gather(rows, y)
+        torch.distributed.broadcast(torch.zeros(2), 0)
+        torch.distributed.all_reduce(y, torch.distributed.ReduceOp.MAX)
+        return y * rows[0] / count
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        exported = assert_exports_faithfully(Probe(function), batch())
+    finally:
+        torch.distributed.destroy_process_group()
+    calls = [node for node in exported.model.graph.node if node.op_type == "Collective"]
+    assert exported.communicates
+    assert [node.input[1] for node in calls[1:]] == [node.output[1] for node in calls[:3]]
 
 
 def test_the_steps_of_a_python_loop_are_exported_alike():

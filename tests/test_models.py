@@ -196,10 +196,9 @@ def test_proximal_policy_update(device):
         *torch.randn(2, 9),
     ]
     twins.train(*batch)
-    if device == "cpu":
-        with pytest.raises(ValueError, match="Categorical"):
-            twins.trainer(batch[0], batch[1] + 3, *batch[2:])
-        twins.assert_same_state()
+    with pytest.raises(ValueError, match="Categorical"):  # `fit` waits for an error that a GPU reports late
+        twins.trainer.fit([(batch[0], batch[1] + 3, *batch[2:])])
+    twins.assert_same_state()
 
 
 class HeatEquation(nn.Module):

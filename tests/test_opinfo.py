@@ -16,16 +16,16 @@ OPS = {op.full_name: op for op in op_db}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 QUICK = """
-    add addmm amax arange argmax as_strided baddbmm cat clamp constant_pad_nd cumsum diagonal div.floor_rounding
-    einsum flip gather index_add index_fill index_put index_select log_softmax logsumexp lt masked_fill
-    max.reduction_with_dim mean pow remainder repeat roll scatter scatter_add slice_scatter sort split std topk
-    tril unfold var where __getitem__ linalg.vector_norm linalg.inv fft.rfft nn.functional.adaptive_avg_pool2d
-    nn.functional.avg_pool2d nn.functional.batch_norm nn.functional.binary_cross_entropy_with_logits
-    nn.functional.conv1d nn.functional.conv_transpose2d nn.functional.cross_entropy nn.functional.elu
-    nn.functional.embedding nn.functional.gelu nn.functional.group_norm nn.functional.hardswish
-    nn.functional.interpolate.bilinear nn.functional.interpolate.nearest nn.functional.layer_norm
-    nn.functional.max_pool2d nn.functional.pad.reflect nn.functional.scaled_dot_product_attention
-    nn.functional.softplus
+    add addmm amax arange argmax as_strided baddbmm cat clamp constant_pad_nd cumsum diagonal
+    div.floor_rounding einsum flip gather index_add index_fill index_put index_select log_softmax logsumexp
+    lt masked_fill max.reduction_with_dim mean pow remainder repeat roll scatter scatter_add slice_scatter
+    sort split std topk tril unfold var where __getitem__ linalg.vector_norm linalg.inv fft.rfft
+    nn.functional.adaptive_avg_pool2d nn.functional.avg_pool2d nn.functional.batch_norm
+    nn.functional.binary_cross_entropy_with_logits nn.functional.conv1d nn.functional.conv_transpose2d
+    nn.functional.cross_entropy nn.functional.elu nn.functional.embedding nn.functional.gelu
+    nn.functional.group_norm nn.functional.hardswish nn.functional.interpolate.bilinear
+    nn.functional.interpolate.nearest nn.functional.layer_norm nn.functional.max_pool2d
+    nn.functional.pad.reflect nn.functional.scaled_dot_product_attention nn.functional.softplus
 """.split()  # noqa: SIM905
 
 # Some samples of these are refused, and a step that used them would run in eager PyTorch.

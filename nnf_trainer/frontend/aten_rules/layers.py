@@ -15,12 +15,15 @@ from ..values import (
     Value,
     apply,
     cast,
+    concat,
     emit,
     expand,
     full,
     integers,
     lifted,
+    reduce,
     reshape,
+    sliced,
     stopped,
     take,
     unsqueeze,
@@ -93,6 +96,13 @@ def _register_pools(axes: int) -> None:
         pooled = _pool("MaxPool", site, x, axes, kernel, stride, padding, dilations=_each(dilation, axes))
         return NotImplemented if pooled is NotImplemented else [pooled, None]
 
+    @rule(f"adaptive_max_pool{axes}d")
+    def adaptive_max_pool(site: Site, x: Value, sizes: Sizes) -> list[Value | None]:
+        pairs = list(zip(x.shape[-axes:], sizes))
+        if any(not new or old % new for old, new in pairs):
+            return NotImplemented
+        return max_pool(site, x, [old // new for old, new in pairs])
+
     @rule(f"avg_pool{axes}d")
     def avg_pool(
         site: Site,
@@ -116,11 +126,25 @@ _register_pools(3)
 
 @rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_avg_pool(site: Site, x: Value, sizes: Sizes) -> Value:
-    first = x.rank - len(sizes)
-    if 0 in sizes or any(old % new for old, new in zip(x.shape[first:], sizes)):
+    if not x.size or 0 in sizes:
         return NotImplemented
-    blocks = [n for old, new in zip(x.shape[first:], sizes) for n in (new, old // new)]
-    return average(reshape(x, (*x.shape[:first], *blocks)), range(first + 1, first + len(blocks), 2))
+    for axis, new in enumerate(sizes, start=x.rank - len(sizes)):
+        old, shape = x.shape[axis], resized(x.shape, axis, new)
+        if old % new == 0:
+            x = reshape(average(reshape(x, resized(x.shape, axis, new, old // new)), axis + 1), shape)
+        elif new % old == 0:
+            x = _repeated(x, axis, new // old)
+        else:
+            spans = [range(i * old // new, math.ceil((i + 1) * old / new)) for i in range(new)]
+            x = concat([average(sliced(x, axis, span), axis) for span in spans], axis)
+    return x
+
+
+def _repeated(x: Value, axis: int, count: int) -> Value:
+    """Each element `count` times in a row."""
+    size = x.shape[axis]
+    copies = expand(unsqueeze(x, axis + 1), resized(x.shape, axis, size, count))
+    return reshape(copies, resized(x.shape, axis, size * count))
 
 
 @rule("upsample_nearest1d.default", "upsample_nearest2d.default", "upsample_nearest3d.default")
@@ -130,10 +154,7 @@ def upsample_nearest(site: Site, x: Value, sizes: Sizes, *scales: float | None) 
         if scale is not None and (new % old or scale != new // old):
             return NotImplemented
         if new % old == 0:
-            repeated = expand(
-                unsqueeze(x, axis + 1), (*x.shape[: axis + 1], new // old, *x.shape[axis + 1 :])
-            )
-            x = reshape(repeated, (*x.shape[:axis], new, *x.shape[axis + 1 :]))
+            x = _repeated(x, axis, new // old)
         else:
             step = numpy.float32(old) / numpy.float32(new)  # torch rounds in single precision
             x = take(x, integers(min(int(numpy.float32(i) * step), old - 1) for i in range(new)), axis)
@@ -189,6 +210,16 @@ def group_norm(
     channels = (x.shape[1], *[1] * (x.rank - 2))
     y = y if weight is None else y * reshape(weight, channels)
     return [y if bias is None else y + reshape(bias, channels), None, None]
+
+
+@rule("_weight_norm_interface")
+def weight_norm(site: Site, direction: Value, length: Value, axis: int = 0) -> list[Value]:
+    direction = widened(direction)
+    others = [other for other in range(direction.rank) if other != axis % direction.rank]
+    if not others:
+        return NotImplemented
+    norm = apply("Sqrt", reduce("ReduceSum", direction * direction, others))
+    return [direction * (widened(length) / norm), norm]
 
 
 @rule("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")

@@ -47,7 +47,7 @@ def _direct(op: str, site: Site, *operands: Operand) -> Value:
 
 _DIRECT = {
     **{op.lower(): op for op in ("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Tanh", "Sigmoid", "Erf", "Sin")},
-    **{op.lower(): op for op in ("Cos", "Abs", "Relu", "Mul", "Reciprocal")},
+    **{op.lower(): op for op in ("Cos", "Abs", "Relu", "Mul", "Reciprocal", "Tan", "Sinh", "Cosh", "Atanh")},
     "maximum": "Max",
     "minimum": "Min",
 }

@@ -5,6 +5,7 @@ each result, which is then reshaped and cast to that result's type. In place of 
 give `None`, which torch computes if it is needed. It returns `NotImplemented` to decline the whole call.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -58,6 +59,7 @@ def rule(*names: str, differentiable: bool = True) -> Callable[[Function], Funct
     return register
 
 
+@functools.cache
 def find(op: OpOverload) -> Rule | None:
     name = str(op)
     if any(argument.is_out for argument in op._schema.arguments):

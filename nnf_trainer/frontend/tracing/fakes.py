@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from ...errors import UnsupportedError
 from ...graph.ir import Shape
 from .. import trees
-from ..operators import Args, Kwargs, is_random, mapped
+from ..operators import Args, Kwargs, is_random, mapped, seedable
 
 NEEDS_VALUES = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
 _NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
@@ -107,10 +107,14 @@ class Fakes:
         except NEEDS_VALUES:
             raise
         except RuntimeError:
-            if op.namespace != "aten" or is_random(op) or torch.Tag.dynamic_output_shape in op.tags:
+            real = seedable(op) if is_random(op) else op
+            if real is None or op.namespace != "aten" or torch.Tag.dynamic_output_shape in op.tags:
                 raise
         args, kwargs = mapped(_zeros_like, Tensor, (args, kwargs))
-        return op(*args, **kwargs)
+        if is_random(op):  # torch's own generator must stay as it is
+            device = next((x.device for x in trees.tensors_in(args)), kwargs.get("device") or "cpu")
+            kwargs = {**kwargs, "generator": torch.Generator(device)}
+        return real(*args, **kwargs)
 
     def results(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """What an operator that writes nothing returns. Unless it is a view, that shares no memory.

@@ -36,6 +36,7 @@ class Functions(WholeLayers):
             **dict.fromkeys((Tensor.tensor_split, torch.tensor_split), self._tensor_split),
             **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), self._use_grad),  # type: ignore[union-attr]
             Tensor.__bool__: self._decide,
+            Tensor.__deepcopy__: lambda _, x, memo: x.detach().clone().requires_grad_(x.requires_grad),
             Tensor.__getitem__: self._get_item,
             Tensor.__setitem__: self._set_item,
             Tensor.new_tensor: self._new_tensor,

@@ -52,8 +52,9 @@ class Trace:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """The setting for our own work, between two of the objective's operators."""
-        profile = sys.getprofile()  # it watches the objective, and would slow us down
-        sys.setprofile(None)
+        watcher = sys.getprofile()  # it is there for the objective, and would slow us down
+        if callable(watcher):  # cProfile's is not, and could not be put back
+            sys.setprofile(None)
         try:
             with torch._C.DisableTorchFunction():
                 self.edges.settle()
@@ -64,7 +65,8 @@ class Trace:
             self.refuse(str(error))
             raise
         finally:
-            sys.setprofile(profile)
+            if callable(watcher):
+                sys.setprofile(watcher)
 
     def refuse(self, cause: str) -> None:
         """Notes why the step cannot be compiled. Tracing goes on, to find the other causes."""
