@@ -10,6 +10,8 @@ import torch
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": LOOPBACK}
 SCENARIOS = [
     "parity",
     "accumulation",
@@ -26,14 +28,14 @@ SCENARIOS = [
 def launch(folder, size, scenarios):
     """What each rank printed."""
     tests = Path(__file__).parent
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "PYTHONPATH": str(tests.parent), "GLOO_SOCKET_IFNAME": loopback}
     logs, ranks = [folder / f"{rank}.log" for rank in range(size)], []
     try:
         for rank, log in enumerate(logs):
             command = [sys.executable, tests / "ranks.py", str(rank), str(size), folder / "store", *scenarios]
             with log.open("w") as file:
-                ranks.append(subprocess.Popen(command, stdout=file, stderr=file, env=environment))
+                ranks.append(
+                    subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | ENVIRONMENT)
+                )
         for process in ranks:
             process.wait(timeout=280)
     finally:
@@ -59,3 +61,16 @@ def test_two_ranks(two_ranks, scenario):
 @pytest.mark.parametrize("scenarios", [SCENARIOS[:2], pytest.param(SCENARIOS, marks=pytest.mark.slow)])
 def test_three_ranks(tmp_path, scenarios):
     assert_passed(launch(tmp_path, 3, scenarios), scenarios[-1])
+
+
+@pytest.mark.slow
+def test_the_example_runs_under_torchrun():
+    root = Path(__file__).parents[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, *loopback, root / "examples" / "data_parallel.py", "--steps=300"]
+    result = subprocess.run(
+        command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=280
+    )
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split("accuracy: ")[-1].strip("%\n")) > 90
