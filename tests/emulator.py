@@ -212,6 +212,10 @@ def _builder_patches(log):
         bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(bits, tl.bfloat16)
 
+    def create_splat(block, scalar):  # the interpreter gives a comparison the type of its operands
+        dtype = tl.int1 if scalar.data.dtype == bool else scalar.dtype.scalar
+        return interpreter.TensorHandle(np.full(block.shape, scalar.data), dtype)
+
     def create_dot(a, b, *rest):
         return dot(_widened(a), _widened(b), *rest)
 
@@ -221,6 +225,7 @@ def _builder_patches(log):
         create_atomic_rmw,
         create_barrier,
         cast_impl,
+        create_splat,
         create_dot,
     )
     quick = dataclasses.replace(builder.options, sanitize_overflow=False)  # only debug builds assert on that

@@ -55,6 +55,7 @@ def float_ops(dtype):
         binary = ("add", "sub", "mul", "div", "rem", "pow", "maximum", "minimum", "lt", "le", "eq", "ne")
         yield from (apply(op, a, b) for op in binary)
         yield from (ops.reduce(op, a * b, [1]) for op in ("max", "min"))
+        yield apply("maximum", ops.full((), 0.5, dtype), b)
         yield from (1 / -a, 1 / ops.where(a < b, -0.0, a), ops.cast(a, torch.bool))
 
     values = torch.tensor(EDGES, dtype=dtype)
