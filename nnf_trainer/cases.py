@@ -1,9 +1,11 @@
 """Finds the compiled step for a call, compiles one if there is none, or decides to fall back."""
 
+import gc
 import textwrap
 import time
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -210,7 +212,7 @@ class Cases:
         if workdir is not None and config.compilations:
             workdir = workdir / f"{len(config.compilations) + 1}_{self.mode.value}"
         notice = "nnf_trainer: compiling the step. Later runs will find it in the cache."
-        with announced_if_slow(notice), torch.inference_mode(False):
+        with announced_if_slow(notice), _collector_paused(), torch.inference_mode(False):
             case = self._build(batch, trace(config, self.mode, batch, self._modules.add), workdir)
         if isinstance(case, Fallback) and case.error is not None:
             self._raise_users_error(batch)
@@ -251,3 +253,15 @@ class Cases:
                 watch.journal.undo()
         if self.mode.differentiates:
             eager.loss_of(result)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection that they set off walks all of torch."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -17,6 +17,7 @@ from .notices import warn
 
 
 def forward(config: Config, mode: Mode, batch: Batch, copy: bool = False) -> Any:
+    torch.clear_autocast_cache()  # it may hold weights from before an update
     args, kwargs = batch.arguments(config.current_device(), copy)
     return config.compute(mode, *args, **kwargs)
 
@@ -70,7 +71,6 @@ def update(config: Config) -> None:
         config.optimizer.step()
     config.accumulated = False
     drop_gradients(config)
-    torch.clear_autocast_cache()
 
 
 def needs_closure(config: Config) -> bool:
@@ -85,7 +85,6 @@ def update_with_closure(config: Config, differentiate: Callable[[], torch.Tensor
 
     def closure() -> torch.Tensor:
         drop_gradients(config)
-        torch.clear_autocast_cache()
         loss = differentiate()
         _clip(config)
         return loss

@@ -18,7 +18,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(
+    params=["cpu", "cuda" if torch.cuda.is_available() else pytest.param("emulated", marks=pytest.mark.slow)]
+)
 def device(request):
-    """Each device that this machine has."""
-    return request.param
+    """The CPU, and CUDA: on a GPU, or else as CUDA code on CPU tensors."""
+    if request.param != "emulated":
+        yield request.param
+        return
+    pytest.importorskip("triton")
+    import emulator
+
+    with emulator.cuda_back_end():
+        yield "cpu"

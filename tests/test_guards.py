@@ -67,6 +67,8 @@ def holders():
     yield "partial", functools.partial(lambda x: x.own_1, e), lambda: setattr(e, "own_1", 2.0)
     kind = type("Derived", (Settings,), {"shared": 1.0})
     yield "class attribute", lambda instance=kind(): instance.shared, lambda: setattr(kind, "shared", 2.0)  # noqa: B008
+    bare = type("Defaults", (), {"value": 1.0})()
+    yield "first instance attribute", lambda: bare.value, lambda: setattr(bare, "value", 2.0)
     module = types.ModuleType("settings")
     module.value = 1.0
     yield "module global", lambda: module.value, lambda: setattr(module, "value", 2.0)
@@ -103,7 +105,7 @@ def test_a_value_read_only_in_a_custom_backward_is_seen(monkeypatch):
 def test_harmless_changes_do_not_recompile():
     model = mlp()
     model.log = []
-    holder = types.SimpleNamespace(scale=1.5, shift=torch.zeros(3))
+    holder = types.SimpleNamespace(scale=1.5, shift=torch.zeros(3), weight=0)
     pair = Twins(
         model, lambda out, y: F.cross_entropy(out * holder.scale + holder.shift, y), engine="reference"
     )
@@ -112,7 +114,7 @@ def test_harmless_changes_do_not_recompile():
             pair.trainer(*(batch := labelled()))
         pair.eager_step(*batch)
         pair.assert_same_state()
-        model.progress = step
+        model.progress = holder.weight = step  # only torch's layers name `weight`
         model.log.append(step)
         model.eval().train()
         holder.scale, holder.shift = float("1.5"), torch.randn(3)
@@ -325,6 +327,12 @@ def test_a_first_call_that_cannot_be_repeated_runs_eagerly_and_the_rest_compile(
     with pytest.warns(FallbackWarning):
         assert [trainer(), trainer(), trainer()] == [5, 1, 1]
     assert "is compiled" in str(trainer.explain())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_falls_back():
+    with pytest.raises(UnsupportedError, match="TorchScript"):
+        Trainer(torch.jit.script(mlp()), F.cross_entropy, strict=True)(*labelled())
 
 
 def test_autocast_and_threads_are_guarded():

@@ -481,5 +481,6 @@ def test_a_deleted_trainer_frees_its_memory(device):
     (step,) = trainer._main._steps()
     remains = [weakref.ref(x) for x in (trainer, step.executable, model, model[0].weight)]
     del trainer, step, model
+    assert remains[1]() is None
     gc.collect()
     assert [reference() for reference in remains] == [None] * 4

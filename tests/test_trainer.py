@@ -119,6 +119,33 @@ def test_backward_accumulates_and_step_applies():
     assert compilations(pair.trainer) == 1
 
 
+def test_autocast_may_span_steps():
+    trainer, batch = (
+        Trainer(mlp(), F.cross_entropy, codegen_flags={"training_optimizer": {"lr": 1}}, **QUICK),
+        labelled(),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(3):
+            torch.testing.assert_close(trainer.run_by_pytorch(*batch), trainer(*batch), rtol=0.02, atol=0)
+
+
+def test_grad_scaler_skips_an_overflow():
+    trainer, scaler = (
+        Trainer(mlp(), F.cross_entropy, **QUICK),
+        torch.amp.GradScaler("cpu", 2.0**40, 2, 2.0**-32),
+    )
+    moved = []
+    for _ in range(2):
+        before = trainer.model[0].weight.clone()
+        with torch.autocast("cpu", torch.float16):
+            trainer.backward(*labelled(), loss_scale=scaler.scale(torch.ones(())))
+        scaler.step(trainer.optimizer)
+        scaler.update()
+        trainer.optimizer.zero_grad()
+        moved.append(not torch.equal(trainer.model[0].weight, before))
+    assert moved == [False, True]
+
+
 def test_a_step_warns_only_of_gradients_that_backward_left():
     pair, batch = Twins(mlp(), F.cross_entropy, **QUICK), labelled()
     pair.trainer.backward(*batch)

@@ -166,6 +166,9 @@ class Contents(Item):
     def renew(self) -> bool:
         return False
 
+    def change(self) -> str:
+        return super().change() if is_plain(self.read()) else f"{self.path} changed"
+
 
 class Array(Fact):
     """A NumPy array, which a trace takes as a constant."""

@@ -4,6 +4,7 @@ A profile hook sees each function just before it first runs. The names in its co
 attributes it may read, so only those are followed, from the model and from the function's own globals.
 """
 
+import cProfile
 import dis
 import functools
 import inspect
@@ -15,7 +16,7 @@ import sysconfig
 import time
 import traceback
 import types
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -43,6 +44,9 @@ _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = (*_HOOKS, *_MEMBERS, "_forward_hooks_always_called", "_forward_hooks_with_kwargs")
+_RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, OrderedDict)
+_NO_NAMESPACE: Mapping[str, Any] = {}
+_BY_USER = "by user"
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
 _IMPURE = frozenset(
     {print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic}
@@ -108,7 +112,10 @@ class Watch:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        sys.setprofile(self._outer if callable(self._outer) else None)
+        if isinstance(self._outer, cProfile.Profile):  # on Python 3.11, where it is not a function
+            self._outer.enable()
+        else:
+            sys.setprofile(self._outer if callable(self._outer) else None)
 
     def has_visited(self, value: Any) -> bool:
         return id(value) in self._visited
@@ -158,10 +165,10 @@ class Watch:
     def _first_call(self, frame: types.FrameType) -> None:
         code = frame.f_code
         by_user = not _is_library(code.co_filename) and code.co_name != "<module>"
-        self._mention(code)
+        self._mention(code, by_user=False)
         if by_user or code.co_filename.startswith(_LAYERS):
             for name in (code.co_name, *code.co_names, *_strings(code.co_consts)):
-                self._mention(name)
+                self._mention(name, by_user)
         if by_user:
             self._user_codes[id(code)] = code
             for op in dis.get_instructions(code):
@@ -181,10 +188,11 @@ class Watch:
                     self._mention(name)
         self._drain()
 
-    def _mention(self, name: Hashable) -> None:
-        self._mentioned.add(name)
-        for follow in self._waiting.pop(name, ()):
-            follow()
+    def _mention(self, name: Hashable, by_user: bool = True) -> None:
+        for key in (name, (_BY_USER, name)) if by_user else (name,):
+            self._mentioned.add(key)
+            for follow in self._waiting.pop(key, ()):
+                follow()
 
     def _when(self, name: Hashable, follow: Callable[..., None], *arguments: Any) -> None:
         if name in self._mentioned:
@@ -199,9 +207,7 @@ class Watch:
                 self._mention(value)
             elif not guards.is_atom(value) and id(value) not in self._visited:
                 self._visited[id(value)] = value
-                with (
-                    torch._C.DisableTorchFunction()
-                ):  # or the tracer would take this for the objective's doing
+                with torch._C.DisableTorchFunction():  # unseen by the tracer
                     self._visit(path, value)
 
     def _item(self, path: str, owner: Any, key: Any) -> None:
@@ -224,8 +230,9 @@ class Watch:
             return
         self._globals.add((id(holder or namespace), name))
         self.journal.keep_name(prefix, namespace, name, holder)
-        if isinstance(namespace.get(name), types.ModuleType):
-            self._queue.append((name, namespace[name]))
+        value = namespace.get(name)
+        if isinstance(value, types.ModuleType) and _is_library_module(value.__name__):
+            self._queue.append((name, value))
         else:
             self._item(joined(prefix, name), namespace, name)
 
@@ -301,19 +308,27 @@ class Watch:
                     if isinstance(member, types.MemberDescriptorType):
                         self._when(name, self._attribute, joined(path, name), value, name)
         namespace = namespace_of(value)
-        if not namespace:
+        if namespace is _NO_NAMESPACE or (not namespace and issubclass(kind, _RARELY_ANNOTATED)):
             return
-        if issubclass(kind, nn.Module):
+        is_module = issubclass(kind, nn.Module)
+        if is_module:
             self._module(path, value)
         self.journal.keep_container(path, namespace)
         self.facts.append(guards.keys_fact(path, namespace, self._mentioned))
+        # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
+        from_torch = any(str(base.__module__).startswith("torch.") for base in kind.__mro__)
         for name in list(namespace):
-            if not (issubclass(kind, nn.Module) and name in _BOOKKEEPING):
-                self._when(name, self._item, joined(path, name), namespace, name)
+            if not (is_module and name in _BOOKKEEPING):
+                self._when(
+                    name if from_torch else (_BY_USER, name), self._item, joined(path, name), namespace, name
+                )
 
     def _module(self, path: str, module: nn.Module) -> None:
         if self._on_module:
             self._on_module(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            self.refusals[f"{path} is a TorchScript module, whose attributes cannot be guarded"] = None
+            return
         namespace = vars(module)
         for name in _HOOKS:
             self._hooks(f"a hook of {path}", namespace, name)
@@ -348,8 +363,8 @@ def namespace_of(value: Any) -> Mapping[str, Any]:
     try:
         namespace = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
-        return {}
-    return namespace if type(namespace) is dict else {}
+        return _NO_NAMESPACE
+    return namespace if isinstance(namespace, dict) else _NO_NAMESPACE
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
