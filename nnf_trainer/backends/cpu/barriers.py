@@ -24,7 +24,7 @@ class Touch:
 
 
 def touch(access: Access, writes: bool, split: Split | None, offsets: Mapping[Buffer, int]) -> Touch:
-    """Without a `split`, every thread makes the access."""
+    """Without a `split`, any thread may make the access."""
     buffer = access.buffer
     base, itemsize = offsets.get(buffer, 0), buffer.dtype.itemsize
     owners: tuple[int, ...] | None = None
@@ -49,20 +49,17 @@ class Barriers:
         needed = any(new.conflicts(old) for new in touches for old in self._pending.get(new.memory, ()))
         if needed:
             self._pending.clear()
-        self._add(touches)
-        return needed
-
-    def in_loop(self, body: Sequence[Sequence[Touch]]) -> tuple[bool, list[bool]]:
-        """Whether a barrier must come before a loop, and before each of the kernels in it."""
-        before = self.needed_before([x for touches in body for x in touches])
-        inside = Barriers()
-        needed = [inside.needed_before(touches) for touches in body]
-        for position, touches in enumerate(body):  # the next iteration, up to its first barrier
-            if needed[position] or inside.needed_before(touches):
-                needed[position] = True
-                break
-        return before, needed
-
-    def _add(self, touches: Sequence[Touch]) -> None:
         for x in touches:
             self._pending.setdefault(x.memory, set()).add(x)
+        return needed
+
+
+def barriers_in_loop(body: Sequence[Sequence[Touch]]) -> list[bool]:
+    """Whether a barrier must come before each of a loop's kernels."""
+    barriers = Barriers()
+    needed = [barriers.needed_before(touches) for touches in body]
+    for position, touches in enumerate(body):  # the next iteration, up to its first barrier
+        if needed[position] or barriers.needed_before(touches):
+            needed[position] = True
+            break
+    return needed

@@ -13,11 +13,11 @@ _LARGE_ATTENTION = 256 * 256  # scores of one head: flash attention never stores
 
 
 def library_call(node: Node) -> Node | None:
-    if node.op == "matmul" and node.rank == 2 and node.size * node.inputs[0].shape[-1] >= _LARGE_PRODUCT:
-        # Windows, which a library needs spelled out, can be many times the size of their source.
-        if not any(_has_window(x) for x in node.inputs):
-            types = [(node.shape, node.dtype)]
-            return ops.call("aten.mm.default", node.inputs, types, (Slot(0), Slot(1)), fallible=False)[0]
+    large = node.op == "matmul" and node.rank == 2 and node.size * node.inputs[0].shape[-1] >= _LARGE_PRODUCT
+    # Windows, which a library needs spelled out, can be many times the size of their source.
+    if large and not any(map(_has_window, node.inputs)):
+        types = [(node.shape, node.dtype)]
+        return ops.call("aten.mm.default", node.inputs, types, (Slot(0), Slot(1)), fallible=False)[0]
     return _attention(node) if node.op in ("attention", "attention_grad") else None
 
 

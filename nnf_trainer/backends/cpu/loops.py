@@ -27,8 +27,7 @@ def render_loops(kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machin
     size = math.prod(v.extent for v in (*outer, *kernel.inner))
     threads = machine.threads if size >= _FEWEST_SHARED else 1
     splits = [Split.even(v, threads, code.lanes if v == vectorized else 1) for v in outer]
-    fastest = max(split.speedup for split in splits)
-    split = next(split for split in splits if split.speedup >= 0.8 * fastest)  # outermost: rows stay put
+    split = Split.first_balanced(splits)  # the outermost, so that rows stay with their thread
     if kernel.kind == "reduce":
         return [*split.declaration(), *_reduction(code, _vector_last(code, outer), split)], split
     order = _vector_last(code, (*outer, *kernel.inner))

@@ -120,7 +120,8 @@ template <int N, int... Others, class F> INLINE void with_size(indices<N, Others
 // Rows [i0, i1) and columns [j0, j1) of the product. Calls epilogue(block, i0, i1, j0, j1) for each part that
 // is finished, where the block starts at (i0, j0) and has rows of P::NC elements.
 template <class P, class A, class B, class T, class F>
-INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch, F epilogue) {
+INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch, bool b_is_packed,
+                     F epilogue) {
   T* const panels = (T*)scratch;
   T* const block = panels + (P::PACK_B ? P::KC * P::NC : 0);
   T* const strips = block + P::MC * P::NC;
@@ -134,7 +135,7 @@ INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, voi
       for (i64 k0 = 0; k0 < P::K; k0 += P::KC) {
         const int count = least(P::KC, P::K - k0);
         if (P::K > P::KC || ic == i0) {
-          if constexpr (P::PACK_B) pack_columns<P, B>(b, jc, j_end, k0, count, panels);
+          if constexpr (P::PACK_B) if (!b_is_packed) pack_columns<P, B>(b, jc, j_end, k0, count, panels);
           if constexpr (A_DEPTH == IRREGULAR)
             for (int k = 0; k < count; k++) depths[k] = A::depth(k0 + k);
         }

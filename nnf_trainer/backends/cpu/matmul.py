@@ -1,6 +1,5 @@
 """A matmul kernel: its plan, operands and epilogue, for the templates of matmul.h."""
 
-import itertools
 from collections.abc import Mapping
 
 from ...schedule.index import Index, Var
@@ -14,19 +13,20 @@ from .tiling import Operand, Tiling
 def render_matmul(
     kernel: Kernel, tiling: Tiling, pointers: Mapping[Buffer, str], machine: Machine
 ) -> list[str]:
+    assert kernel.operands
     a, b, split = tiling.a, tiling.b, tiling.split
-    batch = kernel.outer[0]
-    starts = [f"{pointers[x.access.buffer]} + ({_text(_start(x))})" for x in (a, b)]
-    ranges = [*split.range_of(a.outer), *split.range_of(b.outer)]
-    function = "multiply_by_dots" if tiling.dots else "multiply"
-    header = f"{function}<Plan, A, B>({', '.join([*starts, *ranges])}, scratch, "
-    header += "[&](const auto* __restrict sums, i64 i0, i64 i1, i64 j0, i64 j1)"
+    arguments = [f"{pointers[kernel.operands[x.side].buffer]} + ({_text(_start(x))})" for x in (a, b)]
+    arguments += [*split.range_of(a.outer), *split.range_of(b.outer), "scratch"]
+    if not tiling.dots:
+        arguments.append("!first" if tiling.cycles_once and kernel.outer[0].extent == 1 else "false")
+    arguments.append("[&](const auto* __restrict sums, i64 i0, i64 i1, i64 j0, i64 j1)")
+    header = f"{'multiply_by_dots' if tiling.dots else 'multiply'}<Plan, A, B>({', '.join(arguments)}"
     product = block(header, _epilogue(kernel, tiling, pointers, machine), "});")
-    low, high = split.range_of(batch)
+    low, high = split.range_of(kernel.outer[0])
     return [
         *split.declaration(),
         _plan(tiling),
-        *_operand("A", a, tiling.row_stride),
+        *_operand("A", a, a.tile_stride(split, tiling.mr)),
         *_operand("B", b, b.stride(b.outer)),
         *block(f"for (i64 b = {low}; b < {high}; b++)", product),
     ]
@@ -34,12 +34,12 @@ def render_matmul(
 
 def _plan(tiling: Tiling) -> str:
     def tiles(variable: Var, size: int) -> str:
-        counts = tiling.sizes(variable)
+        counts = tiling.split.sizes_of(variable)
         found = {size for count in counts if count >= size} | {count % size for count in counts} - {0}
         return f"indices<{', '.join(map(str, sorted(found, reverse=True)))}>"
 
     sizes = (tiling.a.lanes, tiling.a.depth.extent, tiling.mr, tiling.nr, tiling.mc, tiling.nc, tiling.kc)
-    arguments = [*map(str, sizes), str(tiling.pack_a).lower(), str(tiling.pack_b).lower()]
+    arguments = [str(x).lower() for x in (*sizes, tiling.pack_a, tiling.pack_b)]
     arguments += [tiles(tiling.a.outer, tiling.mr), tiles(tiling.b.outer, tiling.nr)]
     return f"using Plan = Blocking<{', '.join(arguments)}>;"
 
@@ -49,15 +49,15 @@ def _text(index: Index) -> str:
 
 
 def _start(x: Operand) -> Index:
-    return x.access.index + x.part(x.outer) * -1 + x.part(x.depth) * -1
+    return x.index + x.index.part(x.outer) * -1 + x.index.part(x.depth) * -1
 
 
 def _operand(name: str, x: Operand, outer_stride: int | None) -> list[str]:
     strides = ["IRREGULAR" if stride is None else str(stride) for stride in (outer_stride, x.stride(x.depth))]
-    flags = [str(x.is_vector(v)).lower() for v in (x.outer, x.depth)]
     roles = {"outer": x.outer, "depth": x.depth}
+    flags = [str(x.is_vector(v)).lower() for v in roles.values()]
     functions = [
-        f"static i64 {role}(u64 {v.name}) {{ return {_text(x.part(v))}; }}" for role, v in roles.items()
+        f"static i64 {role}(u64 {v.name}) {{ return {_text(x.index.part(v))}; }}" for role, v in roles.items()
     ]
     return block(f"struct {name} : Layout<{', '.join([*strides, *flags])}>", functions, "};")
 
@@ -71,9 +71,8 @@ def _epilogue(kernel: Kernel, tiling: Tiling, pointers: Mapping[Buffer, str], ma
             lane_count(kernel, variable, machine.vector_bytes),
             tiling.mc if variable == i else tiling.nc,
         )
-        cuts = tiling.split.bounds[:-1] if variable == tiling.split.variable else ()
-        blocks = [size] if size < max(tiling.sizes(variable)) else []
-        return all(cut % lanes == 0 for cut in itertools.chain(cuts, blocks))
+        one_block = size >= max(tiling.split.sizes_of(variable))
+        return tiling.split.cuts_at_multiples(variable, lanes) and (one_block or size % lanes == 0)
 
     choices = [v for v in (j, i) if starts_on_a_vector(v)]
     vectorized = min(choices, key=lambda v: vector_cost(kernel, v, machine.vector_bytes, [in_block]))

@@ -9,20 +9,22 @@ then at each of `Source.buffers`. The result is 0, or one more than the position
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...schedule.program import Access, Buffer, Call, Kernel, Loop, Program, Require, Step
-from .barriers import Barriers, Touch, touch
+from ...schedule.program import Buffer, Call, Kernel, Loop, Program, Require, Step
+from .barriers import Barriers, Touch, barriers_in_loop, touch
 from .expressions import TYPES, block
 from .loops import render_loops
 from .machine import Machine, Split
 from .matmul import render_matmul
-from .tiling import choose_tiling
+from .tiling import FEWEST_BALANCED, choose_tiling
 
 ARENA, SCRATCH, FIRST_BUFFER = range(3)  # positions in the table
 _WORK_FOR_A_THREAD = 400_000  # multiply-adds, or the like: for less, waking a thread does not pay
 _PAGE = 4096
+_FEWEST_ROWS = 8  # of a part that goes through a loop alone: fewer would not fill a tile
+_WAIT = ["worker.barrier();"]
 _STEPS_IN_A_FUNCTION = 64  # compilers take more than linear time over long functions
 
 
@@ -44,17 +46,28 @@ class Source:
         return ["\n".join([includes, "namespace nnf {\n", *part, "}  // namespace nnf\n"]) for part in parts]
 
 
-def useful_threads(program: Program, most: int) -> int:
-    def work(step: Step) -> int:
-        if isinstance(step, Loop):
-            return step.variable.extent * sum(map(work, step.body))
-        if not isinstance(step, Kernel):
-            return 0
-        points = math.prod(v.extent for v in step.outer)
-        depth = math.prod(v.extent for v in step.inner)
-        return points * (depth + 2 * len(step.body) if step.operands else 2 * depth * len(step.body))
+@dataclass(frozen=True)
+class _Plan:
+    """A kernel's body, which names its buffers by `pointers`."""
 
-    return max(1, min(most, round(math.sqrt(sum(map(work, program.steps)) / _WORK_FOR_A_THREAD))))
+    kernel: Kernel
+    pointers: Mapping[Buffer, str]
+    lines: list[str]
+    split: Split
+    scratch_bytes: int = 0
+
+
+def _work(step: Step) -> int:
+    if isinstance(step, Loop):
+        return step.variable.extent * sum(map(_work, step.body))
+    if not isinstance(step, Kernel):
+        return 0
+    points, depth = (math.prod(v.extent for v in variables) for variables in (step.outer, step.inner))
+    return points * (depth + 2 * len(step.body) if step.operands else 2 * depth * len(step.body))
+
+
+def useful_threads(program: Program, most: int) -> int:
+    return max(1, min(most, round(math.sqrt(sum(map(_work, program.steps)) / _WORK_FOR_A_THREAD))))
 
 
 def render(program: Program, machine: Machine, step_by_step: bool = False) -> Source:
@@ -97,50 +110,79 @@ class _Renderer:
         address = f"(arena + {offsets[buffer]})" if buffer in offsets else f"table[{self._slots[buffer]}]"
         return f"({TYPES[buffer.dtype]}*){address}"
 
-    def _touches(self, reads: Sequence[Access], writes: Sequence[Access], split: Split | None) -> list[Touch]:
-        offsets = self._program.offsets
-        return [
-            touch(x, written, split, offsets) for written, xs in ((False, reads), (True, writes)) for x in xs
-        ]
+    def _touches(self, step: Kernel | Require, split: Split | None) -> list[Touch]:
+        accesses = [*((x, False) for x in step.reads), *((x, True) for x in step.writes)]
+        return [touch(access, writes, split, self._program.offsets) for access, writes in accesses]
 
-    def _launch(self, kernel: Kernel, in_loop: bool) -> tuple[str, list[Touch]]:
+    def _plan(self, kernel: Kernel, machine: Machine, in_loop: bool = False) -> _Plan:
         buffers = dict.fromkeys(access.buffer for access in (*kernel.reads, *kernel.writes))
         pointers = {buffer: f"p{i}" for i, buffer in enumerate(buffers)}
-        if kernel.operands:
-            tiling = choose_tiling(kernel, self._machine, in_loop)
-            lines, split = render_matmul(kernel, tiling, pointers, self._machine), tiling.split
-            self._scratch_bytes = max(self._scratch_bytes, tiling.scratch_bytes)
-        else:
-            lines, split = render_loops(kernel, pointers, self._machine)
-        parameters = ["int part", "i64 t", "void* scratch"]
-        parameters += [f"{TYPES[buffer.dtype]}* __restrict {name}" for buffer, name in pointers.items()]
-        name = self._names.setdefault(
-            (", ".join(parameters), "\n".join(lines)), f"{kernel.kind}{len(self._names)}"
-        )
-        arguments = ", ".join(["part", "t" if in_loop else "0", "scratch", *map(self._pointer, buffers)])
-        return f"PARTS({split.parts}) {name}({arguments});", self._touches(kernel.reads, kernel.writes, split)
+        if not kernel.operands:
+            return _Plan(kernel, pointers, *render_loops(kernel, pointers, machine))
+        tiling = choose_tiling(kernel, machine, in_loop)
+        lines = render_matmul(kernel, tiling, pointers, machine)
+        return _Plan(kernel, pointers, lines, tiling.split, tiling.scratch_bytes)
+
+    def _call(self, plan: _Plan, in_loop: bool = False) -> str:
+        self._scratch_bytes = max(self._scratch_bytes, plan.scratch_bytes)
+        parameters = ["int part", "bool first", "i64 t", "void* scratch"]
+        parameters += [f"{TYPES[buffer.dtype]}* __restrict {name}" for buffer, name in plan.pointers.items()]
+        key = (", ".join(parameters), "\n".join(plan.lines))
+        name = self._names.setdefault(key, f"{plan.kernel.kind}{len(self._names)}")
+        arguments = ["part", "true", "t"] if in_loop else ["part", "first", "0"]
+        return f"{name}({', '.join([*arguments, 'scratch', *map(self._pointer, plan.pointers)])});"
 
     def _statements(self, step: Step, barriers: Barriers) -> list[str]:
-        wait = ["worker.barrier();"]
         if isinstance(step, Kernel):
-            launch, touches = self._launch(step, in_loop=False)
-            return [*wait * barriers.needed_before(touches), launch]
+            plan = self._plan(step, self._machine)
+            owned = plan.split.parts <= self._machine.threads
+            needed = barriers.needed_before(self._touches(step, plan.split if owned else None))
+            return [
+                *_WAIT * needed,
+                f"{'OWN' if owned else 'ANY'}_PARTS({plan.split.parts}) {self._call(plan)}",
+            ]
         if isinstance(step, Require):
             self._checks.append(step)
             holds = f"({self._pointer(step.holds.buffer)})[{step.holds.index}]"
-            needed = barriers.needed_before(self._touches(step.reads, (), None))
-            return [*wait * needed, f"if (!{holds}) return {len(self._checks)};"]
+            needed = barriers.needed_before(self._touches(step, None))
+            return [*_WAIT * needed, f"if (!{holds}) return {len(self._checks)};"]
         assert isinstance(step, Loop)
-        launches = [self._launch(kernel, in_loop=True) for kernel in step.body]
-        before, inside = barriers.in_loop([touches for _, touches in launches])
-        count = step.variable.extent
+        return self._loop(step, barriers)
+
+    def _loop(self, loop: Loop, barriers: Barriers) -> list[str]:
+        count = loop.variable.extent
         header = (
             f"for (i64 t = {count - 1}; t >= 0; t--)"
-            if step.reverse
+            if loop.reverse
             else f"for (i64 t = 0; t < {count}; t++)"
         )
-        body = [line for (launch, _), needed in zip(launches, inside) for line in (*wait * needed, launch)]
-        return [*wait * before, *block(header, body)]
+        if plans := self._independent_rows(loop):
+            before = barriers.needed_before([x for kernel in loop.body for x in self._touches(kernel, None)])
+            body = [self._call(plan, in_loop=True) for plan in plans]
+            return [*_WAIT * before, *block(f"ANY_PARTS({plans[0].split.parts}) {header}", body)]
+        plans = [self._plan(kernel, self._machine, in_loop=True) for kernel in loop.body]
+        touches = [self._touches(plan.kernel, plan.split) for plan in plans]
+        before = barriers.needed_before([x for own in touches for x in own])
+        body = []
+        for plan, needed in zip(plans, barriers_in_loop(touches)):
+            body += [*_WAIT * needed, f"OWN_PARTS({plan.split.parts}) {self._call(plan, in_loop=True)}"]
+        return [*_WAIT * before, *block(header, body)]
+
+    def _independent_rows(self, loop: Loop) -> list[_Plan] | None:
+        """A heavy loop's kernels, if a few rows can go through all its iterations without the others."""
+        threads = self._machine.threads
+        rows = min((kernel.outer[1].extent for kernel in loop.body if kernel.operands), default=0)
+        parts = min(rows // _FEWEST_ROWS, 4 * threads)
+        if threads == 1 or parts <= threads or _work(loop) < FEWEST_BALANCED:
+            return None
+        machine = dataclasses.replace(self._machine, threads=parts)
+        plans = [self._plan(kernel, machine, in_loop=True) for kernel in loop.body]
+        alike = all(plan.split.parts == parts for plan in plans)
+        return (
+            plans
+            if alike and not any(barriers_in_loop([self._touches(x.kernel, x.split) for x in plans]))
+            else None
+        )
 
     def segment(self, steps: Sequence[Step]) -> int:
         barriers = Barriers()
@@ -168,7 +210,7 @@ class _Renderer:
                 calls.append(f"if (int failed = segment{number}_{first}(table, worker)) return failed;")
             cases += block(f"if (segment == {number})", calls)
         team = block(
-            f"return in_team({self._machine.threads}, [=](Worker worker)", [*cases, "return 0;"], "});"
+            f"return in_team<{self._machine.threads}>([=](Worker worker)", [*cases, "return 0;"], "});"
         )
         lines += ["", *block('extern "C" EXPORT int nnf_run(void* const* table, int segment)', team), ""]
         lines += [

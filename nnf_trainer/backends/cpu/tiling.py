@@ -3,43 +3,64 @@
 Every plausible plan is costed in cycles, on a model of a core with two multiply-add and two load ports.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...schedule.index import Index, Var
-from ...schedule.program import Access, Kernel
+from ...schedule.program import Kernel
 from .expressions import lane_stride
 from .machine import Machine, Split
 
-_PANEL_BYTES = 256 << 10  # of the packed operand, to stay in the second-level cache
-_BLOCK_BYTES = 256 << 10  # of unfinished sums
-_STRIP_BYTES = 12 << 10  # of finished sums, to stay in the first-level cache
-_SCATTERED_BYTES = 256 << 10
+# Sizes in bytes.
+_PANELS = 400 << 10  # of the packed operand, to stay in the second-level cache
+_BLOCK = 256 << 10  # of unfinished sums
+_STRIP = 12 << 10  # of finished sums, to stay in the first-level cache
+_SCATTERED = 256 << 10
+_PAGE = 4096
+
 _DEEPEST_BLOCK = 384
+_STREAMS = 16  # rows that the hardware can prefetch at once
 _FEWEST_PACKED_ROWS = 64
 _TALLEST = 8  # more rows would crowd the cache's sets, and at irregular offsets the registers
-_STREAMS, _PAGE = 16, 4096
 _LATENCY = 4  # of a multiply-add
-_FEWEST_SHARED = 16384  # multiply-adds
+_FEWEST_SPLIT = 16384  # multiply-adds
+FEWEST_BALANCED = 1 << 22  # multiply-adds: with less, the extra barriers cost more than balance gains
+_SLOWEST_CORE = 1.2  # its time over the average: cores differ, and are shared with other work
 
 
 @dataclass(frozen=True)
 class Operand:
-    access: Access
+    side: int  # its position in the kernel's operands
+    index: Index
+    itemsize: int
     outer: Var
     depth: Var
     lanes: int
 
     def stride(self, variable: Var) -> int | None:
-        return self.access.index.stride(variable)
+        return self.index.stride(variable)
 
     def is_vector(self, variable: Var) -> bool:
-        return variable.extent == 1 or lane_stride(self.part(variable), variable, self.lanes) == 1
+        return variable.extent == 1 or lane_stride(self.index.part(variable), variable, self.lanes) == 1
 
-    def part(self, variable: Var) -> Index:
-        return self.access.index.part(variable)
+    def tile_stride(self, split: Split, size: int) -> int | None:
+        """The distance between rows, if it is the same within every tile of `size` rows."""
+        if not split.cuts_at_multiples(self.outer, size):
+            return self.stride(self.outer)
+        return lane_stride(self.index.part(self.outer), self.outer, size)
+
+    @property
+    def nbytes(self) -> int:
+        return self.outer.extent * self.depth.extent * self.itemsize
+
+    @property
+    def scattered(self) -> bool:
+        """Whether walking the depth in place would crowd the caches' sets and miss the TLB."""
+        step = abs(self.stride(self.depth) or 0) * self.itemsize
+        return step >= 512 and step * self.depth.extent > _SCATTERED
 
 
 @dataclass(frozen=True)
@@ -49,39 +70,70 @@ class Tiling:
     a: Operand
     b: Operand
     split: Split
-    dots: bool
-    pack_a: bool
-    pack_b: bool
     mr: int
     nr: int
     mc: int
     nc: int
     kc: int
-    cycles: float
-
-    @property
-    def row_stride(self) -> int | None:
-        return _tile_stride(self.a, self.split, self.mr)
-
-    def sizes(self, variable: Var) -> list[int]:
-        return _sizes(self.split, variable)
+    cycles: float  # for the largest part of one product
+    dots: bool = False
+    pack_a: bool = False
+    pack_b: bool = False
+    cycles_once: float = 0  # to pack `b`, if that serves all the parts that a thread takes
 
     @property
     def scratch_bytes(self) -> int:
-        elements = (self.pack_b * self.kc + self.mc) * self.nc + self.pack_a * self.mc * (
-            self.kc + self.a.lanes
+        strips = self.pack_a * self.mc * (self.kc + self.a.lanes)
+        return ((self.pack_b * self.kc + self.mc) * self.nc + strips) * self.a.itemsize
+
+
+def choose_tiling(kernel: Kernel, machine: Machine, in_loop: bool) -> Tiling:
+    assert kernel.operands
+    itemsize = kernel.operands[0].buffer.dtype.itemsize
+    left, right = (
+        Operand(
+            side, x.index, itemsize, kernel.outer[1 + side], kernel.inner[0], machine.vector_bytes // itemsize
         )
-        return elements * self.a.access.buffer.dtype.itemsize
+        for side, x in enumerate(kernel.operands)
+    )
+    return _cheapest(kernel.outer[0], left, right, machine, in_loop)
 
 
-def _sizes(split: Split, variable: Var) -> list[int]:
-    return split.sizes if variable == split.variable else [variable.extent]
+@functools.lru_cache(maxsize=1024)
+def _cheapest(batch: Var, left: Operand, right: Operand, machine: Machine, in_loop: bool) -> Tiling:
+    def time(plan: Tiling) -> float:
+        part = plan.cycles * max(plan.split.sizes_of(batch))
+        if plan.split.parts <= machine.threads:
+            return (plan.cycles_once + part) * _SLOWEST_CORE
+        return plan.cycles_once + part * (plan.split.speedup / machine.threads + 0.4)
+
+    plans = []
+    for split in _splits(batch, left, right, machine, in_loop):
+        plans += [*_by_tiles(left, right, split, machine, 0), *_by_dots(left, right, split, machine)]
+        plans += _by_tiles(right, left, split, machine, 0.7)  # the epilogue must gather its sums
+    return min(plans, key=time)
 
 
-def _tile_stride(x: Operand, split: Split, size: int) -> int | None:
-    """The distance between an operand's rows, if it is the same within every tile of `size` rows."""
-    aligned = x.outer != split.variable or all(bound % size == 0 for bound in split.bounds[:-1])
-    return lane_stride(x.part(x.outer), x.outer, size) if aligned else x.stride(x.outer)
+def _splits(batch: Var, left: Operand, right: Operand, machine: Machine, in_loop: bool) -> list[Split]:
+    """Threads share the batch or the rows, as their neighbours do, unless the other operand is far larger.
+
+    A large product may be cut finer, for faster threads to take more parts.
+    """
+    row, column, lanes = left.outer, right.outer, machine.vector_bytes // 4
+    work = batch.extent * row.extent * column.extent * left.depth.extent
+    threads = machine.threads if work >= _FEWEST_SPLIT else 1
+    by_rows = Split.even(
+        row, threads, lanes if row.extent >= 8 * lanes * threads or column.extent < lanes else 1
+    )
+    by_columns = Split.even(column, threads, lanes)
+    cached = right.nbytes <= (512 << 10 if in_loop and row.extent >= 4 * threads else 32 << 10)
+    choices = [by_rows, by_columns] if row.extent >= column.extent or cached else [by_columns, by_rows]
+    splits = [Split.first_balanced([Split.even(batch, threads), *choices])]
+    if threads > 1 and work >= FEWEST_BALANCED and not in_loop:
+        cuts = [(batch, 1), (row, lanes), (row, 3 * lanes), (column, 3 * lanes), (column, 4 * lanes)]
+        finer = (Split.even(v, threads * count, granule) for v, granule in cuts for count in (2, 4, 8))
+        splits += dict.fromkeys(split for split in finer if split.parts > threads)
+    return splits
 
 
 def _rounded_up(value: int, unit: int) -> int:
@@ -93,115 +145,79 @@ def _balanced(extent: int, most: int, unit: int) -> int:
     return _rounded_up(math.ceil(extent / math.ceil(extent / max(most, unit))), unit)
 
 
-def choose_tiling(kernel: Kernel, machine: Machine, in_loop: bool) -> Tiling:
-    assert kernel.operands
-    _, row, column = kernel.outer
-    lanes = machine.vector_bytes // kernel.operands[0].buffer.dtype.itemsize
-    left, right = (Operand(x, v, kernel.inner[0], lanes) for x, v in zip(kernel.operands, (row, column)))
-    split = _split(kernel, machine, in_loop)
-    plans = [*_by_tiles(left, right, split, machine, 0), *_by_dots(left, right, split, machine)]
-    plans += _by_tiles(right, left, split, machine, 0.7)  # the epilogue must gather its sums
-    return min(plans, key=lambda plan: plan.cycles)
-
-
-def _split(kernel: Kernel, machine: Machine, in_loop: bool) -> Split:
-    """Threads share the batch or the rows, as their neighbours do, unless the other operand is far larger."""
-    batch, row, column = kernel.outer
-    depth = kernel.inner[0].extent
-    threads = machine.threads if math.prod(v.extent for v in kernel.outer) * depth >= _FEWEST_SHARED else 1
-    lanes = machine.vector_bytes // 4
-    by_rows = Split.even(
-        row, threads, lanes if row.extent >= 8 * lanes * threads or column.extent < lanes else 1
-    )
-    by_columns = Split.even(column, threads, lanes)
-    weights = column.extent * depth * 4
-    cached = weights <= (2 * _PANEL_BYTES if in_loop and row.extent >= 4 * threads else 32 << 10)
-    splits = [by_rows, by_columns] if row.extent >= column.extent or cached else [by_columns, by_rows]
-    splits.insert(0, Split.even(batch, threads))
-    fastest = max(split.speedup for split in splits)
-    return next(split for split in splits if split.speedup >= 0.8 * fastest)
-
-
 def _pieces(extent: int, size: int) -> list[tuple[int, int]]:
     """(size, how many) for the whole tiles and the tail."""
     return [(n, count) for n, count in ((size, extent // size), (extent % size, 1)) if n and count]
 
 
-def _scattered(x: Operand) -> bool:
-    """Whether walking the depth in place would crowd the caches' sets and miss the TLB."""
-    step = abs(x.stride(x.depth) or 0) * x.access.buffer.dtype.itemsize
-    return step >= 512 and step * x.depth.extent > _SCATTERED_BYTES
+@dataclass(frozen=True)
+class _Reading:
+    """A way to read the vector operand, in blocks of `kc` by `nc` elements."""
+
+    packed: bool
+    kc: int
+    nc: int
+    cycles_to_pack: float  # an element
+    cycles_to_load: float  # a vector
 
 
-def _ways_to_read(b: Operand, split: Split, nr: int) -> Iterator[tuple[bool, int, int, float, float]]:
-    """(whether packed, deepest block, widest block in bytes, cycles to pack an element, and to load a vector)."""
-    kc = _balanced(b.depth.extent, _DEEPEST_BLOCK, b.lanes)
-    widest = min(_PANEL_BYTES // kc, _STRIP_BYTES // 6)
-    packing = 0.15 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
-    large = b.outer.extent * b.depth.extent * b.access.buffer.dtype.itemsize > 8 * _PANEL_BYTES
-    yield True, kc, widest, packing + 0.3 * (large and _scattered(b)), 0.15
-    if b.stride(b.depth) is not None and (b.outer.extent == 1 or _tile_stride(b, split, nr) == 1):
-        if not _scattered(b):
-            yield False, kc, widest, 0, 0.15
-        elif large:  # a few long rows at a time, which the hardware prefetches
-            yield False, _STREAMS, _PAGE, 0, 0.9
-        else:
-            yield False, kc, widest, 0, 0.7
+def _readings(b: Operand, split: Split, nr: int) -> Iterator[_Reading]:
+    depth, columns = b.depth.extent, max(split.sizes_of(b.outer))
+    whole = depth * columns * b.itemsize <= _PANELS
+    kc = _balanced(depth, depth if whole else _DEEPEST_BLOCK, b.lanes)
+    nc = _balanced(columns, min(_PANELS // kc, _STRIP // 6) // b.itemsize, nr)
+    streamed = b.scattered and b.nbytes > 5 * _PANELS
+    packing = 0.2 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
+    yield _Reading(True, kc, nc, packing + 0.3 * streamed, 0.15)
+    if b.stride(b.depth) is None or (b.outer.extent > 1 and b.tile_stride(split, nr) != 1):
+        return
+    if streamed:
+        yield _Reading(False, _STREAMS, _balanced(columns, _PAGE // b.itemsize, nr), 0, 0.9)
+    else:
+        yield _Reading(False, kc, nc, 0, 0.7 if b.scattered else 0.15)
 
 
 def _by_tiles(a: Operand, b: Operand, split: Split, machine: Machine, per_sum: float) -> Iterator[Tiling]:
-    lanes, depth, itemsize = a.lanes, a.depth.extent, a.access.buffer.dtype.itemsize
-    rows, columns = max(_sizes(split, a.outer)), max(_sizes(split, b.outer))
-    if b.outer == split.variable and any(bound % lanes for bound in split.bounds[:-1]):
+    lanes, depth = a.lanes, a.depth.extent
+    rows, columns = max(split.sizes_of(a.outer)), max(split.sizes_of(b.outer))
+    if not split.cuts_at_multiples(b.outer, lanes):
         return
-    pack_a = a.stride(a.outer) == 1 and _scattered(a) and columns > 2 * lanes
-    irregular = {mr: _tile_stride(a, split, mr) is None for mr in range(1, min(rows, _TALLEST) + 1)}
+    pack_a = a.stride(a.outer) == 1 and a.scattered and columns > 2 * lanes
+    irregular = {mr: a.tile_stride(split, mr) is None for mr in range(1, min(rows, _TALLEST) + 1)}
     for vectors in range(1, min(6, -(-columns // lanes)) + 1):
-        nr, heights = (
-            vectors * lanes,
-            range(1, min(rows, _TALLEST, (machine.registers - 1) // vectors - 1) + 1),
-        )
-        for (pack_b, kc, widest, packing, loading), mr in itertools.product(
-            _ways_to_read(b, split, nr), heights
-        ):
-            nc, passes = _balanced(columns, widest // itemsize, nr), -(-depth // kc)
-            most = (_BLOCK_BYTES if passes > 1 else _STRIP_BYTES) // (nc * itemsize)
+        nr = vectors * lanes
+        heights = [mr for mr in irregular if (mr + 1) * vectors < machine.registers][-5:]
+        for reading, mr in itertools.product(_readings(b, split, nr), heights):
+            passes, sweeps = -(-depth // reading.kc), -(-columns // reading.nc)
+            most = (_BLOCK if passes > 1 else _STRIP) // (reading.nc * a.itemsize)
             mc = _balanced(rows, max(most, _FEWEST_PACKED_ROWS * pack_a), mr)
-            cycles = packing * depth * _rounded_up(columns, lanes) * (-(-rows // mc) if passes > 1 else 1)
-            cycles += per_sum * rows * columns
-            cycles += -(-columns // nc) * (pack_a * 2 * depth * -(-rows // mr) + irregular[mr] * 15 * rows)
+            packing = reading.cycles_to_pack * depth * _rounded_up(columns, lanes)
+            once = packing if split.variable == a.outer and passes == sweeps == 1 else 0
+            cycles = packing * (-(-rows // mc) if passes > 1 else 1) - once + per_sum * rows * columns
+            # Each sweep fetches `a` again, from farther away than its tiles do.
+            cycles += sweeps * rows * (depth * (2.5 / mr if pack_a else 0.1) + 15 * irregular[mr])
             for height, down in _pieces(rows, mr):
                 for width, across in _pieces(-(-columns // lanes), vectors):
                     step = max(height * width / 2, (height + width) / 2, _LATENCY) + 0.5
-                    step += 0.05 * height + loading * width
+                    step += 0.15 * height + reading.cycles_to_load * width
                     cycles += down * across * (depth * step + passes * (1.5 * height * width + 25))
-            yield Tiling(a, b, split, False, pack_a, pack_b, mr, nr, mc, nc, kc, cycles)
+            yield Tiling(
+                a, b, split, mr, nr, mc, reading.nc, reading.kc, cycles, False, pack_a, reading.packed, once
+            )
 
 
 def _by_dots(a: Operand, b: Operand, split: Split, machine: Machine) -> Iterator[Tiling]:
     if any(x.stride(x.depth) != 1 or x.stride(x.outer) is None for x in (a, b)):
         return
     lanes, depth = a.lanes, a.depth.extent
-    rows, columns = max(_sizes(split, a.outer)), max(_sizes(split, b.outer))
+    rows, columns = max(split.sizes_of(a.outer)), max(split.sizes_of(b.outer))
     for mr in range(1, min(rows, 6) + 1):
         for nr in range(1, min(columns, 8, (machine.registers - 1 - mr) // mr) + 1):
             cycles = 0.0
             for height, down in _pieces(rows, mr):
                 for width, across in _pieces(columns, nr):
-                    step = max(height * width / 2, _LATENCY) + 0.5 + 0.4 * (height + width)
-                    cycles += down * across * (math.ceil(depth / lanes) * step + 5 * height * width + 25)
-            mc = _balanced(rows, min(64, _PANEL_BYTES // (4 * depth)), mr)
-            yield Tiling(
-                a,
-                b,
-                split,
-                True,
-                False,
-                False,
-                mr,
-                nr,
-                mc,
-                _balanced(columns, 128, math.lcm(nr, lanes)),
-                depth,
-                cycles,
-            )
+                    step = max(height * width / 2, _LATENCY) + 0.5 + 0.5 * (height + width)
+                    cycles += down * across * (math.ceil(depth / lanes) * step + 6 * height * width + 25)
+            mc = _balanced(rows, min(64, _BLOCK // (a.itemsize * depth)), mr)
+            nc = _balanced(columns, 128, math.lcm(nr, lanes))
+            yield Tiling(a, b, split, mr, nr, mc, nc, depth, cycles, dots=True)
