@@ -1,6 +1,7 @@
 """An ONNX file as an `nn.Module`."""
 
 import functools
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +78,7 @@ class OnnxModule(nn.Module):
             proto.ClearField(field)
 
     def _state(self) -> dict[str, Tensor]:
-        return {name: functools.reduce(getattr, key.split("."), self) for name, key in self._keys.items()}  # type: ignore[arg-type]
+        return {name: operator.attrgetter(key)(self) for name, key in self._keys.items()}
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         tensors = {**_bound(self._inputs, inputs, named), **self._state()}
@@ -150,7 +151,7 @@ def _import(structure: bytes, signature: _Signature, training: bool) -> Graph:
     model = inlined(onnx.ModelProto.FromString(structure))
     inputs = {name: ops.placeholder(name, shape, dtype) for name, shape, dtype in signature}
     results = [info.name for info in model.graph.output]
-    successors = {}
+    successors: dict[str, str] = {}
     for node in model.graph.node:
         if node.op_type == "Dropout" and not training:
             del node.input[2:]

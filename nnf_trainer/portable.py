@@ -35,7 +35,10 @@ def export_step(config: Config, mode: Mode, path: Path, batch: Batch, format: st
         return
     predict, more = _with_running_seed(*_prediction(step, batch))
     rates = [optimizers.scalar_name(i, "lr") for i in range(len(step.plan.groups) if step.plan else 0)]
-    write_library(path, graph, predict, more | tensors, [name for name in rates if name in tensors])
+    required = (
+        config.model.state_dict() if isinstance(config.model, torch.nn.Module) else step.exported.trained
+    )
+    write_library(path, graph, predict, more | tensors, [name for name in rates if name in tensors], required)
 
 
 def _interpreted(config: Config, mode: Mode, batch: Batch) -> Step:
@@ -61,7 +64,7 @@ def _standalone(step: Step) -> tuple[Graph, Tensors]:
     for name, tensor in tensors.items():
         inputs[name] = ops.placeholder(name, tensor.shape, tensor.dtype)
         if name in graph.inputs and not tensor.is_contiguous():
-            order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+            order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
             views[graph.inputs[name]] = ops.permute(inputs[name], order)
             if name in updates:
                 updates[name] = ops.permute(updates[name], ops.inverse(order))
@@ -78,7 +81,7 @@ def _prediction(step: Step, batch: Batch) -> tuple[Graph, Tensors]:
         )
     graph, tensors = _standalone(prediction)
     shared = {id(x): name for name, x in (config.named_tensors() | step.state.captured).items()}
-    names = {name: shared.get(id(x), f"predict.{name}") for name, x in prediction.captured.items()}
+    names = {name: shared.get(id(x), f"predict.{name}") for name, x in prediction.state.captured.items()}
 
     def renamed(values: Mapping[str, _Value]) -> dict[str, _Value]:
         return {names.get(name, name): x for name, x in values.items()}
@@ -94,7 +97,5 @@ def _with_running_seed(graph: Graph, tensors: Tensors) -> tuple[Graph, Tensors]:
         return graph, tensors
     generator = torch.default_generator.clone_state()
     seed = torch.empty(2, dtype=torch.int32, device="cpu").random_(generator=generator)
-    return replace(graph, updates={**graph.updates, "seed": graph.inputs["seed"] + 1}), {
-        **tensors,
-        "seed": seed,
-    }
+    updates = {**graph.updates, "seed": graph.inputs["seed"] + 1}
+    return replace(graph, updates=updates), {**tensors, "seed": seed}

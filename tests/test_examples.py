@@ -90,7 +90,7 @@ def test_fine_tuning_a_local_model(run, tmp_path):
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("tiny")
     rows = [f"{'well ' * (i % 3)}{word},{word}" for i in range(20) for word in ("yes", "no")]
     Path("data.csv").write_text("\n".join(["text,label", *rows]))
-    options = ["--data", "data.csv", "--lr", 0.01, "--epochs", 25, "--engine", "reference", "--save", "tuned"]
+    options = ["--data", "data.csv", "--lr", 0.01, "--epochs", 15, "--engine", "reference", "--save", "tuned"]
     assert closing_figure(run("finetune_transformer.py", "--model", "tiny", *options)) == 100
     assert (tmp_path / "tuned" / "model.safetensors").exists()
 

@@ -66,18 +66,19 @@ def test_it_is_clean_under_sanitizers_on_a_plain_processor(name, tmp_path):
 
 
 class Oddly(nn.Module):
-    """Has dropout, running statistics, and a name that is hard to spell in C and in JSON."""
+    """Has dropout, statistics, a plain tensor for each mode, and a name that is hard to spell in C or JSON."""
 
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleDict(
             {'é"\\*/??/\n': nn.Linear(5, 3), "norm": nn.BatchNorm1d(3), "drop": nn.Dropout()}
         )
+        self.scales = torch.full((3,), 0.5), torch.arange(3.0)
 
     def forward(self, x):
         for layer in self.layers.values():
             x = layer(x)
-        return x
+        return x * self.scales[self.training]
 
 
 class Library:

@@ -6,10 +6,11 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.workloads import WORKLOADS
+from graphs import random_graph
 from helpers import Twins, labelled, mlp
 from torch import nn
 
+from benchmarks.workloads import WORKLOADS
 from nnf_trainer import Trainer, UnsupportedError
 from nnf_trainer.frontend.graph_to_onnx import to_onnx
 from nnf_trainer.graph import ops
@@ -145,3 +146,40 @@ def test_primitives_that_onnx_spells_differently_keep_their_values():
     ):
         tolerance = 1e-6 if expected.is_floating_point() else 0
         torch.testing.assert_close(result, expected, rtol=tolerance, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(20, 300, 20))])
+def test_random_graphs_agree_with_the_interpreter(first):
+    graph, tensors = random_graph(range(first, first + 20))
+    model = to_onnx(graph, tensors)
+    onnx.checker.check_model(model, full_check=True)
+    expected = evaluate(graph.roots, {graph.inputs[name]: x for name, x in tensors.items()})
+    for result, want in zip(session_of(model).run(None, {}), expected, strict=True):
+        torch.testing.assert_close(
+            torch.from_numpy(result), want, rtol=1e-4, atol=1e-4 * max(1, want.abs().max())
+        )
+
+
+class Awkward(nn.Module):
+    """Tied, channels-last and unused weights, and a tensor that is no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last)
+        self.second, self.unused, self.table = nn.Conv2d(3, 3, 2), nn.Linear(1, 1), torch.randn(3)
+        self.second.bias = self.first.bias
+
+    def forward(self, x, labels):
+        scores = self.second(self.first(x).tanh()).mean((2, 3)) * self.table
+        return scores, F.cross_entropy(scores, labels)
+
+
+def test_weights_keep_their_state_dict_names_and_layout(tmp_path):
+    twins = Twins(Awkward(), optimizer=lambda p: torch.optim.SGD(p, 0.1, 0.9, dampening=0.5))
+    batch = torch.randn(2, 3, 4, 4), torch.tensor([0, 2])
+    step = ExportedStep(twins.trainer, tmp_path, *batch)
+    for _ in range(3):
+        torch.testing.assert_close(step(*batch), twins.eager_step(*batch)[1].detach())
+    defaults = {x.name: onnx.numpy_helper.to_array(x) for x in step.model.graph.initializer}
+    for name, weight in twins.twin.named_parameters():
+        torch.testing.assert_close(torch.tensor((defaults | step.state)[name]), weight.detach())

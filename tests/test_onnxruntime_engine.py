@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.workloads import WORKLOADS
 from helpers import Twins, labelled, mlp, training_state
 from torch import nn
 
+from benchmarks.workloads import WORKLOADS
 from nnf_trainer import Trainer, UnsupportedError
 
 installed = importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnxruntime.training")
@@ -64,6 +64,12 @@ def test_its_gradients_are_ours(name):
 
 
 @needs_engine
+def test_layer_norm_and_ignored_labels():
+    model = nn.Sequential(mlp(), nn.LayerNorm(3), nn.GELU())
+    Twins(model, nn.CrossEntropyLoss(torch.rand(3), ignore_index=1), engine="onnxruntime").train(*labelled(9))
+
+
+@needs_engine
 def test_dropout_draws_the_same_masks_as_the_other_engines():
     model, batch = nn.Sequential(mlp(), nn.Dropout()), labelled(16)
     losses = []
@@ -91,6 +97,7 @@ def test_a_bad_label_changes_nothing():
         (F.cross_entropy, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), "sgd with momentum"),
         (F.cross_entropy, lambda p: torch.optim.Adam(p, weight_decay=0.1), "adam with weight_decay"),
         (lambda y, _: (y * y.detach()).sum(), adamw, "StopGradient"),
+        (lambda y, _: F.batch_norm(y, None, None, training=True).square().sum(), adamw, "BatchNormalization"),
         (lambda y, _: y.amin(), adamw, "cannot differentiate"),
     ],
 )

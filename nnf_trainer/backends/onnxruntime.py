@@ -89,7 +89,9 @@ def _standard(
     producers = {name: node for node in nodes for name in node.output}
     kept, draws, foreign = [], {}, set()
     for node in nodes:
-        if not node.domain:
+        if node.op_type == "BatchNormalization" and len(node.output) > 1:  # it overwrites its inputs
+            foreign.add("BatchNormalization in training mode")
+        elif not node.domain:
             kept.append(_as_cross_entropy(node, producers) or node)
         elif node.op_type == "Uniform":
             info = types[node.output[0]]
@@ -101,8 +103,10 @@ def _standard(
         elif node.op_type != "Check":  # those run before the session does
             foreign.add(node.op_type)
     if foreign:
-        raise UnsupportedError(f"onnxruntime-training has nothing like {', '.join(sorted(foreign))}")
+        raise UnsupportedError(f"the onnxruntime engine cannot run {', '.join(sorted(foreign))}")
     for node in kept:
+        if node.op_type == "LayerNormalization":  # whose gradient reads its other two outputs
+            node.output.extend(f"{node.output[0]}.{i}" for i in range(len(node.output), 3))
         node.name = node.output[0]  # its fusions clash on nodes that have none
     standard = helper.make_graph(
         kept, "objective", model.graph.input, model.graph.output, model.graph.initializer

@@ -54,7 +54,7 @@ def to_onnx(graph: Graph, tensors: Mapping[str, torch.Tensor]) -> onnx.ModelProt
         for check in graph.checks if position == 0 else ():
             value = writer.guarded(value, check.holds, check.message)
         writer.nodes.append(helper.make_node("Identity", [value], [name]))
-    inputs = {**tensors, **graph.inputs}
+    inputs: dict[str, Node | torch.Tensor] = {**tensors, **graph.inputs}
     proto = helper.make_graph(
         _needed(writer.nodes, results),
         "step",

@@ -42,7 +42,7 @@ nnf_status nnf_write_tensor(nnf_model *model, const char *name, const void *data
 
 /* Writes every tensor as safetensors. An old file at `path` stays until the new one is whole. */
 nnf_status nnf_save(const nnf_model *model, const char *path);
-/* The file must have every weight and buffer. Optimizer state that it lacks keeps its value. */
+/* The file must have the model's state_dict. Whatever else it lacks, such as optimizer state, is kept. */
 nnf_status nnf_load(nnf_model *model, const char *path);
 
 /* What the last NNF_BAD_BATCH was about, or "". */

@@ -1,7 +1,7 @@
 """Writes the folder: the source of each program, the C interface over them, the weights and a Makefile."""
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,9 +51,17 @@ clean:
 
 
 def write_library(
-    folder: Path, step: Graph, predict: Graph, tensors: Mapping[str, torch.Tensor], rates: Sequence[str]
+    folder: Path,
+    step: Graph,
+    predict: Graph,
+    tensors: Mapping[str, torch.Tensor],
+    rates: Sequence[str],
+    required: Container[str],
 ) -> None:
-    """`tensors` holds every input but the batch. `rates` names the learning rates among them."""
+    """`tensors` holds every input but the batch.
+
+    Among them, `rates` names the learning rates, and `required` those that any file to load must have.
+    """
     graphs, tensors = {"step": step, "predict": predict}, weights.in_file_order(tensors)
     programs = {name: cpu.lower(graph, Options(torch.device("cpu"))) for name, graph in graphs.items()}
     steps = [step for program in programs.values() for step in program.steps]
@@ -67,7 +75,7 @@ def write_library(
     declarations = "\n\n".join(function.declaration() for function in functions)
     files = {
         "nnf_model.h": (_HERE / "interface.h").read_text().replace("@FUNCTIONS@", declarations),
-        "model.cpp": _model_source(functions, tensors, offsets, rates),
+        "model.cpp": _model_source(functions, tensors, offsets, rates, required),
         **{f"{function.name}.cpp": function.kernels() for function in functions},
         "Makefile": _MAKEFILE,
     }
@@ -194,11 +202,12 @@ def _model_source(
     tensors: Mapping[str, torch.Tensor],
     offsets: Mapping[str, int],
     rates: Sequence[str],
+    required: Container[str],
 ) -> str:
     rows = []
     for name, x in tensors.items():
         texts = [name, *map(weights.compact_json, (name, weights.DTYPES[x.dtype], x.shape))]
-        optional = name == "seed" or name.startswith("optimizer.")
+        optional = name not in required
         fields = [*map(_literal, texts), str(offsets[name]), str(x.nbytes), str(optional).lower()]
         rows.append(f"  {{{', '.join(fields)}}},")
     rate_names = ", ".join([*map(_literal, rates), "nullptr"])
