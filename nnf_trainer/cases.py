@@ -92,7 +92,8 @@ class Cases:
 
     def _optimize(self, step: Step | None, batch: Batch) -> Any:
         """Gradients, compiled or not, and then the optimizer's own `step`."""
-        config, results = self.config, []
+        config = self.config
+        results: list[Any] = []
 
         def differentiate() -> torch.Tensor:
             results.append(self._apply(self.find(batch) if results else step, batch))

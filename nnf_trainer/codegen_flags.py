@@ -96,7 +96,7 @@ def _parse_optimizer(value: Any) -> dict[str, Any]:
 
 def make_optimizer(flags: Flags, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     """The optimizer that the `training_optimizer` flag describes."""
-    kinds = {
+    kinds: dict[str, Any] = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
         if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
@@ -111,7 +111,7 @@ def make_optimizer(flags: Flags, parameters: Iterable[torch.Tensor]) -> torch.op
     if kind is torch.optim.SGD:
         arguments.setdefault("lr", 0.01)
     try:
-        return kind(parameters, **arguments)  # type: ignore[call-arg]
+        return kind(parameters, **arguments)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"training_optimizer cannot make {kind.__name__} from {arguments}: {error}"

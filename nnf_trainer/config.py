@@ -39,7 +39,6 @@ class Config:
     verify: bool
     workdir: Path | None
     accumulated: bool = False  # whether `backward` has left gradients that no `step` has used
-    epochs: int = 0  # how many `fit` has begun
     compilations: list[str] = field(default_factory=list)  # why each one happened
     fallbacks: list[str] = field(default_factory=list)  # the causes that the user has been warned of
 

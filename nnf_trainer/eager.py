@@ -90,7 +90,7 @@ def update_with_closure(config: Config, differentiate: Callable[[], torch.Tensor
         return loss
 
     assert config.optimizer is not None
-    config.optimizer.step(closure)
+    config.optimizer.step(closure)  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -137,9 +137,6 @@ def fit(
     quiet = not progress or (distributed and torch.distributed.get_rank() != 0)
     history = History()
     for epoch in range(epochs):
-        if hasattr(getattr(source, "sampler", None), "set_epoch"):
-            source.sampler.set_epoch(training.config.epochs)
-        training.config.epochs += 1
         with _progress_bar(source, f"epoch {epoch + 1}/{epochs}", quiet) as bar:
             pending: list[torch.Tensor] = []  # reading a loss waits for the device, so that is done rarely
             read_at = time.monotonic()
@@ -156,6 +153,8 @@ def fit(
                 history.validation_losses.append(_validate(training, evaluation, held_out))
                 if bar is not None:
                     bar.set_postfix_str(f"{bar.postfix}, validation={history.validation_losses[-1]:.4g}")
+        if isinstance(sampler := getattr(source, "sampler", None), torch.utils.data.DistributedSampler):
+            sampler.set_epoch(sampler.epoch + 1)  # or every epoch would have the same order
     return history
 
 

@@ -120,8 +120,8 @@ def trace(config: Config, mode: Mode, batch: Batch, on_module: OnModule) -> Trac
     try:
         facts = [fact for fact in first.watch.facts if fact.holds()]  # eager steps will change the others
         repeated = first.with_assignments()
-        traceable = repeated or (isinstance(first.outcome, Exported) and not _holds_stand_ins(first))
-        if traceable and not first.watch.refusals:
+        traceable = not first.watch.refusals and (repeated or not _holds_stand_ins(first))
+        if traceable and isinstance(first.outcome, Exported):
             histories = _materialize(first.changes)
             second = _Attempt(config, mode, batch, on_module)
             second.undo()

@@ -93,7 +93,8 @@ def _plain_descent(step: Step) -> tuple[dict[str, torch.Tensor], dict[str, float
     """Inputs under which each weight moves by a large multiple of its gradient, and those multiples."""
     if step.plan is None:
         return {}, {}
-    scalars, rates = {optimizers.MAX_NORM: math.inf}, {}
+    scalars = {optimizers.MAX_NORM: math.inf}
+    rates: dict[str, float] = {}
     for index, group in enumerate(step.plan.groups):
         narrow = any(step.state.captured[name].dtype == torch.float16 for name in group.weights)
         rate = 2.0**4 if narrow else 2.0**30

@@ -115,6 +115,14 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
     assert "validation=" in capsys.readouterr().err
 
 
+def test_a_distributed_sampler_moves_on():
+    data = TensorDataset(*labelled(8))
+    sampler = torch.utils.data.DistributedSampler(data, 2, 0)
+    sampler.set_epoch(5)
+    adam_trainer(mlp(), engine="reference").fit(DataLoader(data, 4, sampler=sampler), 2)
+    assert sampler.epoch == 7
+
+
 def test_plot(tmp_path):
     pytest.importorskip("matplotlib")
     history = adam_trainer(mlp(), engine="reference").fit(labelled(100), batch_size=1, validation=labelled())

@@ -474,6 +474,7 @@ def test_compilation_stops_at_the_limit(twins):
     assert "is compiled" in str(pair.trainer.explain(*labelled(1)))
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def test_a_deleted_trainer_frees_its_memory(device):
     model = mlp()
     trainer = Trainer(model, F.cross_entropy, device, strict=True)

@@ -27,7 +27,9 @@ class Identity:
 class Batch:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         leaves, self.structure = trees.flatten((tuple(args), dict(kwargs)))
-        self.leaves = [_from_numpy(x) if isinstance(x, np.ndarray | np.floating) else x for x in leaves]
+        self.leaves: list[Any] = [
+            _from_numpy(x) if isinstance(x, np.ndarray | np.floating) else x for x in leaves
+        ]
         plain = not kwargs and all(isinstance(x, torch.Tensor) for x in args)
         self.flat_args = args if plain else None
 
@@ -82,7 +84,7 @@ def _from_numpy(array: np.ndarray | np.floating) -> torch.Tensor | float:
     return torch.from_numpy(array if shareable else array.copy())
 
 
-def _leaf_key(leaf: Any) -> Hashable:
+def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return type(leaf), leaf.layout, leaf.shape, leaf.dtype, leaf.requires_grad
     if isinstance(leaf, float):

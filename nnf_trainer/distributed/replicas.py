@@ -149,7 +149,7 @@ class ReplicatedCases(Cases):
 
 
 def _calls_made(group: str) -> int:
-    resolved = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    resolved: Any = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     return resolved._get_sequence_number_for_group()
 
 
