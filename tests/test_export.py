@@ -222,6 +222,13 @@ def two_results(m, x):
     return product + rounded * position
 
 
+def frozen_for_a_while(m, x):
+    m.b.requires_grad_(False)
+    y = m.b(m.a(x))
+    m.b.requires_grad_(True)
+    return y + m.b(x).square() + (m.a(x) * 1).detach_()
+
+
 def constant_subscripts(m, x):
     y = m.a(x)
     for i in torch.arange(2):
@@ -262,7 +269,7 @@ GRADIENTS = {
             *(write_to_a_column, write_into_zeros, write_to_a_diagonal, write_by_mask_and_index),
             *(layouts_in_place, write_to_a_buffer, write_with_history_to_a_buffer, clip_a_weight),
             *(out_arguments, second_derivative, first_order_only, inner_step, slope_of_attention),
-            *(in_inference_mode, two_results, constant_subscripts, scalar_subscripts),
+            *(in_inference_mode, two_results, frozen_for_a_while, constant_subscripts, scalar_subscripts),
         )
     },
 }
@@ -626,7 +633,7 @@ def test_collectives_are_ordered_calls_that_run_though_unused():
         count, rows, y = torch.tensor(3.0), [torch.empty(3, 4)], m.a(x) * 1
         torch.distributed.all_reduce(count, async_op=True).wait()
         torch.distributed.all_gather(rows, y)
-        torch.distributed.broadcast(torch.zeros(2), 0)
+        torch.distributed.all_reduce(torch.zeros(2))
         torch.distributed.all_reduce(y, torch.distributed.ReduceOp.MAX)
         return y * rows[0] / count
 

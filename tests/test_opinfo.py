@@ -118,6 +118,7 @@ def check_op(name, dtype, count, in_place=False):
     function = (
         (lambda x, *args, **kwargs: info.inplace_variant(x.clone(), *args, **kwargs)) if in_place else info.op
     )
+    samples = [sample for sample in samples if not (in_place and sample.broadcasts_input)]
     compared = 0
     for sample in random.Random(0).sample(samples, min(count, len(samples))):
         try:

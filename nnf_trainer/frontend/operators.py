@@ -17,7 +17,8 @@ from ..errors import UnsupportedError
 from . import trees
 from .values import Value
 
-Args, Kwargs = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
 _DEPENDABLE = re.compile(
     r"aten\.(_?upsample_\w+|(_?adaptive_)?(max|avg)_pool\w+|grid_sampler_\w+|\w+_pad\dd(_backward)?"

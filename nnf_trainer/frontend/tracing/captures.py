@@ -71,6 +71,8 @@ class Captures:
         self.aliases: list[Tensor] = []
         self.resized: dict[int, Tensor] = {}  # the fakes that took the place of real tensors, by `id`
         self.trained = {id(tensor): tensor for tensor in trained}
+        # The objective may freeze a weight for a while, as a GAN does its critic.
+        self._unfrozen = {id(tensor) for tensor in trained if tensor.requires_grad}
         self._memory = memory
         self._twins: dict[int, Tensor] = {}
         self._names = {id(tensor): name for name, tensor in reversed(list(names.items()))}
@@ -106,7 +108,7 @@ class Captures:
             raise UnsupportedError("a trained parameter is complex")
         order = _axis_order(tensor)
         given = values.placeholder([tensor.shape[axis] for axis in order], tensor.dtype)
-        given.live = trained and tensor.requires_grad
+        given.live = id(tensor) in self._unfrozen
         initial = values.permute(given, inverse(order))
         twin = self._memory.new(initial, tensor.device, tensor.stride())
         name = self._names.get(id(tensor)) or next(self._spare_names)
@@ -123,8 +125,8 @@ class Captures:
             if self.is_written(first) and (first.real.is_complex() or not Layout.of(first.real).is_dense):
                 yield f"{first.name} is written to, but is complex or not dense in memory"
             span = _span(first.real)
-            for second in itertools.takewhile(
-                lambda c, span=span: c.real.data_ptr() in span, captures[i + 1 :]
-            ):
+            for second in itertools.islice(captures, i + 1, None):
+                if second.real.data_ptr() not in span:
+                    break
                 if any(c.input.live or self.is_written(c) for c in (first, second)):
                     yield f"{first.name} and {second.name} share memory that the step changes"

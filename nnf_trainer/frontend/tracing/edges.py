@@ -119,8 +119,10 @@ class Edges:
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
                 raise UnsupportedError("a trained parameter has a gradient hook")
             twin = self._captures.fake(tensor)
-            state = (self._memory.storage(twin), 0, Layout.of(twin))
-            self._leaves[id(tensor)] = _Source(self._captures.inputs[id(tensor)].initial, state)
+            initial = self._captures.inputs[id(tensor)].initial
+            if not initial.live:
+                raise UnsupportedError("a frozen parameter is unfrozen inside the objective")
+            self._leaves[id(tensor)] = _Source(initial, (self._memory.storage(twin), 0, Layout.of(twin)))
         return self._leaves.get(id(tensor))
 
     def _source(self, grad_fn: GradFn, position: int) -> _Source | None:

@@ -147,7 +147,7 @@ def _described(fake: Tensor) -> _Result:
     return _Result(Layout.of(fake), fake.device)
 
 
-def _key(argument: Any) -> Hashable:
+def _key(argument: Any) -> tuple[Any, ...]:
     if isinstance(argument, Tensor):
         return Layout.of(argument), argument.device
     if isinstance(argument, list | tuple):

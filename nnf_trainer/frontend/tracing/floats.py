@@ -74,17 +74,13 @@ def _traced(function: Callable[[Any, Any], Any], op: str, reflected: bool) -> Ca
     def method(self: RuntimeFloat, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return NotImplemented
-        order = slice(None, None, -1 if reflected else 1)
-        if type(other) is RuntimeFloat:
-            number, value, leaves = other._number, other.value, other._leaves
-        elif isinstance(other, int | float):
-            number, value, leaves = other, other, frozenset()
-        else:
-            return function(*(float(self), other)[order])
-        result = values.apply(op, *(self.value, value)[order])
-        return RuntimeFloat(
-            function(*(self._number, number)[order]), result, self._leaves | leaves, self._baked
-        )
+        if type(other) is not RuntimeFloat:
+            if not isinstance(other, int | float):
+                return function(other, float(self)) if reflected else function(float(self), other)
+            other = RuntimeFloat(other, values.scalar(other, torch.float64), frozenset(), self._baked)
+        a, b = (other, self) if reflected else (self, other)
+        number, value = function(a._number, b._number), values.apply(op, a.value, b.value)
+        return RuntimeFloat(number, value, a._leaves | b._leaves, self._baked)
 
     return method
 

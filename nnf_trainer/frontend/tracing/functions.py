@@ -187,9 +187,10 @@ class Functions(WholeLayers):
         return function(picked, tuple(items))
 
     def _set_item(self, function: Any, tensor: Tensor, key: Any, value: Any) -> None:
-        first, *rest = (key or [key]) if isinstance(key, tuple) else [key]
-        if self._is_position(first) and all(x is Ellipsis or isinstance(x, slice | int) for x in rest):
-            key = (first.reshape(1), *rest)
+        items = key if isinstance(key, tuple) else (key,)
+        plain = all(x is Ellipsis or isinstance(x, slice | int) for x in items[1:])
+        if items and plain and self._is_position(items[0]):
+            key = (items[0].reshape(1), *items[1:])
         function(tensor, key, value)
 
     # Autograd's own machinery

@@ -62,7 +62,10 @@ class Layers(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
-        return F.scaled_dot_product_attention(*tensors, scale=scale, is_causal=causal)  # type: ignore[arg-type]
+        q, k, v, *mask = tensors
+        return F.scaled_dot_product_attention(
+            q, k, v, mask[0] if mask else None, is_causal=causal, scale=scale
+        )
 
     def recur(self, cell: str, biased: bool, training: bool, *tensors: Tensor) -> Sequence[Tensor]:
         """One layer. `tensors` are its time-major input, its states, and then its weights."""

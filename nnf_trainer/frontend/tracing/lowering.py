@@ -25,6 +25,9 @@ from ..values import Node, Value
 from . import draws
 from .trace import NotByRules, Trace
 
+# Their decompositions are dozens of gathers, which lose to the one kernel.
+_BETTER_WHOLE = (torch.ops.aten.grid_sampler_2d.default, torch.ops.aten.upsample_bicubic2d.default)
+
 
 def types_of(tensors: Sequence[Tensor]) -> list[Type]:
     return [(tuple(x.shape), x.dtype) for x in tensors]
@@ -73,7 +76,11 @@ class Lowering:
         self, op: OpOverload, args: Args, kwargs: Kwargs, types: list[Type]
     ) -> list[Value] | None:
         trace = self._trace
-        if op not in decomposition_table or op._schema.is_mutable or op in trace.decomposing:
+        if (
+            op not in decomposition_table
+            or op._schema.is_mutable
+            or op in (*_BETTER_WHOLE, *trace.decomposing)
+        ):
             return None
         checks = len(trace.checks)
         try:

@@ -172,7 +172,7 @@ class Tracer(TorchDispatchMode):
         if op is aten.masked_select.default and args[0].shape == args[1].shape:
             op, args = aten.index.Tensor, [args[0], [args[1]]]
         if op is aten.index.Tensor:
-            indices = []
+            indices: list[Tensor | None] = []
             for x in args[1]:
                 is_mask = x is not None and x.dtype in (torch.bool, torch.uint8)
                 indices += map(trace.constant, trace.real(x, cause).nonzero().unbind(1)) if is_mask else [x]
