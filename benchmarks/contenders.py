@@ -1,4 +1,4 @@
-"""Ways to train a workload. Each takes a fresh one, and gives a function that runs a step and returns its loss."""
+"""Ways to train a workload. Each gives a function that runs one step and returns its loss."""
 
 import copy
 import importlib.metadata

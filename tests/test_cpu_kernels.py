@@ -12,9 +12,10 @@ from graphs import assert_agrees, random_graph
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
 from nnf_trainer.backends.cpu import executable, source
-from nnf_trainer.graph import ops
+from nnf_trainer.graph import composites, ops
+from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
-from nnf_trainer.graph.ir import ARITHMETIC, COMPARISONS, FLOAT_MAPS, Check, Graph, apply
+from nnf_trainer.graph.ir import ARITHMETIC, COMPARISONS, FLOAT_MAPS, Check, Graph, Slot, apply
 
 CPU = torch.device("cpu")
 BINARY = {"pow", "add", "sub", "mul", "div", "rem", "maximum", "minimum", *COMPARISONS}
@@ -120,8 +121,11 @@ def test_integers_bools_and_casts():
     dtypes += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
     def every_op(a, b, seed):
-        found = {f"{op}{dtype}": apply(op, ops.cast(a, dtype), ops.cast(b, dtype))
-                 for op in ("add", "mul", "div", "rem", "xor", "lt", "maximum") for dtype in dtypes[1:6:2]}  # fmt: skip
+        found = {
+            f"{op}{dtype}": apply(op, ops.cast(a, dtype), ops.cast(b, dtype))
+            for op in ("add", "mul", "div", "rem", "xor", "lt", "maximum")
+            for dtype in dtypes[1:6:2]
+        }
         sources = {dtype: ops.cast(apply("abs", b), dtype) for dtype in dtypes}
         found |= {f"{x}{y}": ops.cast(sources[x], y) for x in dtypes for y in dtypes[::3]}
         found |= {
@@ -217,3 +221,52 @@ def test_under_address_sanitizer():
     runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     flags = "-fsanitize=address -U__AVX2__ -U__AVX512BW__"
     rerun_with(f"g++ {flags}", LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+
+
+def test_parts_that_threads_take_as_they_go():
+    x, w = ops.placeholder("x", (12, 64, 96), torch.float32), ops.placeholder("w", (96, 96), torch.float32)
+    start = ops.full((64, 96), 0, x.dtype)
+    (states,) = ops.scan(
+        lambda h, row: [apply("tanh", ops.matmul(h[0], w) + row[0])], [start], [ops.matmul(x, w)], 12
+    )
+    graph = Graph({"x": x, "w": w}, {"y": ops.matmul(states, ops.transpose(w))})
+    tensors = {"x": torch.randn(x.shape), "w": torch.randn(w.shape) / 20}
+    assert_agrees(cpu.build, graph, tensors)
+    program = cpu.build(graph, Options(CPU))
+    program.bind(tensors)
+    assert "ANY_PARTS(8) for" in program._source.driver
+    (first,) = program(())
+    assert all(torch.equal(program(())[0], first) for _ in range(20))
+
+
+def test_an_empty_operand_of_a_call():
+    x = ops.placeholder("x", (0, 3), torch.float32)
+    (total,) = ops.call("aten.sum.dim_IntList", [x + 1], [((3,), x.dtype)], (Slot(0), (0,)))
+    assert_agrees(cpu.build, Graph({"x": x}, {"y": total + 1, "z": x * 2}), {"x": torch.empty(0, 3)})
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_attention_goes_to_the_library(causal):
+    tensors = {name: torch.randn(1, 256, 2, 8) for name in "qkv"} | {"bias": torch.randn(256, 256)}
+
+    def with_gradients(bias, **inputs):
+        q, k, v = (ops.move_axis(x, 1, 2) for x in inputs.values())
+        y = composites.attention(q, k, v, None if causal else bias, 0.3, causal)
+        return dict(zip(["y", "dq", "dk", "dv"], [y, *gradients([y], [q], list(inputs.values()))]))
+
+    graph, _ = graph_of(with_gradients, **tensors)
+    assert [step.kind for step in cpu.build(graph, Options(CPU)).program.steps].count("call") == 2
+    assert_agrees(cpu.build, graph, tensors)
+
+
+def test_wide_loop_weights_and_recomputed_norms():
+    def network(x, w, scale):
+        rows = ops.matmul(composites.normalize(x, [2], 1e-5) * scale, w)
+        start = ops.full(x.shape[1:], 0, x.dtype)
+        (h,) = ops.scan(
+            lambda h, row: [apply("tanh", ops.matmul(h[0], w) + row[0])], [start], [rows], len(tensors["x"])
+        )
+        return dict(zip(["h", "dx", "dw", "dscale"], [h, *gradients([h], [h], [x, w, scale])]))
+
+    tensors = {"x": torch.randn(6, 35, 320), "w": torch.randn(320, 320) / 30, "scale": torch.randn(320)}
+    assert_agrees(cpu.build, *graph_of(network, **tensors))

@@ -15,7 +15,7 @@ _SMALL_PRODUCT = 8192  # a larger one has enough tiles to share out
 
 
 def _chunk(count: int, longest: int, preferred: int, unit: int = 1) -> int | None:
-    """The divisor of `count` nearest to `preferred`, within a factor of eight. Multiples of `unit` come first."""
+    """The divisor of `count` nearest to `preferred`, within a factor of 8. Multiples of `unit` win."""
     if count <= longest:
         return None
     sizes = [size for size in range(preferred // 8, min(preferred * 8, count // 2) + 1) if count % size == 0]

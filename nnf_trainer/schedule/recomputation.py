@@ -11,7 +11,7 @@ _SMALLEST = 1 << 16  # elements: less is not worth another kernel
 def recompute_operands(graph: Graph) -> Graph:
     """A norm's result, for one, then lives only until the next layer has read it.
 
-    Each use reads its own copy, which is a reshape marked `copy`. Fusion leaves a late copy where it is needed.
+    Each use reads its own copy, which is a reshape marked `copy`. Fusion does not hoist a late one.
     """
     nodes = toposort(graph.roots)
     users, cheap = users_of(nodes), cheap_to_recompute(nodes)
@@ -24,10 +24,8 @@ def recompute_operands(graph: Graph) -> Graph:
 
     def source_outlives(value: Node) -> bool:
         x = value
-        while (
-            x in cheap
-            and (x := next((y for y in x.inputs if y.op not in ("full", "broadcast")), value)) is not value
-        ):
+        while x in cheap and (sources := [y for y in x.inputs if y.op not in ("full", "broadcast")]):
+            x = sources[0]
             if any(level[user] > level[value] + 1 for user in users[x]):
                 return True
         return False

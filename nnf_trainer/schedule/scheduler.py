@@ -12,6 +12,7 @@ from .fusion import Fusion, Group
 from .index import Index, Var, contiguous_strides, ravel
 from .lowering import Lowering, with_affine_indices
 from .memory import plan_arena
+from .ordering import ordered
 from .overwriting import overwrite_dead
 from .program import Access, Buffer, Call, Kernel, Loop, Program, Require, Step, Store, View
 from .recomputation import recompute_operands
@@ -36,7 +37,7 @@ def _offered(graph: Graph, library: Rule, kinds: Iterable[str]) -> Graph:
 
 
 def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False) -> Program:
-    """`graph` holds only primitives. `frugal` saves memory, at the price of more kernels and ties between them."""
+    """`graph` holds only primitives. `frugal` saves memory, at the price of a few more kernels."""
     graph = recompute_operands(graph) if frugal else graph
     inputs = {x: Access(Buffer("input", name, x.dtype, x.size), Index()) for name, x in graph.inputs.items()}
     outputs = {Buffer("output", name, x.dtype, x.size): x for name, x in graph.outputs.items()}
@@ -98,7 +99,7 @@ class _Scope:
         return Access(place.buffer, place.index + position)
 
     def steps(self, wanted: Sequence[Unit]) -> list[Step]:
-        groups = Fusion(self.units, self._locate, self._level).run(self.units.ordered(wanted))
+        groups = Fusion(self.units, self._locate, self._level).run(ordered(self.units, wanted))
         made_in = {u.node: group for group in groups for u in group.members if not u.target and not u.check}
         in_memory = {x for g in groups for u in g.members for x in u.reads if made_in.get(x) is not g}
         in_memory.update(self.units.homes)

@@ -1,9 +1,9 @@
-"""Cuts a graph into units of work, each of which makes one value or one copy, and puts them in order."""
+"""Cuts a graph into units of work, each of which makes one value or one copy."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..graph import ops
@@ -11,8 +11,6 @@ from ..graph.ir import REDUCTIONS, Check, Node, toposort
 from .index import Index, contiguous_strides, strided
 from .program import Access, Buffer
 from .storage import IN_MEMORY
-
-_TINY = 4096  # elements
 
 
 @dataclass(frozen=True)
@@ -137,58 +135,5 @@ class Units:
         return self._add(Unit(check.holds, check=check), [check.holds])
 
     def producers(self, unit: Unit) -> list[Unit]:
-        return [*unit.after, *(maker for x in unit.reads for maker in self._makers.get(x, ()))]
-
-    def ordered(self, wanted: Iterable[Unit]) -> list[Unit]:
-        """The units that `wanted` need, and those. Writes to state come last, and are placed by fusion.
-
-        Heavy units run as early as they can, those that most others wait for first. So a layer's input
-        gradient precedes its weight gradient, whose kernel can then update the weight. The rest run when
-        first needed, except for tiny ones that depend on nothing else, which go to the front.
-        """
-        wanted = list(wanted)
-        units = self._depth_first(wanted)
-        heavy = {u for u in units if u.kind in ("matmul", "scan", "call", "check")}
-        heavy.update(producer for u in wanted for producer in (self.producers(u) if u.state else [u]))
-        depth: dict[Unit, int] = {}
-        height: dict[Unit, int] = collections.defaultdict(int)
-        tiny: dict[Unit, None] = {}
-        for unit in units:
-            producers = self.producers(unit)
-            depth[unit] = max((depth[x] + (x in heavy) for x in producers), default=0)
-            small = unit.kind == "map" and unit.node.size <= _TINY and not unit.state
-            if small and all(x in tiny for x in producers):
-                tiny[unit] = None
-        for unit in reversed(units):
-            for x in self.producers(unit):
-                height[x] = max(height[x], height[unit] + (unit.kind in ("matmul", "scan", "call")))
-        # A weight's gradient goes first, and frees what it reads, unless it must wait for a reader of the weight.
-        last_read = {
-            x: depth[u] for u in sorted(heavy, key=depth.__getitem__) if u.kind != "map" for x in u.reads
-        }
-        last_read = {x.attrs["name"]: at for x, at in last_read.items() if x.op == "input"}
-        must_wait: dict[Unit, int] = collections.defaultdict(lambda: -1)
-        for unit in reversed(units):
-            if unit.state:
-                must_wait[unit] = last_read.get(unit.state.name, -1)
-            for x in self.producers(unit) if unit.kind == "map" else ():
-                must_wait[x] = max(must_wait[x], must_wait[unit])
-
-        def turn(unit: Unit) -> tuple[int, bool, int]:
-            free = unit.kind == "check" or (not height[unit] and must_wait[unit] < depth[unit])
-            return depth[unit], not free, -height[unit]
-
-        early = sorted((u for u in units if u in heavy), key=turn)
-        return self._depth_first([*tiny, *early, *wanted])
-
-    def _depth_first(self, roots: Sequence[Unit]) -> list[Unit]:
-        order: dict[Unit, None] = {}
-        stack = [(root, False) for root in reversed(roots)]
-        while stack:
-            unit, ready = stack.pop()
-            if ready:
-                order[unit] = None
-            elif unit not in order:
-                stack.append((unit, True))
-                stack.extend((x, False) for x in reversed(self.producers(unit)))
-        return list(order)
+        earlier = [*unit.after, *(maker for x in unit.reads for maker in self._makers.get(x, ()))]
+        return [x for x in earlier if x.node.size]

@@ -126,9 +126,8 @@ def _reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[st
             step = code.lanes if inner[0] == code.variable else 1
             for i in (i for i in values if kernel.body[i].op in _COSTLY):
                 stashed[i] = f"stash{i}[u64({inner[0].name}) / {step}]"
-                lines.append(
-                    f"{code.type(kernel.body[i].dtype, code.varies[i])} stash{i}[{-(-inner[0].extent // step)}];"
-                )
+                kind = code.type(kernel.body[i].dtype, code.varies[i])
+                lines.append(f"{kind} stash{i}[{math.ceil(inner[0].extent / step)}];")
                 body.append(f"{stashed[i]} = v{i};")
         parts = [_accumulation(code, i) for i in reductions]
         lines += [start for start, _, _ in parts]

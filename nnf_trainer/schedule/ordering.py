@@ -1,0 +1,69 @@
+"""Puts units in an order that lets fusion merge them, and that frees memory early."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+from .units import Unit, Units
+
+_TINY = 4096  # elements
+_COSTLY = ("matmul", "scan", "call")
+Producers = Mapping[Unit, list[Unit]]
+
+
+def ordered(scope: Units, wanted: Iterable[Unit]) -> list[Unit]:
+    """The units that `wanted` need, and those. Writes to state come last, and are placed by fusion.
+
+    Tiny units that depend on nothing else go to the front. Costly units, checks and what is wanted run as
+    early as they can. The rest run when first needed.
+    """
+    producers = {unit: scope.producers(unit) for unit in scope.all}
+    wanted = [unit for unit in wanted if unit.node.size]
+    units = _depth_first(wanted, producers)
+    urgent = {unit for unit in units if unit.kind in _COSTLY}
+    urgent.update(x for unit in wanted for x in (producers[unit] if unit.state else [unit]))
+    depth: dict[Unit, int] = {}  # the most urgent units on a path to a unit
+    height: dict[Unit, int] = collections.defaultdict(int)  # the most costly units on a path from it
+    tiny: dict[Unit, None] = {}
+    for unit in units:
+        depth[unit] = max((depth[x] + (x in urgent) for x in producers[unit]), default=0)
+        small = unit.kind == "map" and unit.node.size <= _TINY and not unit.state
+        if small and all(x in tiny for x in producers[unit]):
+            tiny[unit] = None
+    for unit in reversed(units):
+        for x in producers[unit]:
+            height[x] = max(height[x], height[unit] + (unit.kind in _COSTLY))
+    last_read = _last_reads_of_updated_weight(units, producers, depth)
+
+    def turn(unit: Unit) -> tuple[int, bool, int]:
+        # A weight's gradient goes first, and frees what it reads. But it follows an input gradient that reads
+        # the weight, so that its own kernel can then do the update.
+        first = unit.kind == "check" or (not height[unit] and last_read[unit] < depth[unit])
+        return depth[unit], not first, -height[unit]
+
+    return _depth_first([*tiny, *sorted((x for x in units if x in urgent), key=turn), *wanted], producers)
+
+
+def _last_reads_of_updated_weight(
+    units: Sequence[Unit], producers: Producers, depth: Mapping[Unit, int]
+) -> dict[Unit, int]:
+    """For each unit that flows into an update pointwise, the depth of that weight's last costly reader."""
+    costly = sorted((unit for unit in units if unit.kind in _COSTLY), key=depth.__getitem__)
+    by_name = {x.attrs["name"]: depth[unit] for unit in costly for x in unit.reads if x.op == "input"}
+    found = {unit: by_name.get(unit.state.name, -1) if unit.state else -1 for unit in units}
+    for unit in reversed(units):
+        for x in producers[unit] if unit.kind == "map" else ():
+            found[x] = max(found[x], found[unit])
+    return found
+
+
+def _depth_first(roots: Sequence[Unit], producers: Producers) -> list[Unit]:
+    order: dict[Unit, None] = {}
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        unit, ready = stack.pop()
+        if ready:
+            order[unit] = None
+        elif unit not in order:
+            stack.append((unit, True))
+            stack.extend((x, False) for x in reversed(producers[unit]))
+    return list(order)
