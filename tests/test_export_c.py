@@ -66,7 +66,7 @@ def test_it_is_clean_under_sanitizers_on_a_plain_processor(name, tmp_path):
 
 
 class Oddly(nn.Module):
-    """Has dropout, statistics, a plain tensor for each mode, and a name that is hard to spell in C or JSON."""
+    """Has dropout, statistics, a plain tensor for each mode, and a name that C and JSON must escape."""
 
     def __init__(self):
         super().__init__()
