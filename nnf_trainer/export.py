@@ -99,9 +99,7 @@ def export(
         except Exception:
             if not running:
                 raise
-            running = (
-                running - attempt.baked if attempt.baked else set()
-            )  # a stand-in may have been the cause
+            running -= attempt.baked or set(running)  # a float's stand-in may have been the cause
             continue
         if not attempt.baked:
             return exported
@@ -127,14 +125,14 @@ class _Attempt:
                     result = objective(*args, **kwargs)
                     leaves, structure = trees.flatten(result)
                     with trace.recording():
-                        outputs, leaves = self._outputs(
-                            leaves, trees.find_loss(result) if needs_loss else None
-                        )
+                        loss = trees.find_loss(result) if needs_loss else None
+                        outputs, leaves = self._outputs(leaves, loss)
                     self._trace_backwards(outputs.get("loss"))
                 functions.refuse_hooks()
-                trace.causes += [*trace.captures.conflicts(), *self._unsteady_readings()]
-                if not trace.causes:
-                    return self._exported(outputs, structure, leaves)
+                with trace.recording():
+                    trace.causes += [*trace.captures.conflicts(), *self._unsteady_readings()]
+                    if not trace.causes:
+                        return self._exported(outputs, structure, leaves)
         except Exception:
             if not trace.causes:  # what goes wrong after a refusal is only its consequence
                 raise

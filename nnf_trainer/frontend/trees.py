@@ -73,8 +73,8 @@ def find_loss(result: Any) -> torch.Tensor:
     """A lone result, else the entry named `loss`, else the only scalar that requires grad."""
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     tensors = tensors_in(result)
-    if isinstance(named, torch.Tensor):
-        candidates = [named]
+    if chosen := [x for x in tensors if x is named]:
+        candidates = chosen[:1]
     elif len(tensors) == 1:
         candidates = tensors
     else:
