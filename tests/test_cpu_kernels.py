@@ -11,7 +11,7 @@ from graphs import assert_agrees, random_graph
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import executable, source
+from nnf_trainer.backends.cpu import source, workspace
 from nnf_trainer.graph import composites, ops
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
@@ -24,7 +24,15 @@ BINARY = {"pow", "add", "sub", "mul", "div", "rem", "maximum", "minimum", *COMPA
 @pytest.fixture(autouse=True)
 def harsh(monkeypatch):
     """Three threads on even the smallest program, and memory that shows any read before a write."""
-    monkeypatch.setattr(executable, "allocate", lambda n: torch.full((n,), 255, dtype=torch.uint8))
+
+    def poisoned(nbytes):
+        memory = workspace.Workspace(nbytes)
+        memory.bytes = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)  # from malloc, for the sanitizer
+        memory.address = memory.bytes.data_ptr()
+        return memory
+
+    monkeypatch.setattr(workspace, "borrow", poisoned)
+    monkeypatch.setattr(workspace, "give_back", lambda memory: None)
     monkeypatch.setattr(source, "_WORK_FOR_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 

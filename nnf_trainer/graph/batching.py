@@ -61,7 +61,8 @@ def stacked(root: Node, stacks: dict[Node, Node]) -> Node:
 
 
 def summands(x: Node) -> list[Node]:
-    terms, stack = [], [x]
+    terms: list[Node] = []
+    stack = [x]
     while stack:
         x = stack.pop()
         if x.op == "add" and len(terms) + len(stack) < _MOST_SUMMANDS:

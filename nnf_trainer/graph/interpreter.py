@@ -52,7 +52,7 @@ _MAPS: dict[str, Callable[..., Tensor]] = {
     "mix": _mix,
 }
 
-_RULES: dict[str, Callable[..., Tensor]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "cast": lambda node, x: x.to(node.dtype),
     "reshape": lambda node, x: x.reshape(node.shape),
     "permute": lambda node, x: x.permute(node.attrs["order"]),

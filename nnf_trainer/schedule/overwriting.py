@@ -81,7 +81,7 @@ def _can_replace(old: Buffer, new: Buffer, step: Step) -> bool:
 
 
 def _one_slot(stack: Buffer, loop: Loop, users: Sequence[Step]) -> int | None:
-    """The size of an entry of a carry's stack, if each can replace the one before and only the last is used."""
+    """The entry size of a carry's stack, if each can replace the one before and only the last is used."""
     length, time = loop.variable.extent, loop.variable
     slot, left = divmod(stack.size, length + 1)
     inside = _indices([*loop.reads, *loop.writes], stack)

@@ -30,6 +30,8 @@ def lower(graph: Graph, options: Options, library: Rule = lambda node: None) -> 
         (options.workdir / "program.txt").write_text(format_program(program))
     if unknown := {str(buffer.dtype) for buffer in program.buffers if buffer.dtype not in TYPES}:
         raise UnsupportedError(f"generated code has no {', '.join(sorted(unknown))} tensors")
+    if any(buffer.size >= 2**31 for buffer in program.buffers):
+        raise UnsupportedError("generated code takes no tensor of 2**31 elements or more")
     return program
 
 
@@ -42,8 +44,9 @@ def build(graph: Graph, options: Options) -> Native:
         source = render(program, machine, step_by_step)
         automatic = min(os.cpu_count() or 1, 1 + len(source.kernels) // _KERNELS_IN_A_FILE)
         files = source.files(options.source_files or automatic)
-        for number, text in enumerate(files if options.workdir and not step_by_step else ()):
-            (options.workdir / f"step{number}.cpp").write_text(text)
+        if options.workdir and not step_by_step:
+            for number, text in enumerate(files):
+                (options.workdir / f"step{number}.cpp").write_text(text)
         return source, compiler.load(files)
 
     return Native(program, options, load)

@@ -1,28 +1,30 @@
 """Runs a compiled program: one native call, or native segments with library calls between them."""
 
-import contextlib
 import ctypes
-import functools
-import mmap
+import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ...graph import calls
-from ...schedule.program import Buffer, Call, Program, View, summary
+from ...schedule.program import Call, Program, View, summary
 from ..base import Executable, Options, Report, StepReport
+from . import workspace
 from .source import ARENA, FIRST_BUFFER, SCRATCH, Source
+from .workspace import Workspace
 
 _TIMED_RUNS = 5
 
 
-def allocate(nbytes: int) -> torch.Tensor:
-    """In huge pages where the system has them: strided passes over the arena would miss the TLB."""
-    memory = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+@dataclass(frozen=True, eq=False)
+class _Binding:
+    """The bound tensors and constants, by slot. A new one outdates the prepared calls."""
+
+    tensors: dict[int, Tensor]
 
 
 class Native(Executable):
@@ -32,118 +34,128 @@ class Native(Executable):
         self, program: Program, options: Options, load: Callable[[bool], tuple[Source, ctypes.CDLL]]
     ) -> None:
         self.program, self._options, self._load = program, options, load
-        self._source, library = load(False)
-        self._run, self._repeat = library.nnf_run, library.nnf_repeat
+        self._source, self._library = load(False)
+        self._run = self._library.nnf_run
         self.interruptible = self._source.schedule != (0,)
+        self.held_bytes = program.arena_bytes + self._source.scratch_bytes
         self._slots = {buffer: slot for slot, buffer in enumerate(self._source.buffers, FIRST_BUFFER)}
         self._table = (ctypes.c_void_p * (FIRST_BUFFER + len(self._slots)))()
-        self._tensors: dict[int, torch.Tensor] = {}  # by slot; keeps what the table points at alive
-        self._point(ARENA, allocate(program.arena_bytes))
-        self._point(SCRATCH, allocate(self._source.scratch_bytes))
-        for buffer, slot in self._slots.items():
-            if buffer.data:
-                self._point(slot, buffer.data.tensor)
+        self._binding = _Binding({})
+        self._point({slot: buffer.data.tensor for buffer, slot in self._slots.items() if buffer.data})
         self._inputs = {buffer.name: slot for buffer, slot in self._slots.items() if buffer.kind == "input"}
         self._fed = [(i, self._inputs[name]) for i, name in enumerate(options.fed) if name in self._inputs]
         self._results = [
             torch.empty(shape, dtype=buffer.dtype, device="cpu") for buffer, shape in program.outputs
         ]
+        self._address = 0  # of the workspace that the table points at
+        weakref.finalize(self, workspace.release_idle)
 
-    @property
-    def held_bytes(self) -> int:
-        return self.program.arena_bytes + self._source.scratch_bytes
+    def _point(self, tensors: Mapping[int, Tensor]) -> None:
+        self._binding = _Binding({**self._binding.tensors, **tensors})
+        for slot, tensor in tensors.items():
+            self._table[slot] = tensor.data_ptr()
 
-    def _point(self, slot: int, tensor: torch.Tensor) -> None:
-        self._tensors[slot] = tensor
-        self._table[slot] = tensor.data_ptr()
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        self._point({self._inputs[name]: x.detach() for name, x in tensors.items() if name in self._inputs})
 
-    def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if name in self._inputs:
-                self._point(self._inputs[name], tensor.detach())
-
-    def __call__(self, fed: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        table = self._table
-        results = list(map(torch.empty_like, self._results) if self._options.fresh_results else self._results)
+    def _begin(self, fed: Sequence[Tensor], results: Sequence[Tensor]) -> Workspace:
+        """Completes the table, with a workspace that the caller must give back."""
+        table, memory = self._table, workspace.borrow(self.held_bytes)
+        if memory.address != self._address:
+            table[ARENA] = self._address = memory.address
+            table[SCRATCH] = memory.address + self.program.arena_bytes
         for position, slot in self._fed:
             table[slot] = fed[position].data_ptr()
         for slot, result in enumerate(results, FIRST_BUFFER):
             table[slot] = result.data_ptr()
-        if not self.interruptible:
-            if status := self._run(table, 0):
-                raise self._failure(status)
-        else:
-            for action in self._actions(self._source, self._run, fed, results):
-                action()
+        return memory
+
+    def __call__(self, fed: Sequence[Tensor]) -> list[Tensor]:
+        results = list(map(torch.empty_like, self._results) if self._options.fresh_results else self._results)
+        memory = self._begin(fed, results)
+        if self.interruptible:
+            for _ in self._run_parts(self._source, self._run, memory, fed, results):
+                pass
+        elif status := self._run(self._table, 0):
+            raise self._failure(status)
+        # After a failure the memory is not reused: a collective may still be writing to it.
+        workspace.give_back(memory)
         return results
 
     def _failure(self, status: int) -> Exception:
         check = self._source.checks[status - 1]
         return check.error(check.message)
 
-    def _actions(
+    def _run_parts(
         self,
         source: Source,
         run: Callable[..., int],
-        fed: Sequence[torch.Tensor],
-        results: Sequence[torch.Tensor],
-    ) -> list[Callable[[], None]]:
-        tensors = {
-            **self._tensors,
-            **{slot: fed[i] for i, slot in self._fed},
-            **dict(enumerate(results, FIRST_BUFFER)),
-        }
-
-        def native(segment: int) -> None:
-            if status := run(self._table, segment):
+        memory: Workspace,
+        fed: Sequence[Tensor],
+        results: Sequence[Tensor],
+    ) -> Iterator[None]:
+        """Runs the segments and library calls in turn, and yields after each."""
+        passing = {slot: fed[position] for position, slot in self._fed} | dict(
+            enumerate(results, FIRST_BUFFER)
+        )
+        prepared = memory.calls.setdefault(self._binding, {})
+        for part in source.schedule:
+            if isinstance(part, Call):
+                call = prepared.get(id(part))
+                if call is None:
+                    call = self._prepare(part, memory, self._binding.tensors | passing)
+                    if not any(self._slots.get(x.buffer) in passing for x in (*part.reads, *part.writes)):
+                        prepared[id(part)] = call
+                call()
+            elif status := run(self._table, part):
                 raise self._failure(status)
+            yield
 
-        def library(call: Call) -> None:
-            arguments = [self._tensor(view, tensors) for view in call.arguments]
-            places = [view and self._tensor(view, tensors) for view in call.results]
-            calls.prepare_into(call.attrs, arguments, places, self._options.device)()
+    def _prepare(self, call: Call, memory: Workspace, tensors: Mapping[int, Tensor]) -> Callable[[], None]:
+        def tensor(view: View) -> Tensor:
+            buffer = view.buffer
+            if 0 in view.shape:
+                return torch.empty(view.shape, dtype=buffer.dtype, device="cpu")
+            if buffer.kind == "arena":
+                start = self.program.offsets[buffer]
+                whole = memory.bytes[start : start + buffer.nbytes].view(buffer.dtype)
+            else:
+                whole = tensors[self._slots[buffer]].detach()
+            return whole.as_strided(view.shape, view.strides, whole.storage_offset() + view.offset)
 
-        return [functools.partial(library if isinstance(x, Call) else native, x) for x in source.schedule]
+        places = [tensor(view) if view else None for view in call.results]
+        return calls.prepare_into(call.attrs, list(map(tensor, call.arguments)), places, self._options.device)
 
-    def _tensor(self, view: View, tensors: Mapping[int, torch.Tensor]) -> torch.Tensor:
-        buffer: Buffer = view.buffer
-        if 0 in view.shape:
-            return torch.empty(view.shape, dtype=buffer.dtype, device="cpu")
-        if buffer.kind == "arena":
-            start = self.program.offsets[buffer]
-            whole = tensors[ARENA][start : start + buffer.nbytes].view(buffer.dtype)
-        else:
-            whole = tensors[self._slots[buffer]].detach()
-        return whole.as_strided(view.shape, view.strides, whole.storage_offset() + view.offset)
-
-    def repeat(self, fed: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
+    def repeat(self, fed: Sequence[Tensor], count: int) -> list[Tensor]:
         if self.interruptible:
             return super().repeat(fed, count)
         results = [x.new_empty((count, *x.shape)) for x in self._results]
-        table = type(self._table)(*self._table)
-        strides = (ctypes.c_int64 * len(table))()
+        memory = self._begin(fed, results)
+        table, strides = type(self._table)(*self._table), (ctypes.c_int64 * len(self._table))()
         for slot, x in [*((slot, fed[i]) for i, slot in self._fed), *enumerate(results, FIRST_BUFFER)]:
-            table[slot], strides[slot] = x.data_ptr(), x.stride(0) * x.element_size()
+            strides[slot] = x.stride(0) * x.element_size()
         done = ctypes.c_int64()
         try:
-            status = self._repeat(table, strides, ctypes.c_int64(count), ctypes.byref(done))
+            status = self._library.nnf_repeat(table, strides, ctypes.c_int64(count), ctypes.byref(done))
         finally:
             self.completed = done.value
+        workspace.give_back(memory)
         if status:
             raise self._failure(status)
         return results
 
-    def report(self, fed: Sequence[torch.Tensor]) -> Report:
-        results = self(fed)
+    def report(self, fed: Sequence[Tensor]) -> Report:
         source, library = self._load(True)
-        actions = self._actions(source, library.nnf_run, fed, results)
-        best = [float("inf")] * len(actions)
+        results = list(map(torch.empty_like, self._results))
+        memory = self._begin(fed, results)
+        runs = []
         for _ in range(_TIMED_RUNS):
-            for position, action in enumerate(actions):
-                start = time.perf_counter()
-                action()
-                best[position] = min(best[position], time.perf_counter() - start)
+            parts = self._run_parts(source, library.nnf_run, memory, fed, results)
+            clock = [time.perf_counter(), *(time.perf_counter() for _ in parts)]
+            runs.append([stop - start for start, stop in itertools.pairwise(clock)])
+        workspace.give_back(memory)
         steps = [
-            StepReport(x.kind, summary(x), x.origins, seconds) for x, seconds in zip(self.program.steps, best)
+            StepReport(x.kind, summary(x), x.origins, min(times))
+            for x, *times in zip(self.program.steps, *runs)
         ]
         return Report(tuple(steps), self.held_bytes)

@@ -163,7 +163,7 @@ class _Reading:
 
 def _readings(b: Operand, split: Split, nr: int) -> Iterator[_Reading]:
     depth, columns = b.depth.extent, max(split.sizes_of(b.outer))
-    whole = depth * columns * b.itemsize <= _PANELS
+    whole = depth * _rounded_up(columns, b.lanes) * b.itemsize <= _PANELS
     kc = _balanced(depth, depth if whole else _DEEPEST_BLOCK, b.lanes)
     nc = _balanced(columns, min(_PANELS // kc, _STRIP // 6) // b.itemsize, nr)
     streamed = b.scattered and b.nbytes > 5 * _PANELS

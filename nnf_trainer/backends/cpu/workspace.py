@@ -1,0 +1,34 @@
+"""Temporary memory, which a step borrows while it runs. Many batch shapes so need no more than the largest."""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Callable
+
+import torch
+
+
+class Workspace:
+    def __init__(self, nbytes: int) -> None:
+        memory = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # only a hint: strided passes miss the TLB less
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self.address, self.nbytes = self.bytes.data_ptr(), nbytes
+        # Library calls on this memory, ready to be made, for each binding of each executable.
+        self.calls: weakref.WeakKeyDictionary[object, dict[int, Callable[[], None]]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+
+_idle: list[Workspace] = []  # one for each thread that has run a step at the same time as another
+give_back = _idle.append
+release_idle = _idle.clear
+
+
+def borrow(nbytes: int) -> Workspace:
+    try:
+        workspace = _idle.pop()
+    except IndexError:
+        return Workspace(nbytes)
+    return workspace if workspace.nbytes >= nbytes else Workspace(nbytes)
