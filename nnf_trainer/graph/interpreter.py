@@ -42,32 +42,44 @@ def _clamped(node: Node, x: Tensor, index: Tensor) -> tuple[int, Tensor]:
     return axis, index.long().clamp(0, x.shape[axis] - 1)
 
 
-_MAPS: dict[str, Callable[..., Tensor]] = {
+_PLAIN: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(torch, op) for op in FLOAT_MAPS},
     **{op: getattr(torch, op) for op in ("neg", "abs", "add", "sub", "mul", "maximum", "minimum")},
-    **{op: getattr(torch, op) for op in ("lt", "le", "eq", "ne", "where")},
+    **{op: getattr(torch, op) for op in ("lt", "le", "eq", "ne", "where", "matmul")},
     **{op: getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor")},
     "div": _division(lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")),
     "rem": _division(torch.fmod),
     "mix": _mix,
 }
 
-_RULES: dict[str, Callable[..., Any]] = {
-    "cast": lambda node, x: x.to(node.dtype),
-    "reshape": lambda node, x: x.reshape(node.shape),
-    "permute": lambda node, x: x.permute(node.attrs["order"]),
-    "broadcast": lambda node, x: x.expand(node.shape),
-    "slice": _slice,
-    "window": _window,
-    "concat": lambda node, *pieces: torch.cat(pieces, node.attrs["axis"]),
-    "sum": lambda node, x: x.sum(node.attrs["axes"], keepdim=True, dtype=node.dtype),
-    "max": lambda node, x: x.amax(node.attrs["axes"], keepdim=True),
-    "min": lambda node, x: x.amin(node.attrs["axes"], keepdim=True),
-    "matmul": lambda node, a, b: a @ b,
-    "gather": lambda node, x, index: x.gather(*_clamped(node, x, index)),
-    "scatter_add": lambda node, x, index, values: x.scatter_add(*_clamped(node, x, index), values),
-    "get": lambda node, results: results[node.attrs["position"]],
-}
+
+def _with_attributes(node: Node, x: Any, *others: Tensor) -> Tensor:
+    match node.op:
+        case "cast":
+            return x.to(node.dtype)
+        case "reshape":
+            return x.reshape(node.shape)
+        case "permute":
+            return x.permute(node.attrs["order"])
+        case "broadcast":
+            return x.expand(node.shape)
+        case "slice":
+            return _slice(node, x)
+        case "window":
+            return _window(node, x)
+        case "concat":
+            return torch.cat([x, *others], node.attrs["axis"])
+        case "sum":
+            return x.sum(node.attrs["axes"], keepdim=True, dtype=node.dtype)
+        case "max" | "min":
+            return (x.amax if node.op == "max" else x.amin)(node.attrs["axes"], keepdim=True)
+        case "gather":
+            return x.gather(*_clamped(node, x, others[0]))
+        case "scatter_add":
+            return x.scatter_add(*_clamped(node, x, others[0]), others[1])
+        case "get":
+            return x[node.attrs["position"]]
+    raise KeyError(f"{node.op} is not a primitive")
 
 
 def _scan(node: Node, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -100,9 +112,9 @@ def value_of(node: Node, operands: list[Any], device: torch.device) -> Any:
             return calls.prepare(node.attrs, [x.contiguous() for x in operands], device)()
         case "scan":
             return _scan(node, operands, device)
-        case op if op in _MAPS:
-            return _MAPS[op](*operands)
-    return _RULES[node.op](node, *operands)
+        case op if op in _PLAIN:
+            return _PLAIN[op](*operands)
+    return _with_attributes(node, *operands)
 
 
 def run(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> list[Tensor]:

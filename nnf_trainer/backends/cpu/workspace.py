@@ -1,4 +1,4 @@
-"""Temporary memory, which a step borrows while it runs. Many batch shapes so need no more than the largest."""
+"""Temporary memory, which a step borrows while it runs. All batch shapes share that of the largest."""
 
 import contextlib
 import mmap
