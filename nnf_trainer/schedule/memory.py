@@ -1,16 +1,27 @@
 """Plans one arena for all temporary buffers, by their lifetimes."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from .program import Buffer, Step
+from .program import Access, Buffer
 
 ALIGNMENT = 128  # no two buffers share a pair of cache lines
 _SMALLEST_REUSED = 4096  # reuse orders steps that are otherwise independent, which a few bytes are not worth
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+class Uses(Protocol):
+    """A step of a program, or whatever a back end groups steps into."""
+
+    @property
+    def reads(self) -> Sequence[Access]: ...
+
+    @property
+    def writes(self) -> Sequence[Access]: ...
+
+
+def lifetimes(steps: Sequence[Uses]) -> dict[Buffer, tuple[int, int]]:
     """The first and last step that touches each buffer of the arena."""
     spans: dict[Buffer, tuple[int, int]] = {}
     for position, step in enumerate(steps):
@@ -24,7 +35,7 @@ def _padded(buffer: Buffer) -> int:
     return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
+def plan_arena(steps: Sequence[Uses]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size. Largest first, each takes the lowest gap that holds it."""
     spans = lifetimes(steps)
     offsets: dict[Buffer, int] = {}
