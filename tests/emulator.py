@@ -51,11 +51,16 @@ def cuda_back_end(plan=DEFAULT_PLAN):
         yield built
 
 
-def compile_for(layout, capability):
-    """Builds each kernel's cubin as the back end would on that chip, and checks that it fits."""
+def pretending(capability):
+    """Inside, Triton compiles for that chip."""
     chip = mock.Mock()
     chip.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(driver, "_active", chip):
+    return mock.patch.object(driver, "_active", chip)
+
+
+def compile_for(layout, capability):
+    """Builds each kernel's cubin as the back end would on that chip, and checks that it fits."""
+    with tempfile.TemporaryDirectory() as folder, pretending(capability):
         kernels = runner.load_kernels(layout, None, Path(folder))
         binaries = gpu.compile_kernels(runner.signatures(layout, kernels))
     for binary in binaries:

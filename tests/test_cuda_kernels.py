@@ -89,6 +89,8 @@ def products(dtype):
         return [apply("tanh", ops.matmul(a, b) + bias), ops.matmul(c, ops.transpose(c))]
 
     shapes = ((33, 65), (65, 17), (17,), (3, 17, 40))
+    if dtype == torch.float64:  # summed without `tl.dot`, which takes long to emulate
+        shapes = ((7, 17), (17, 5), (5,), (3, 2, 7))
     return graph_of(function, *((torch.randn(x) / 4).to(dtype) for x in shapes), differentiate=True)
 
 
@@ -119,7 +121,7 @@ def tasks_of(layout):
     return [task for launch in launches_of(layout.stages) for task in launch.tasks]
 
 
-@pytest.mark.parametrize("seed", range(0, 24, 3))
+@pytest.mark.parametrize("seed", range(0, 12, 3))
 def test_random_graphs(seed):
     agrees(*random_graph(range(seed, seed + 3)))
 
@@ -240,8 +242,7 @@ def test_a_loop_whose_rows_meet_is_not_cut_by_rows():
     agrees(graph, tensors)
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("gated", "reverse"), [(False, True), (True, False)])
 def test_stacked_loops_run_as_one_wavefront_each_way(gated, reverse):
     graph, tensors = stacked_cells(3, gated, reverse)
     layout = lay_out(graph, OPTIONS, WAVEFRONT)

@@ -19,7 +19,7 @@ from torch import nn
 from benchmarks import gpu_check
 from nnf_trainer import Trainer
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cuda import hazards, planning, sharing, tuning
+from nnf_trainer.backends.cuda import gpu, hazards, planning, runner, sharing, tuning
 from nnf_trainer.backends.cuda.executable import CapturedStep
 from nnf_trainer.backends.cuda.launches import Launch, Persistent, launches_of
 from nnf_trainer.backends.cuda.planning import Plan, lay_out
@@ -129,10 +129,14 @@ def test_a_call_that_may_fail_stays_outside_the_graph_and_before_every_update():
     assert weight.tolist() == [3] * 4
 
 
-def test_a_pointer_that_is_out_of_line_needs_no_other_kernel_if_it_is_a_scalar():
+def test_a_real_launch_finds_the_kernel_that_was_compiled_ahead(tmp_path):
     x, rate = ops.placeholder("x", (64,), torch.float32), ops.placeholder("rate", (), torch.float32)
-    (kernel,) = lay_out(Graph({"x": x, "rate": rate}, {}, {"x": x * rate}), OPTIONS, Plan()).kernels.values()
-    assert "do_not_specialize_on_alignment=['p1']" in kernel.functions[-1]
+    layout = lay_out(Graph({"x": x, "rate": rate}, {}, {"x": x * rate}), OPTIONS, Plan())
+    with emulator.pretending(90):
+        ((kernel, _, warps),) = kernels = runner.signatures(layout, runner.load_kernels(layout, 1, tmp_path))
+        (ahead,) = gpu.compile_kernels(kernels)
+        arguments = (1, torch.zeros(64), torch.zeros(2)[1:])  # a hyperparameter need not be aligned
+        assert kernel.run(*arguments, grid=(1,), warmup=True, num_warps=warps, **gpu._EXACT) is ahead
 
 
 # Choosing a plan

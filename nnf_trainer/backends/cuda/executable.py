@@ -44,8 +44,8 @@ class CapturedStep(Executable):
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """A CUDA graph holds addresses, so new ones need a new capture."""
-        if self._replays:
-            self._gpu.synchronize()  # the graph's memory is about to be freed
+        if self._warm:
+            self._gpu.synchronize()  # a step in flight may still use the graph and the tensors that we let go
         self._tensors.update((name, x) for name, x in tensors.items() if name not in self._options.fed)
         self._warm, self._replays = False, []
         if self.runner.memory:
@@ -87,8 +87,11 @@ class CapturedStep(Executable):
             parts = _parts(self.runner, self._mailbox if self._checks else None, self._status)
             if not self._warm:
                 with Uninterrupted():
-                    for work, _ in parts:
-                        self._gpu.run(work)
+                    for work, outside in parts:
+                        if outside:
+                            work()
+                        else:
+                            self._gpu.run(work)
                 self._warm = True
                 return
             self._replays = [work if outside else self._gpu.capture(work) for work, outside in parts]

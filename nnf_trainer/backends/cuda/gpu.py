@@ -15,7 +15,8 @@ from torch import Tensor
 
 Work = Callable[[], None]
 
-_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+# Torch allows one capture at a time in a process, and may give two executables the same side stream.
+_side_streams = threading.Lock()
 _mailboxes: list[Tensor] = []  # never freed: the allocator cannot know of a replay that has yet to write one
 # Contraction is off so that a value which two kernels compute is the same in both, as ties need.
 _EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -28,7 +29,7 @@ def compile_kernels(kernels: Sequence[tuple[Any, Sequence[torch.dtype], int]]) -
         return [k.warmup(0, *dtypes, grid=(1,), num_warps=warps, **_EXACT) for k, dtypes, warps in kernels]
 
     def build_all() -> None:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
             build()
 
     contextvars.copy_context().run(build_all)  # after an error, Triton 3.6 leaves that mode switched on
@@ -36,14 +37,18 @@ def compile_kernels(kernels: Sequence[tuple[Any, Sequence[torch.dtype], int]]) -
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting garbage may destroy an old CUDA graph, which is not allowed during a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
+def _ready_to_capture() -> Iterator[None]:
+    """Torch keeps a cuBLAS workspace for each stream, and may free it under a graph that points at it. With
+    none before or after, a graph allocates its own, as those of `torch.compile` do.
+    """
+    collecting = gc.isenabled()
+    gc.disable()  # a collection may destroy an old graph, which a capture does not allow
+    torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
     finally:
-        if enabled:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
             gc.enable()
 
 
@@ -79,18 +84,18 @@ class Gpu:
     def run(self, work: Work) -> None:
         """Runs uncaptured, on the stream that will capture, so that libraries set themselves up for it."""
         current = torch.cuda.current_stream(self.device)
-        self._side.wait_stream(current)
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._side):
+        with _side_streams, torch.cuda.device(self.device), torch.cuda.stream(self._side):
+            self._side.wait_stream(current)
+            try:
                 work()
-        finally:
-            current.wait_stream(self._side)
+            finally:
+                current.wait_stream(self._side)
 
     def capture(self, work: Work) -> Work:
         """Records `work`, which has been `run` before, without running it."""
         graph = torch.cuda.CUDAGraph()
         recording = torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local")
-        with _capturing, _no_collection(), torch.cuda.device(self.device), recording:
+        with _side_streams, _ready_to_capture(), torch.cuda.device(self.device), recording:
             work()
         return graph.replay
 

@@ -28,17 +28,12 @@ class Tiled:
     def kernels(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
 
-    @property
-    def spread(self) -> tuple[Var, ...]:
-        """The variables whose tiles go to different programs."""
-        return self.kernel.outer
-
     def tiles(self, variable: Var) -> int:
         return -(-variable.extent // self.blocks[variable])
 
     @property
     def programs(self) -> int:
-        return math.prod(map(self.tiles, self.spread))
+        return math.prod(map(self.tiles, self.kernel.outer))
 
 
 @dataclass(frozen=True, eq=False)

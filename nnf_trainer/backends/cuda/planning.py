@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
 from ...graph.ir import Graph, Shape
-from ...schedule.memory import lifetimes, plan_arena
+from ...schedule.memory import Uses, lifetimes, plan_arena
 from ...schedule.program import Buffer, Call, Kernel, Loop, Program, Require
 from ...schedule.scheduler import schedule, to_primitives
 from ..base import Options
@@ -101,6 +100,6 @@ def _left_in_place(stages: Sequence[Stage]) -> set[Buffer]:
     return found
 
 
-def _in_arena(stage: Stage, outside: set[Buffer]) -> Any:
+def _in_arena(stage: Stage, outside: set[Buffer]) -> Uses:
     reads, writes = ([x for x in part if x.buffer not in outside] for part in (stage.reads, stage.writes))
     return SimpleNamespace(reads=reads, writes=writes)

@@ -24,10 +24,9 @@ def tiled(kernel: Kernel, wanted_programs: int, time: Var = ONCE, start: int = 0
     kernel = flattened(as_reduction(kernel))
     if kernel.kind == "scatter" and not torch.are_deterministic_algorithms_enabled():
         # Atomic additions may come in any order, so collisions need no loop.
-        variables = (*kernel.inner, *kernel.outer) if kernel.inner and _is_across(kernel) else None
-        kernel = flattened(
-            dataclasses.replace(kernel, outer=variables or (*kernel.outer, *kernel.inner), inner=())
-        )
+        across = kernel.inner and _is_across(kernel)
+        variables = (*kernel.inner, *kernel.outer) if across else (*kernel.outer, *kernel.inner)
+        kernel = flattened(dataclasses.replace(kernel, outer=variables, inner=()))
     return Tiled(kernel, _blocks(kernel), time, start)
 
 

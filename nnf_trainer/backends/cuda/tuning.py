@@ -40,7 +40,7 @@ def best_runner(
         (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
         found.append(runner)
 
-    settings = (options.fusion_level, options.block_fusion, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    settings = (options.fusion_level, options.block_fusion, torch.backends.cuda.matmul.fp32_precision)
     key = [gpu.identity, repr(settings), format_program(plain.layout.program), *_fingerprint(plain.layout)]
     with cache.entry(key, fill) as folder:
         plan = Plan(**json.loads((folder / "plan.json").read_text()))

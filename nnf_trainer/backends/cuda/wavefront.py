@@ -7,12 +7,11 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ...schedule.index import Index, Var, ravel
 from ...schedule.lowering import substituted
 from ...schedule.program import Call, Kernel, Loop
-from .hazards import apart, conflict, contested
+from .hazards import Footprint, apart, conflict, contested
 from .launches import Persistent, points, unravelled
 from .persistent import forwards
 from .tiling import appended
@@ -54,8 +53,8 @@ class Wavefront:
 Work = Kernel | Call | Persistent | Wavefront
 
 
-def _footprint(work: Work) -> Any:
-    parts = work.kernels if isinstance(work, Persistent | Wavefront) else [work]
+def _footprint(work: Work) -> Footprint:
+    parts: Sequence[Kernel | Call] = work.kernels if isinstance(work, Persistent | Wavefront) else [work]
     return [a for part in parts for a in part.reads], [a for part in parts for a in part.writes]
 
 
@@ -95,14 +94,11 @@ def merged(work: Sequence[Work]) -> list[Work]:
     """Joins each loop to the one before it, where the two can overlap."""
     done: list[Work] = []
     for item in work:
-        loops = [i for i, x in enumerate(done) if isinstance(x, Wavefront)]
-        joined = None
-        if isinstance(item, Wavefront) and loops and isinstance(first := done[loops[-1]], Wavefront):
-            joined = _joined(first, done[loops[-1] + 1 :], item)
-        if joined:
-            done[loops[-1] :] = joined
-        else:
-            done.append(item)
+        done.append(item)
+        if isinstance(item, Wavefront):
+            earlier = [(i, x) for i, x in enumerate(done[:-1]) if isinstance(x, Wavefront)]
+            for position, first in earlier[-1:]:
+                done[position:] = _joined(first, done[position + 1 : -1], item) or done[position:]
     return done
 
 
@@ -134,7 +130,7 @@ def _reached(source: Work, others: Sequence[Work]) -> list[Work]:
         own = _footprint(other)
         if conflict((reads, writes), own):
             reached.append(other)
-            reads, writes = reads + own[0], writes + own[1]
+            reads, writes = [*reads, *own[0]], [*writes, *own[1]]
     return reached
 
 
