@@ -320,8 +320,8 @@ LAYERS = {
     "lstm_projected": lambda: (Layer(nn.LSTM(3, 4, proj_size=2)), sequence(5, 2, 3)),
     "gru": lambda: (Layer(nn.GRU(3, 4, 2, bidirectional=True)), sequence(5, 2, 3), sequence(4, 2, 4)),
     "rnn_unbatched": lambda: (Layer(nn.RNN(3, 4, nonlinearity="relu")), sequence(5, 3)),
-    "lstm_cell": lambda: (Layer(nn.LSTMCell(3, 4)), sequence(2, 3)),
-    "gru_cell": lambda: (Layer(nn.GRUCell(3, 4)), sequence(2, 3)),
+    "lstm_cell": lambda: (Layer(nn.LSTMCell(3, 4, bias=False)), sequence(2, 3), tuple(sequence(2, 2, 4))),
+    "gru_cell": lambda: (Layer(nn.GRUCell(3, 4)), sequence(2, 3), sequence(2, 4)),
     "attention": lambda: (
         Layer(nn.MultiheadAttention(4, 2, dropout=0.3), key_padding_mask=PADDING),
         *[sequence(5, 2, 4)] * 3,

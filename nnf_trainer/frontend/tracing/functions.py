@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from ...errors import UnsupportedError
 from .. import collectives, graph_to_torch, trees, values
 from ..values import Node
-from . import ctc, floats, frames, questions
+from . import cells, ctc, floats, frames, questions
 from .floats import RuntimeFloat
 from .trace import Trace
 from .whole import WholeLayers
@@ -48,6 +48,8 @@ class Functions(WholeLayers):
             torch._assert: self._assert,
             torch.fused_moving_avg_obs_fake_quant: self._fake_quantize,
             F.ctc_loss: lambda _, *args, **kwargs: ctc.ctc_loss(*args, **kwargs),
+            torch.lstm_cell: lambda _, *args: cells.lstm_cell(*args),
+            torch.gru_cell: lambda _, *args: cells.gru_cell(*args),
             F.one_hot: self._one_hot,
             graph_to_torch.require: lambda _, *check: trace.check(*check),
         }
