@@ -45,6 +45,8 @@ def parity():
     for _ in range(3):
         pair.step(*labelled())
     assert all(step.plan for step in pair.trainer._main._steps())
+    steps = [(step.kind, step.summary) for step in pair.trainer.explain(*labelled()).steps]
+    assert "matmul" in [kind for kind, _ in steps[steps.index(("call", "start")) :]], "nothing overlaps"
     pair.step(*labelled(4 + dist.get_rank()))  # all ranks but one recompile
     assert_identical_across_ranks(pair)
 
@@ -84,6 +86,23 @@ def unused_parameters():
         pair.step(x, dist.get_rank() % 2, y)
     assert len(pair.optimizer.state) == 8
     assert_identical_across_ranks(pair)
+
+
+class Alike(nn.Module):
+    """Each parameter fills a bucket. Two have the same gradient, and one a constant gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(40) for _ in range(4))
+
+    def forward(self, x):
+        first, a, b, constant = self.weights
+        return ((a + b) * x * first).mean() + (constant * torch.arange(40.0)).sum()
+
+
+def gradients_that_are_equal_or_constant():
+    for engine in ("native", "reference"):
+        replicated(Alike(), None, engine=engine).train(torch.randn(40))
 
 
 def one_rank_falls_back():

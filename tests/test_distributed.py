@@ -16,6 +16,7 @@ SCENARIOS = [
     "parity",
     "accumulation",
     "unused_parameters",
+    "gradients_that_are_equal_or_constant",
     "one_rank_falls_back",
     "one_rank_meets_bad_input",
     "one_rank_alone",

@@ -1,11 +1,10 @@
 """Averages gradients over the ranks of a `DistributedDataParallel` module.
 
 Every step makes the same all-reduces, whether it is compiled, runs eagerly or fails: one for each bucket,
-in an order that depends on the parameters alone. The last bucket ends with a status: how many ranks met a
-bad index, how many failed otherwise, and how many have a gradient for each parameter.
+in an order that depends on the parameters alone. Each bucket ends with a spare element. The last then has a
+status: how many ranks met a bad index, how many failed otherwise, and how many have each gradient.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from ..export import in_memory_order
 from ..frontend import collectives
 from ..graph import ops
-from ..graph.ir import Check, Graph, Node, Slot, apply, full, originating
+from ..graph.ir import Check, Graph, Node, Slot, apply, originating
 
 FIRST_BUCKET_BYTES = 1 << 20  # small, so that communication starts early
 FAILURES: tuple[tuple[type[Exception], str], ...] = (
@@ -52,9 +51,12 @@ class Averaging:
                 room -= weight.nbytes
         return buckets
 
-    def start(self, bucket: torch.Tensor, *after: torch.Tensor) -> torch.Tensor:
-        """Begins to sum `bucket` over the ranks, in place: nothing but `finish` reads it again."""
-        bucket, work = bucket.contiguous(), None
+    def start(self, *tensors: torch.Tensor) -> torch.Tensor:
+        """Begins to sum the last argument over the ranks, in place: nothing but `finish` reads it again.
+
+        In a graph, the arguments before it order this call, ahead of the work that only later buckets need.
+        """
+        bucket, work = tensors[-1].contiguous(), None
         if collectives.is_alone():  # as if every rank had these gradients
             bucket = bucket * self._size
         else:
@@ -104,8 +106,8 @@ class Averaging:
     ) -> list[torch.Tensor]:
         with torch.no_grad():
             for bucket in buckets:
-                tail = [bucket[0].new_tensor(status)] if bucket is buckets[-1] else []
-                self.start(torch.cat([*map(piece, bucket), *tail]))
+                tail = bucket[0].new_tensor([0, *status] if bucket is buckets[-1] else [0])
+                self.start(torch.cat([*map(piece, bucket), tail]))
         return self.finish()
 
     def in_graph(
@@ -123,10 +125,14 @@ class Averaging:
             after, flats = [check.holds for check in graph.checks], []
             for bucket in members:
                 pieces = [ops.reshape(gradients[x] * (1 / self._size), (gradients[x].size,)) for x in bucket]
+                # A weight as the spare element makes the bucket neither a constant nor equal to another
+                # value, so it has memory of its own to be summed in.
+                weight = max((graph.inputs[name] for name in bucket), key=lambda x: x.size)
+                pieces.append(ops.narrow(ops.reshape(weight, (weight.size,)), 0, 0, 1))
                 if bucket is members[-1]:
-                    pieces += _status(graph.checks, sum(map(len, members)), pieces[0].dtype)
+                    pieces.append(_status(graph.checks, sum(map(len, members)), pieces[0].dtype))
                 flats.append(ops.concat(pieces, 0))
-                after = self._call(self.start, [flats[-1], *after], [((), torch.bool)])
+                after = self._call(self.start, [*after, flats[-1]], [((), torch.bool)])
             sums = self._call(self.finish, [*after, *flats], [(flat.shape, flat.dtype) for flat in flats])
             means, offset = dict(gradients), 0
             for flat, bucket in zip(sums, members):
@@ -136,7 +142,7 @@ class Averaging:
                     means[name] = ops.reshape(ops.narrow(flat, 0, offset, local.size), local.shape)
                     offset += local.size
             checks = [
-                Check(apply("eq", ops.select(sums[-1], 0, offset + i), 0), error, message)
+                Check(apply("eq", ops.select(sums[-1], 0, offset + 1 + i), 0), error, message)
                 for i, (error, message) in enumerate(FAILURES)
             ]
         return replace(graph, checks=(*graph.checks, *checks)), means
@@ -149,12 +155,12 @@ class Averaging:
         return ops.call(target, inputs, types, tuple(map(Slot, range(len(inputs)))), fallible=fallible)
 
 
-def _status(checks: Sequence[Check], weights: int, dtype: torch.dtype) -> list[Node]:
-    flags = []
-    for kind in range(len(FAILURES)):
-        failed = [~ops.reshape(x.holds, (1,)) for x in checks if _failure_kind(x.error) == kind]
-        flags.append(ops.cast(functools.reduce(Node.__or__, failed, full((1,), False, torch.bool)), dtype))
-    return [*flags, full((weights,), 1, dtype)]
+def _status(checks: Sequence[Check], weights: int, dtype: torch.dtype) -> Node:
+    status = ops.constant(torch.tensor([0] * len(FAILURES) + [1] * weights, dtype=dtype, device="cpu"))
+    for check in checks:
+        is_flag = apply("eq", ops.iota(status.size), _failure_kind(check.error))
+        status = ops.where(is_flag & ~ops.reshape(check.holds, (1,)), 1, status)
+    return status
 
 
 def _split(flat: torch.Tensor, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
