@@ -57,7 +57,9 @@ def conv_weight_grad(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
 
 
 def attention(operands: Sequence[Tensor], scale: float, causal: bool) -> Tensor:
-    return F.scaled_dot_product_attention(*operands, scale=scale, is_causal=causal).transpose(1, 2)
+    q, k, v, *bias = operands
+    mask = bias[0] if bias else None
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal).transpose(1, 2)
 
 
 def attention_grad(g: Tensor, operands: Sequence[Tensor], scale: float, causal: bool) -> list[Tensor]:
