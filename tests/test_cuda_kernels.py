@@ -141,6 +141,10 @@ def test_random_graphs_under_other_choices(options):
     agrees(*random_graph(range(30, 33)), **options)
 
 
+def test_a_library_call_on_a_broadcast_view():
+    agrees(*random_graph([170, 1170], torch.float64), plan=LIBRARY)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 250))
 def test_many_random_graphs(seed):

@@ -21,7 +21,8 @@ def apart(a: Access, b: Access, shared: Var | None = None) -> bool:
         indices = [index.substitute({shared: Index()}) for index in indices]
     if _beside(*(index.bounds for index in indices)):
         return True
-    for period in {abs(weight) for index in indices for _, weight in index.terms}:  # side by side in each row
+    periods = {abs(weight) for index in indices for _, weight in index.terms} - {0}  # a broadcast view has 0
+    for period in periods:  # side by side in each row
         spans = [
             Index(tuple(term for term in index.terms if term[1] % period), index.constant % period).bounds
             for index in indices
