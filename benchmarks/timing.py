@@ -35,7 +35,7 @@ def race(contenders: Mapping[str, Step], rounds: int, seconds: float = 0.15) -> 
             time.sleep(_SETTLING_SECONDS)
             step()
             count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds or count < 2:
+            while (elapsed := time.perf_counter() - start) < seconds or not count:
                 step()
                 count += 1
             times[name].append(elapsed / count)

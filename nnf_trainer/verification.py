@@ -19,7 +19,7 @@ from .binding.journal import put
 from .export import in_memory_order, same_draws
 from .frontend import trees
 from .graph import optimizers
-from .graph.ir import HALVES
+from .graph.ir import HALVES, toposort
 from .interrupts import Uninterrupted
 from .reports import Printable, table
 from .runtime import REHEARSAL_SEED, Step
@@ -71,7 +71,7 @@ def compare(step: Step, batch: Batch) -> Parity:
         step.executable.wait()
     halved = torch.is_autocast_enabled(step.device.type)
     halved |= any(node.dtype in HALVES for node in step.graph.inputs.values())
-    tolerance = HALF_PRECISION if halved else FULL_PRECISION
+    tolerance = HALF_PRECISION if halved or _may_use_tf32(step) else FULL_PRECISION
 
     with Uninterrupted(), _restored(step), same_draws(REHEARSAL_SEED), torch.enable_grad(), step.alone():
         result = eager.forward(step.config, step.mode, batch, copy=bool(step.written_leaves))
@@ -87,6 +87,16 @@ def compare(step: Step, batch: Batch) -> Parity:
                 rows.append(_value_row(name, outputs[output], step.state.captured[name], tolerance))
             rows += _gradients(step, outputs, scratch, rates, tolerance)
     return Parity(tuple(rows))
+
+
+def _may_use_tf32(step: Step) -> bool:
+    """TF32 has float16's mantissa, and cuDNN uses it by default, for eager's recurrent layers too."""
+    if step.device.type != "cuda":
+        return False
+    cudnn: Any = torch.backends.cudnn
+    backends = {"matmul": torch.backends.cuda.matmul, "conv": cudnn.conv, "scan": cudnn.rnn}
+    ops = {node.op for node in toposort(step.graph.roots)}
+    return any(op in ops and backend.fp32_precision == "tf32" for op, backend in backends.items())
 
 
 def _plain_descent(step: Step) -> tuple[dict[str, torch.Tensor], dict[str, float]]:

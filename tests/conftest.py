@@ -24,7 +24,8 @@ def seeded():
 def device(request):
     """The CPU, and CUDA: on a GPU, or else as CUDA code on CPU tensors."""
     if request.param != "emulated":
-        yield request.param
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield request.param
         return
     pytest.importorskip("triton")
     import emulator

@@ -253,6 +253,13 @@ def test_an_empty_operand_of_a_call():
     assert_agrees(cpu.build, Graph({"x": x}, {"y": total + 1, "z": x * 2}), {"x": torch.empty(0, 3)})
 
 
+def test_a_gather_from_nothing_reads_nothing():
+    graph, tensors = graph_of(lambda x, i: {"y": ops.gather(x, i, 0)}, x=torch.empty(0), i=torch.arange(3))
+    program = cpu.build(graph, Options(CPU))
+    program.bind(tensors)
+    assert program(())[0].tolist() == [0, 0, 0]
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_long_attention_goes_to_the_library(causal):
     tensors = {name: torch.randn(1, 256, 2, 8) for name in "qkv"} | {"bias": torch.randn(256, 256)}

@@ -1,5 +1,6 @@
 """A Trainer among signals, threads and forked workers, and over a long run."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -122,8 +123,7 @@ def test_forked_loader_workers():
             pair.step(*batch)
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
-def test_memory_is_flat_over_100_000_steps():
+def growth_over_100_000_steps():
     def resident_after(steps):
         for step in range(steps):
             trainer.optimizer.param_groups[0]["lr"] = 1e-3 / (1 + step // 10)
@@ -133,7 +133,14 @@ def test_memory_is_flat_over_100_000_steps():
     model, batch = mlp(), labelled()
     trainer = Trainer(model, F.cross_entropy, optimizer=torch.optim.Adam(model.parameters()), strict=True)
     before = resident_after(2_000)
-    assert resident_after(100_000) - before < 1 << 20
+    return resident_after(100_000) - before
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
+def test_memory_is_flat_over_100_000_steps():
+    """In a new process, where nothing that other tests left behind can move the resident size."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(growth_over_100_000_steps) < 1 << 20
 
 
 def test_a_slow_compilation_says_so_on_a_terminal(capsys, monkeypatch):

@@ -28,6 +28,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ..errors import UnsupportedError
+from ..frontend.tracing.frames import user_line
 from ..notices import PACKAGE
 from . import guards
 from .guards import Fact
@@ -157,8 +158,7 @@ class Watch:
         callers = itertools.takewhile(lambda caller: id(caller.f_code) not in self._user_codes, frames)
         if not self._undoable or any(caller.f_code.co_filename == _CHECKPOINT for caller in callers):
             return
-        user = next((caller for caller in frames if id(caller.f_code) in self._user_codes), frame)
-        refusal = f"{cause} ({user.f_code.co_filename}:{user.f_lineno})"
+        refusal = f"{cause} ({user_line()})"
         self.refusals[refusal] = None
         raise UnsupportedError(refusal)
 

@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplified(node: Node) -> Node:
-    if node.size == 0:
+    if node.size == 0 or (node.op == "gather" and node.inputs[0].size == 0):  # every index is out of range
         return ops.zeros_like(node)
     if node.op in MAPS:
         return _map(node)

@@ -8,7 +8,7 @@ from . import ops
 from .ir import HALVES, REDUCTIONS, Node, behind_views
 
 # (longest left whole, preferred chunk)
-_ALONG_ROWS = (4096, 2048)
+_ALONG_ROWS = (4096, 1024)
 _DOWN_COLUMNS = (511, 64)
 _CONTRACTION = (2047, 1024)
 _SMALL_PRODUCT = 8192  # a larger one has enough tiles to share out

@@ -17,12 +17,12 @@ template <i64 OuterStride, i64 DepthStride, bool OuterIsVector, bool DepthIsVect
 };
 
 // Tiles of MR by NR sums, in blocks of MC by NC, advance KC of the K depths at a time. Heights and Widths list
-// the sizes of the tiles that occur, tails included.
-template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool PackA, bool PackB, class Down, class Across>
+// the sizes of the tiles that occur, tails included. Upwards takes the blocks of rows from last to first.
+template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool PackA, bool PackB, bool Upwards, class Down, class Across>
 struct Blocking {
   static constexpr int L = Lanes, MR = Mr, NR = Nr;
   static constexpr i64 K = Depth, MC = Mc, NC = Nc, KC = Kc;
-  static constexpr bool PACK_A = PackA, PACK_B = PackB;
+  static constexpr bool PACK_A = PackA, PACK_B = PackB, UPWARDS = Upwards;
   using Heights = Down;
   using Widths = Across;
 };
@@ -130,11 +130,12 @@ INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, voi
   i64 outers[P::MR], depths[A_DEPTH == IRREGULAR ? P::KC : 1];
   for (i64 jc = j0; jc < j1; jc += P::NC) {
     const i64 j_end = least(jc + P::NC, j1);
-    for (i64 ic = i0; ic < i1; ic += P::MC) {
+    for (i64 done = 0; done < i1 - i0; done += P::MC) {
+      const i64 ic = i0 + (P::UPWARDS ? (i1 - i0 - 1) / P::MC * P::MC - done : done);
       const i64 i_end = least(ic + P::MC, i1);
       for (i64 k0 = 0; k0 < P::K; k0 += P::KC) {
         const int count = least(P::KC, P::K - k0);
-        if (P::K > P::KC || ic == i0) {
+        if (P::K > P::KC || done == 0) {
           if constexpr (P::PACK_B) if (!b_is_packed) pack_columns<P, B>(b, jc, j_end, k0, count, panels);
           if constexpr (A_DEPTH == IRREGULAR)
             for (int k = 0; k < count; k++) depths[k] = A::depth(k0 + k);

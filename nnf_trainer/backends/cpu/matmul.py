@@ -23,23 +23,25 @@ def render_matmul(
     header = f"{'multiply_by_dots' if tiling.dots else 'multiply'}<Plan, A, B>({', '.join(arguments)}"
     product = block(header, _epilogue(kernel, tiling, pointers, machine), "});")
     low, high = split.range_of(kernel.outer[0])
+    # An update starts with the weights that were read last, which are the likeliest to be in cache.
+    upwards = any(access.buffer.kind == "input" for access in kernel.writes)
     return [
         *split.declaration(),
-        _plan(tiling),
+        _plan(tiling, upwards),
         *_operand("A", a, a.tile_stride(split, tiling.mr)),
         *_operand("B", b, b.stride(b.outer)),
         *block(f"for (i64 b = {low}; b < {high}; b++)", product),
     ]
 
 
-def _plan(tiling: Tiling) -> str:
+def _plan(tiling: Tiling, upwards: bool) -> str:
     def tiles(variable: Var, size: int) -> str:
         counts = tiling.split.sizes_of(variable)
         found = {size for count in counts if count >= size} | {count % size for count in counts} - {0}
         return f"indices<{', '.join(map(str, sorted(found, reverse=True)))}>"
 
     sizes = (tiling.a.lanes, tiling.a.depth.extent, tiling.mr, tiling.nr, tiling.mc, tiling.nc, tiling.kc)
-    arguments = [str(x).lower() for x in (*sizes, tiling.pack_a, tiling.pack_b)]
+    arguments = [str(x).lower() for x in (*sizes, tiling.pack_a, tiling.pack_b, upwards)]
     arguments += [tiles(tiling.a.outer, tiling.mr), tiles(tiling.b.outer, tiling.nr)]
     return f"using Plan = Blocking<{', '.join(arguments)}>;"
 

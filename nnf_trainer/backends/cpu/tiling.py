@@ -165,7 +165,7 @@ def _readings(b: Operand, split: Split, nr: int) -> Iterator[_Reading]:
     depth, columns = b.depth.extent, max(split.sizes_of(b.outer))
     whole = depth * _rounded_up(columns, b.lanes) * b.itemsize <= _PANELS
     kc = _balanced(depth, depth if whole else _DEEPEST_BLOCK, b.lanes)
-    nc = _balanced(columns, min(_PANELS // kc, _STRIP // 6) // b.itemsize, nr)
+    nc = _balanced(columns, min(_PANELS // kc, _PAGE) // b.itemsize, nr)
     streamed = b.scattered and b.nbytes > 5 * _PANELS
     packing = 0.2 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
     yield _Reading(True, kc, nc, packing + 0.3 * streamed, 0.15)
