@@ -13,7 +13,7 @@ from .workloads import WORKLOADS
 def main() -> None:
     parts = {
         "race": lambda: speed.workloads(args.only or list(WORKLOADS), args.rounds, args.chart),
-        "sweep": lambda: speed.sweep(args.rounds // 3 + 1),
+        "sweep": lambda: speed.sweep(args.rounds // 4 + 1),
         "lstm": lambda: speed.lstm(args.rounds // 3 + 1),
         "busy": lambda: speed.busy(args.only or list(WORKLOADS), args.rounds // 3 + 1),
         "fit": lambda: speed.fit(args.rounds),

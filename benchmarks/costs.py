@@ -4,10 +4,10 @@ import concurrent.futures
 import functools
 import multiprocessing
 import os
-import resource
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -25,14 +25,19 @@ def _named(name: str) -> Workload:
     return WORKLOADS[name]()
 
 
+def _peak_resident_bytes() -> int:
+    """Of this process alone: `getrusage` would count its parent's peak too."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def _first_step(build: Build, contender: Callable[[Workload], Step], caches: str) -> tuple[float, int]:
     for variable in ("NNF_TRAINER_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"):
         os.environ[variable] = caches
     tempfile.tempdir = caches
     workload = build()
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = _peak_resident_bytes(), time.perf_counter()
     contender(workload)()
-    return time.perf_counter() - start, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    return time.perf_counter() - start, _peak_resident_bytes() - before
 
 
 def _in_new_process(build: Build, contender: Callable[[Workload], Step], caches: str) -> tuple[float, int]:
