@@ -62,6 +62,11 @@ class Operand:
         step = abs(self.stride(self.depth) or 0) * self.itemsize
         return step >= 512 and step * self.depth.extent > _SCATTERED
 
+    @property
+    def streamed(self) -> bool:
+        """Whether it is scattered, and also too large to stay in cache."""
+        return self.scattered and self.nbytes > 5 * _PANELS
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -166,12 +171,11 @@ def _readings(b: Operand, split: Split, nr: int) -> Iterator[_Reading]:
     whole = depth * _rounded_up(columns, b.lanes) * b.itemsize <= _PANELS
     kc = _balanced(depth, depth if whole else _DEEPEST_BLOCK, b.lanes)
     nc = _balanced(columns, min(_PANELS // kc, _PAGE) // b.itemsize, nr)
-    streamed = b.scattered and b.nbytes > 5 * _PANELS
     packing = 0.2 if b.is_vector(b.outer) else 0.4 if b.is_vector(b.depth) else 0.9
-    yield _Reading(True, kc, nc, packing + 0.3 * streamed, 0.15)
+    yield _Reading(True, kc, nc, packing + 0.3 * b.streamed, 0.15)
     if b.stride(b.depth) is None or (b.outer.extent > 1 and b.tile_stride(split, nr) != 1):
         return
-    if streamed:
+    if b.streamed:
         yield _Reading(False, _STREAMS, _balanced(columns, _PAGE // b.itemsize, nr), 0, 0.9)
     else:
         yield _Reading(False, kc, nc, 0, 0.7 if b.scattered else 0.15)
@@ -195,7 +199,8 @@ def _by_tiles(a: Operand, b: Operand, split: Split, machine: Machine, per_sum: f
             once = packing if split.variable == a.outer and passes == sweeps == 1 else 0
             cycles = packing * (-(-rows // mc) if passes > 1 else 1) - once + per_sum * rows * columns
             # Each sweep fetches `a` again, from farther away than its tiles do.
-            cycles += sweeps * rows * (depth * (2.5 / mr if pack_a else 0.1) + 15 * irregular[mr])
+            fetching = (2.5 / mr if pack_a else 0.1) + 0.7 * a.streamed
+            cycles += sweeps * rows * (depth * fetching + 15 * irregular[mr])
             for height, down in _pieces(rows, mr):
                 for width, across in _pieces(-(-columns // lanes), vectors):
                     step = max(height * width / 2, (height + width) / 2, _LATENCY) + 0.5
