@@ -48,6 +48,21 @@ class Settings:
         return getattr(self, f"own_{i}")
 
 
+class Factories(collections.OrderedDict):
+    """Gives out what its entries make, as Hugging Face's table of activations does."""
+
+    def __getitem__(self, key):
+        return super().__getitem__(key)()
+
+
+class Doubling(list):
+    def __getitem__(self, position):
+        return 2 * super().__getitem__(position)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+
 def holders():
     """Pairs of functions: one reads 1.0 from somewhere, and the other puts 2.0 there."""
     space, slotted = types.SimpleNamespace(inner=types.SimpleNamespace(value=1.0)), Slotted()
@@ -57,6 +72,9 @@ def holders():
     yield "plain dict", lambda: table["a"][0], lambda: table["a"].insert(0, 2.0)
     yield "mixed list", lambda: items[-1], lambda: items.append(2.0)
     yield "deque", lambda: queue[0], lambda: queue.appendleft(2.0)
+    made, halves = Factories(a=lambda: np.float64(1).item()), Doubling([0.5])
+    yield "dict subclass", lambda: made["a"], lambda: made.__setitem__("a", lambda: 2.0)
+    yield "list subclass", lambda: halves[0], lambda: halves.__setitem__(0, 1.0)
     array = np.ones(2, np.float32)
     yield "array", lambda: float(array[1]), lambda: array.fill(2.0)
     a, b, c, d, e = (Settings() for _ in range(5))
@@ -84,6 +102,19 @@ def test_a_changed_value_is_seen(read, change):
     assert [trainer(), trainer()] == [1, 1]
     change()
     assert [trainer(), trainer()] == [2, 2]
+
+
+def test_a_container_subclass_is_put_back_as_it_was():
+    table, halves = Factories(a=Settings), Doubling([0.5])
+
+    def read():
+        table[str(len(table))] = Settings
+        halves.append(0.5)
+        return table["a"].own_1
+
+    with pytest.raises(UnsupportedError, match="table"):
+        scaled_by(read)()
+    assert (list(table.items()), halves) == ([("a", Settings)], [0.5])
 
 
 def test_a_value_read_only_in_a_custom_backward_is_seen(monkeypatch):

@@ -7,7 +7,7 @@ replaced by an equal one. The slow one then decides, and arms the quick one agai
 import copy
 import functools
 import reprlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -38,6 +38,27 @@ def is_plain(value: Any, depth: int = 4) -> bool:
         keys = value if type(value) is dict else ()
         return depth > 0 and all(is_plain(item, depth - 1) for item in items) and all(map(is_atom, keys))
     return is_atom(value)
+
+
+def builtin_of(container: Any) -> Any:
+    """The built-in type that holds a container's items. A subclass's own methods may do anything."""
+    return next(kind for kind in (OrderedDict, dict, list, tuple, set, deque) if isinstance(container, kind))
+
+
+def is_customized(container: Any) -> bool:
+    """Whether a subscript of `container` runs code of a subclass."""
+    if not isinstance(container, dict | list | tuple | deque):
+        return False
+    own, builtin = type(container), builtin_of(container)
+    return any(getattr(own, x, None) is not getattr(builtin, x, None) for x in ("__getitem__", "__setitem__"))
+
+
+def stored(container: Any) -> Any:
+    """What a container holds, as a plain dict or list."""
+    builtin = builtin_of(container)
+    return (
+        dict(builtin.items(container)) if isinstance(container, dict) else list(builtin.__iter__(container))
+    )
 
 
 def equivalent(old: Any, new: Any) -> bool:
@@ -101,6 +122,15 @@ def _cudnn_precision() -> str:
     return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
+def _holds_exactly(container: Any, keys: list[Any] | None, values: list[Any]) -> bool:
+    items = stored(container)
+    found = items if keys is None else items.values()
+    return len(found) == len(values) and keys in (None, list(items)) and all(map(equivalent, found, values))
+
+
+_SCOPE = {"ABSENT": ABSENT, "holds_exactly": _holds_exactly}  # what the tests of facts may use
+
+
 @dataclass(eq=False, slots=True)
 class Fact:
     """Something true of `owner`. Each kind gives the Python expression that tests it quickly."""
@@ -112,7 +142,7 @@ class Fact:
     value: Any = None
 
     def holds(self) -> bool:
-        scope = {"owner": self.owner, "key": self.key, "value": self.value, "ABSENT": ABSENT}
+        scope = {"owner": self.owner, "key": self.key, "value": self.value, **_SCOPE}
         try:
             return bool(eval(self.test.format(owner="owner", key="key", value="value"), scope))
         except Exception:
@@ -156,6 +186,12 @@ class Attribute(Item):
             return getattr(self.owner, self.key)
         except (AttributeError, ValueError):  # an empty cell raises the second
             return ABSENT
+
+
+class Stored(Fact):
+    """A customized container has the same keys and the same objects, which `key` and `value` list."""
+
+    test = "holds_exactly({owner}, {key}, {value})"
 
 
 class Contents(Item):
@@ -237,7 +273,7 @@ class Guard:
 
     def __init__(self, facts: Iterable[Fact]) -> None:
         self.facts = list(facts)
-        self._scope: dict[str, Any] = {"ABSENT": ABSENT}
+        self._scope = dict(_SCOPE)
         owners: dict[int, str] = {}
         tests = []
         for i, fact in enumerate(self.facts):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .guards import ABSENT, equivalent
+from .guards import ABSENT, builtin_of, equivalent, is_customized, stored
 
 CELL = "cell_contents"
 
@@ -67,8 +67,8 @@ class Journal:
         self._entries.append(_Entry(path, read(), read, restore, table if isinstance(table, dict) else None))
 
     def keep_container(self, path: str, container: Any) -> None:
-        read = functools.partial(dict if isinstance(container, dict) else list, container)
-        self._keep(path, read, functools.partial(_refill, container), container)
+        table = None if is_customized(container) else container
+        self._keep(path, functools.partial(stored, container), functools.partial(_refill, container), table)
 
     def keep_name(self, path: str, namespace: Any, name: str, holder: type | None = None) -> None:
         """One name of a Python module, or of the class `holder`."""
@@ -117,10 +117,10 @@ def _set_attributes(owner: Any, values: Mapping[str, Any]) -> None:
 
 
 def _refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], contents: Any) -> None:
-    container.clear()
+    builtin = builtin_of(container)
+    builtin.clear(container)
     if isinstance(container, dict):
-        put(container, contents)
-    elif isinstance(container, set):
-        container.update(contents)
+        for key, value in contents.items():
+            builtin.__setitem__(container, key, value)
     else:
-        container.extend(contents)
+        (builtin.update if builtin is set else builtin.extend)(container, contents)

@@ -266,6 +266,12 @@ class Watch:
             items = container.values() if isinstance(container, dict) else container
             self._queue.extend((path, item) for item in items if not isinstance(item, int | float))
             return
+        if guards.is_customized(container):
+            items = guards.stored(container)
+            keys, values = (list(items), list(items.values())) if isinstance(items, dict) else (None, items)
+            self.facts.append(guards.Stored(path, container, keys, values))
+            self._queue.extend((f"{path}[...]", value) for value in values)
+            return
         self.facts.append(guards.Length(path, container, value=len(container)))
         if not isinstance(container, set):
             for key in list(container) if isinstance(container, dict) else range(len(container)):
