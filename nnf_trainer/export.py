@@ -99,11 +99,11 @@ def export(
         except Exception:
             if not running:
                 raise
-            running -= attempt.baked or set(running)  # a float's stand-in may have been the cause
+            running -= attempt.floats.baked or set(running)  # a float's stand-in may have been the cause
             continue
-        if not attempt.baked:
+        if not attempt.floats.baked:
             return exported
-        running -= attempt.baked
+        running -= attempt.floats.baked
 
 
 class _Attempt:
@@ -111,7 +111,7 @@ class _Attempt:
 
     def __init__(self, tracer: Tracer, leaves: Sequence[Any], running: set[int]) -> None:
         self.tracer, self.trace, self.leaves, self.running = tracer, tracer.trace, leaves, running
-        self.baked: set[int] = set()
+        self.floats = floats.Uses(self.trace.checks)
         self.inputs: dict[str, Value] = {}
         self.fed: dict[str, int] = {}
         self.fakes: dict[str, torch.Tensor] = {}
@@ -127,6 +127,7 @@ class _Attempt:
                     with trace.recording():
                         loss = trees.find_loss(result) if needs_loss else None
                         outputs, leaves = self._outputs(leaves, loss)
+                        trace.causes += () if loss is None else trace.edges.hidden_writes.conflicts(loss)
                     self._trace_backwards(outputs.get("loss"))
                 functions.refuse_hooks()
                 with trace.recording():
@@ -145,7 +146,7 @@ class _Attempt:
         leaf, name = self.leaves[position], f"input_{len(self.fed)}"
         if position in self.running:
             self.fed[name], self.inputs[name] = position, values.placeholder((), torch.float64)
-            return floats.RuntimeFloat(leaf, self.inputs[name], frozenset([position]), self.baked)
+            return floats.RuntimeFloat(leaf, self.inputs[name], frozenset([position]), self.floats)
         if isinstance(leaf, numpy.ndarray):
             leaf = torch.from_numpy(numpy.empty(leaf.shape, leaf.dtype))
         if not isinstance(leaf, torch.Tensor):

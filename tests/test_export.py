@@ -179,6 +179,14 @@ def clip_a_weight(m, x):
     return m.b(m.a(x))
 
 
+def norm_used_again_without_grad(m, x):
+    buffers = m.state[0], m.state[1]
+    y = F.batch_norm(m.a(x), *buffers, training=True)
+    with torch.no_grad():
+        target = F.batch_norm(m.b(x), *buffers, training=True)
+    return y * target
+
+
 def out_arguments(m, x):
     total = torch.empty(0)
     torch.add(x, 1, out=total)
@@ -250,6 +258,8 @@ GRADIENTS = {
     "reversal_after_relu_": lambda m, x: Reversal.apply(m.a(x).relu_(), 2),
     "dirty": lambda m, x: Dirty.apply(m.a(x) * 1).sin(),
     "gradient_is_none": lambda m, x: Blocking.apply(m.a(x), m.b(x)),
+    "empty_slice": lambda m, x: m.a(x) + m.b(x)[3:].exp().sum(),
+    "empty_product": lambda m, x: torch.cat([m.a(x), m.b(x)[:0]]) + x[:, :0] @ m.b.weight[:0],
     "gradient_is_zero": lambda m, x: m.a(x).round() + m.b(x).sign(),
     "overwritten": lambda m, x: m.a(x).copy_(m.b(x)),
     "one_result_unused": lambda m, x: Pair.apply(2, m.a(x), m.b(x))[2],
@@ -268,6 +278,7 @@ GRADIENTS = {
             *(target_under_no_grad, write_under_no_grad, write_through_data, write_through_detach),
             *(write_to_a_column, write_into_zeros, write_to_a_diagonal, write_by_mask_and_index),
             *(layouts_in_place, write_to_a_buffer, write_with_history_to_a_buffer, clip_a_weight),
+            norm_used_again_without_grad,
             *(out_arguments, second_derivative, first_order_only, inner_step, slope_of_attention),
             *(in_inference_mode, two_results, frozen_for_a_while, constant_subscripts, scalar_subscripts),
         )
@@ -327,6 +338,11 @@ LAYERS = {
         *[sequence(5, 2, 4)] * 3,
     ),
     "batch_norm": lambda: (Layer(nn.BatchNorm2d(3, momentum=0.3)), sequence(2, 3, 4, 4)),
+    "batch_norm_cumulative": lambda: (
+        Layer(nn.Sequential(*[nn.BatchNorm1d(3, momentum=None)] * 3)),
+        sequence(4, 3),
+    ),
+    "empty_batch": lambda: (Layer(nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4))), sequence(0, 3)),
     "batch_norm_eval": lambda: (Layer(nn.BatchNorm1d(3).eval()), sequence(2, 3)),
     "instance_norm": lambda: (
         Layer(nn.InstanceNorm1d(3, affine=True, track_running_stats=True)),
@@ -456,6 +472,12 @@ def test_a_float_that_python_reads_is_baked_in(function):
     assert list(exported.fed.values()) == [0, 2]
 
 
+def test_python_division_by_a_float_that_becomes_zero_raises():
+    exported = export_module(Probe(lambda m, x, k: m.a(x) * (1 / k)), batch(), 0.5)
+    with pytest.raises(ZeroDivisionError):
+        interpret(exported, batch(), 0.0)
+
+
 def test_a_branch_on_a_buffer_is_a_premise():
     module = Probe(lambda m, x: m.a(x) if m.state.add_(1)[0, 0] > 5 else m.b(x))
     exported = assert_exports_faithfully(module, batch())
@@ -504,6 +526,19 @@ def with_a_write_to_a_chosen_row(m, x):
     return y
 
 
+def with_a_weight_restored(m, x):
+    y = m.b(m.a(x))
+    m.b.weight.data.mul_(1.001)
+    return y
+
+
+def with_a_late_write_to_keys(m, x):
+    keys = m.a(x)[None] * 1
+    y = F.scaled_dot_product_attention(keys, keys, keys)
+    keys.data.zero_()
+    return y
+
+
 def with_backward(m, x):
     m.a(x).sum().backward()
     return m.b(x)
@@ -528,6 +563,8 @@ def waiting_for_a_value(m, x):
         (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "use_reentrant=False"),
         (lambda m, x: F.embedding(x.long().abs(), m.a.weight, sparse=True), "sparse gradients"),
         (with_a_write_to_a_chosen_row, "after a write"),
+        (with_a_weight_restored, "saved for the backward pass"),
+        (with_a_late_write_to_keys, "saved for the backward pass"),
         (with_tensor_hook, "hook"),
         (with_module_hook, "hook"),
         (with_backward, "backward"),

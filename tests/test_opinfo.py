@@ -89,8 +89,7 @@ def check_sample(function, sample, dtype):
     for got, wanted in zip(result["outputs"], expected["outputs"], strict=True):
         assert_near(got, wanted, tolerance)
     for (name, x), slope in zip(names.items(), slopes):
-        if all(y.numel() for y in (*trained, *expected["outputs"])):
-            assert (name in gradients) == (slope is not None), "no gradient is not the same as one of zero"
+        assert (name in gradients) == (slope is not None), "no gradient is not the same as one of zero"
         wanted = in_memory_order(torch.zeros_like(x) if slope is None else torch.empty_like(x).copy_(slope))
         assert_near(gradients.get(name, torch.zeros_like(wanted)), wanted, tolerance)
     return True

@@ -25,7 +25,10 @@ from . import collectives, operators
 from .onnx_rules.context import Context, ints, torch_dtype
 
 DOMAIN = "nnf_trainer"
-_ERRORS = {error.__name__: error for error in (IndexError, ValueError, RuntimeError, AssertionError)}
+_ERRORS = {
+    error.__name__: error
+    for error in (IndexError, ValueError, RuntimeError, AssertionError, ZeroDivisionError)
+}
 
 
 def as_real(type_: ops.Type) -> ops.Type:

@@ -89,6 +89,9 @@ class Captures:
                 self._twins[id(tensor)] = self._twin(tensor)
         return self._twins[id(tensor)]
 
+    def twin_if_any(self, tensor: Tensor) -> Tensor:
+        return self._twins.get(id(tensor), tensor)
+
     def _twin(self, tensor: Tensor) -> Tensor:
         require_plain(tensor)
         owners = self._owners[tensor.untyped_storage()._cdata]

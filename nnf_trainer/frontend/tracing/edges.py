@@ -4,9 +4,8 @@ A tensor's value comes from its memory, but where its gradient goes depends only
 part ways at `detach`, under `no_grad`, after a write through `.data`, and in a custom `autograd.Function`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +18,8 @@ from .captures import Captures
 from .fakes import Layout
 from .gradients import CustomGradients
 from .memory import Memory, Storage
+from .saved import GradFn, HiddenWrites, ancestors
 
-GradFn = Any
 State = tuple[Storage, int, Layout]  # what a tensor held at some moment
 
 
@@ -32,18 +31,10 @@ class _Source:
     state: State | None
 
 
-def _ancestors(grad_fn: GradFn) -> Iterator[GradFn]:
-    seen, frontier = {grad_fn}, [grad_fn]
-    while frontier:
-        yield (node := frontier.pop())
-        new = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= new
-        frontier.extend(new)
-
-
 class Edges:
     def __init__(self, memory: Memory, captures: Captures, gradients: CustomGradients) -> None:
         self.given_history: list[Tensor] = []  # real tensors on which a write has left a fake history
+        self.hidden_writes = HiddenWrites(captures)
         self._memory, self._captures, self._gradients = memory, captures, gradients
         self._sources: dict[tuple[GradFn, int], _Source] = {}
         self._leaves: dict[int, _Source] = {}
@@ -80,6 +71,7 @@ class Edges:
         twin = self._captures.fake(target)
         if not tracked:
             self._memory.write(twin, value)
+            self.hidden_writes.note(self._memory.storage(twin))
             return
         root = target if target._base is None else target._base
         root_twin = self._captures.fake(root)
@@ -133,7 +125,7 @@ class Edges:
         if isinstance(grad_fn, BackwardCFunction):
             self._add_function(grad_fn)
             return self._sources.get((grad_fn, position))
-        if any(id(getattr(node, "variable", None)) in self._captures.trained for node in _ancestors(grad_fn)):
+        if any(id(getattr(node, "variable", None)) in self._captures.trained for node in ancestors(grad_fn)):
             raise UnsupportedError(
                 "a tensor has a history from outside the step that reaches a trained parameter"
             )

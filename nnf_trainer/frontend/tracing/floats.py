@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 import torch
 
 from .. import values
+from ..aten_rules import Site
 from ..values import Value
 
 # Functions that take a scalar tensor wherever they take a number, to the same effect.
@@ -22,14 +24,22 @@ _TENSOR_ARITHMETIC = frozenset(
 )
 
 
+@dataclass
+class Uses:
+    """What one trace has done with its float arguments."""
+
+    checks: list[values.Node]  # of the step
+    baked: set[int] = field(default_factory=set)  # the positions of those that Python has read
+
+
 class RuntimeFloat:
     """Stands for a float argument, or for arithmetic on such. Any other use bakes those arguments in.
 
     It is not a subclass of float, whose number C code would read unseen.
     """
 
-    def __init__(self, number: float, value: Value, leaves: frozenset[int], baked: set[int]) -> None:
-        self._number, self._leaves, self._baked = number, leaves, baked
+    def __init__(self, number: float, value: Value, leaves: frozenset[int], uses: Uses) -> None:
+        self._number, self._leaves, self._uses = number, leaves, uses
         self.value = value
 
     @property  # type: ignore[misc]
@@ -42,7 +52,7 @@ class RuntimeFloat:
         return function(*baked(args), **baked(kwargs or {}))
 
     def __float__(self) -> float:
-        self._baked |= self._leaves
+        self._uses.baked |= self._leaves
         return self._number
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
@@ -53,7 +63,7 @@ class RuntimeFloat:
         return getattr(float(self), name)
 
     def __neg__(self) -> "RuntimeFloat":
-        return RuntimeFloat(-self._number, -self.value, self._leaves, self._baked)
+        return RuntimeFloat(-self._number, -self.value, self._leaves, self._uses)
 
 
 def stays_an_input(function: Any, args: Sequence[Any], kwargs: Any) -> bool:
@@ -77,10 +87,14 @@ def _traced(function: Callable[[Any, Any], Any], op: str, reflected: bool) -> Ca
         if type(other) is not RuntimeFloat:
             if not isinstance(other, int | float):
                 return function(other, float(self)) if reflected else function(float(self), other)
-            other = RuntimeFloat(other, values.scalar(other, torch.float64), frozenset(), self._baked)
+            other = RuntimeFloat(other, values.scalar(other, torch.float64), frozenset(), self._uses)
         a, b = (other, self) if reflected else (self, other)
         number, value = function(a._number, b._number), values.apply(op, a.value, b.value)
-        return RuntimeFloat(number, value, a._leaves | b._leaves, self._baked)
+        if op == "Div" and b._leaves:
+            Site((), self._uses.checks).check(
+                ~values.equal(b.value, 0), ZeroDivisionError, "division by zero"
+            )
+        return RuntimeFloat(number, value, a._leaves | b._leaves, self._uses)
 
     return method
 

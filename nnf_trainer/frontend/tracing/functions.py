@@ -50,6 +50,7 @@ class Functions(WholeLayers):
             F.ctc_loss: lambda _, *args, **kwargs: ctc.ctc_loss(*args, **kwargs),
             torch.lstm_cell: lambda _, *args: cells.lstm_cell(*args),
             torch.gru_cell: lambda _, *args: cells.gru_cell(*args),
+            F.batch_norm: self._batch_norm,
             F.one_hot: self._one_hot,
             graph_to_torch.require: lambda _, *check: trace.check(*check),
         }
@@ -117,7 +118,7 @@ class Functions(WholeLayers):
         if not questions.is_round_trip(frames.caller()):
             return function(tensor)
         self._travelling = tensor
-        return 0.0 if function is Tensor.__float__ else 0
+        return 1.0 if function is Tensor.__float__ else 1
 
     def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.trace.recording():
@@ -148,6 +149,17 @@ class Functions(WholeLayers):
             blanks = [torch.zeros((), dtype=x.dtype) if isinstance(x, Tensor) else x for x in leaves]
             like = function(trees.unflatten(structure, blanks), *args, **kwargs)
         return stacked(data).to(like.device, like.dtype).requires_grad_(like.requires_grad)
+
+    def _batch_norm(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """With `momentum=None`, the momentum is one over a count that only the running step knows."""
+        count, self._travelling = self._travelling, None
+        if count is None:
+            return function(x, *args, **kwargs)
+        moments = [torch.zeros_like(running) for running in args]
+        y = function(x, *moments, **kwargs)
+        for running, moment in zip(args, moments):
+            running.data.add_((moment - running) / count)
+        return y
 
     def _new_tensor(self, function: Any, like: Tensor, data: Any, **kwargs: Any) -> Tensor:
         return self._from_data(torch.tensor, data, **{"dtype": like.dtype, "device": like.device} | kwargs)

@@ -59,11 +59,12 @@ class Lowering:
         """The results of `op` on values."""
         site, real = Site(types, self._trace.checks), not _involves_complex([*args, *kwargs.values()], types)
         rule = aten_rules.find(op) if real else None
-        if rule and rule.differentiable and (results := _by_rule(rule, op, args, kwargs, site)) is not None:
+        direct = rule and rule.differentiable and not _passes_nothing([*args, *kwargs.values()], types)
+        if rule and direct and (results := _by_rule(rule, op, args, kwargs, site)) is not None:
             return results
 
         def emit(args: Args, kwargs: Kwargs) -> list[Value]:
-            results = _by_rule(rule, op, args, kwargs, site) if rule and not rule.differentiable else None
+            results = _by_rule(rule, op, args, kwargs, site) if rule and not direct else None
             if results is None and real:
                 results = decompose()
             if results is None and self._trace.decomposing:
@@ -172,6 +173,16 @@ class Lowering:
             outputs = [results[i] for i in seeds]
             gradients = torch.autograd.grad(outputs, leaves, list(seeds.values()), allow_unused=True)
         return self._trace.edges.read_gradients(gradients)
+
+
+def _passes_nothing(arguments: Args, types: Sequence[Type]) -> bool:
+    """Whether a gradient goes through an empty tensor.
+
+    The graph would drop that edge, but torch sends zeros along it, on which an optimizer acts.
+    """
+    operands = [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
+    shapes = [x.shape for x in operands if isinstance(x, Value) and x.live]
+    return bool(shapes) and any(0 in shape for shape in (*shapes, *(shape for shape, _ in types)))
 
 
 def _involves_complex(arguments: Args, types: Sequence[Type] = ()) -> bool:

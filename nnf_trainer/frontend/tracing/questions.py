@@ -35,5 +35,5 @@ def complaint(frame: FrameType) -> str:
 
 
 def is_round_trip(frame: FrameType) -> bool:
-    """Whether a number that is read here only goes back into a tensor, as in `torch.tensor([float(x)])`."""
-    return _place(frame) == "UniformQuantizationObserverBase._calculate_qparams"
+    """Whether a number that is read here goes straight on to `torch.tensor` or `F.batch_norm`."""
+    return _place(frame) in ("UniformQuantizationObserverBase._calculate_qparams", "_BatchNorm.forward")

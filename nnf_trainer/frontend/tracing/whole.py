@@ -21,7 +21,7 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plain: Callable[..., Any], results: Callable[[], Any], *tensors: Tensor) -> Any:
-        ctx.plain = plain
+        ctx.plain, ctx.is_whole_layer = plain, True
         ctx.save_for_backward(*tensors)
         return results()
 
