@@ -29,6 +29,7 @@ def test_fit_in_memory_equals_a_loop_in_the_same_order(shuffle, device, monkeypa
         return repeat(step, stacks)
 
     monkeypatch.setattr(runtime.Step, "repeat", counted)
+    monkeypatch.setattr("nnf_trainer.fitting.BURST_SECONDS", 1e6)  # however slow a step is
     model, (x, y), bursts = dropping().to(device), labelled(202), []
     fitted, looped = adam_trainer(model), adam_trainer(copy.deepcopy(model))
     torch.manual_seed(1)

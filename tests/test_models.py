@@ -38,7 +38,14 @@ def adam(parameters):
     return torch.optim.AdamW(parameters, lr=1e-3, eps=1e-4)
 
 
+# Triton's interpreter would take hours over a full-sized model. test_cuda_workloads.py has smaller ones.
+on_real_devices = pytest.mark.parametrize(
+    "device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()], indirect=True
+)
+
+
 @slow
+@on_real_devices
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads(name, device):
     workload = WORKLOADS[name]()
@@ -63,6 +70,7 @@ VISION = [
 ]
 
 
+@on_real_devices
 @pytest.mark.parametrize("build", VISION)
 def test_torchvision(build, device):
     """In double precision: in single, batch norm over so few samples makes eager differ from itself."""

@@ -157,7 +157,11 @@ def test_every_operator_in_place(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, dtype) for dtype in (torch.bfloat16, torch.int64, torch.bool) for name in supporting(dtype)],
+    [
+        (name, dtype)
+        for dtype in (torch.bfloat16, torch.float16, torch.int64, torch.bool)
+        for name in supporting(dtype)
+    ],
     ids=str,
 )
 def test_every_operator_on_other_dtypes(name, dtype):

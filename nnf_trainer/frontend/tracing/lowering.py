@@ -27,6 +27,8 @@ from .trace import NotByRules, Trace
 
 # Their decompositions are dozens of gathers, which lose to the one kernel.
 _BETTER_WHOLE = (torch.ops.aten.grid_sampler_2d.default, torch.ops.aten.upsample_bicubic2d.default)
+# Their decompositions round integer results differently from their kernels.
+_ONLY_FOR_FLOATS = (torch.ops.aten.linspace, torch.ops.aten.logspace)
 
 
 def types_of(tensors: Sequence[Tensor]) -> list[Type]:
@@ -81,6 +83,7 @@ class Lowering:
             op not in decomposition_table
             or op._schema.is_mutable
             or op in (*_BETTER_WHOLE, *trace.decomposing)
+            or (op.overloadpacket in _ONLY_FOR_FLOATS and not types[0][1].is_floating_point)
         ):
             return None
         checks = len(trace.checks)
