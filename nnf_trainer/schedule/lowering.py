@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
@@ -12,8 +11,8 @@ import torch
 
 from ..graph.ir import HALVES, REDUCTIONS, VIEWS, Node, exact_key
 from . import views
-from .index import Digit, Index, Lookup, Var, digit, ravel, total
-from .program import Access, Instruction, Kernel, with_accesses
+from .index import Index, Lookup, Var, digit, ravel, total
+from .program import Access, Instruction
 from .units import Unit
 
 
@@ -151,40 +150,3 @@ class Lowering:
 
     def _cast(self, value: int, dtype: torch.dtype) -> int:
         return value if self.body[value].dtype == register_type(dtype) else self._emit("cast", dtype, [value])
-
-
-def with_affine_indices(kernel: Kernel) -> Kernel:
-    """Splits loop variables wherever that does away with a division."""
-    while split := _division(kernel):
-        variable, inner_extent = split
-        parts = (
-            Var(f"{variable.name}a", variable.extent // inner_extent),
-            Var(f"{variable.name}b", inner_extent),
-        )
-        outer, inner = (
-            tuple(part for v in variables for part in (parts if v == variable else [v]))
-            for variables in (kernel.outer, kernel.inner)
-        )
-        kernel = dataclasses.replace(substituted(kernel, {variable: ravel(parts)}), outer=outer, inner=inner)
-    return kernel
-
-
-def _division(kernel: Kernel) -> tuple[Var, int] | None:
-    indices = [*(x.index for x in kernel.body if x.index), *(access.index for access in kernel.writes)]
-    for atom in (atom for index in indices for atom in index.atoms() if isinstance(atom, Digit)):
-        for variable, weight in atom.base.terms:
-            for unit in (atom.divisor, atom.divisor * atom.extent):
-                steps, left = divmod(unit, abs(weight))
-                fits = not left and 1 < steps < variable.extent and variable.extent % steps == 0
-                if fits and isinstance(variable, Var) and variable in (*kernel.outer, *kernel.inner):
-                    return variable, steps
-    return None
-
-
-def substituted(kernel: Kernel, values: dict[Var, Index]) -> Kernel:
-    """The kernel with its variables replaced in every index."""
-    body = [
-        dataclasses.replace(x, attr=x.attr.substitute(values)) if x.op == "index" else x for x in kernel.body
-    ]
-    kernel = dataclasses.replace(kernel, body=tuple(body))
-    return with_accesses(kernel, lambda access: Access(access.buffer, access.index.substitute(values)))

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from .editing import with_accesses
 from .index import Index
 from .memory import lifetimes
-from .program import Access, Buffer, Call, Kernel, Loop, Require, Step, kernels_of, with_accesses
+from .program import Access, Buffer, Call, Kernel, Loop, Require, Step, kernels_of
 
 
 def overwrite_dead(steps: Sequence[Step]) -> list[Step]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -208,13 +208,6 @@ class Program:
 def kernels_of(steps: Sequence[Step]) -> Iterator[Kernel]:
     for step in steps:
         yield from step.body if isinstance(step, Loop) else [step] if isinstance(step, Kernel) else []
-
-
-def with_accesses(kernel: Kernel, moved: Callable[[Access], Access]) -> Kernel:
-    body = tuple(replace(x, attr=moved(x.attr)) if x.op == "load" else x for x in kernel.body)
-    stores = tuple(replace(store, access=moved(store.access)) for store in kernel.stores)
-    operands = kernel.operands and (moved(kernel.operands[0]), moved(kernel.operands[1]))
-    return replace(kernel, body=body, stores=stores, operands=operands)
 
 
 def summary(step: Step) -> str:

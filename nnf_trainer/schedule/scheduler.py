@@ -8,9 +8,10 @@ from ..graph.ir import Body, Graph, Node, Rule, originating, toposort
 from ..graph.simplify import simplify
 from ..graph.splitting import split_long
 from . import views
+from .editing import with_affine_indices
 from .fusion import Fusion, Group
 from .index import Index, Var, contiguous_strides, ravel
-from .lowering import Lowering, with_affine_indices
+from .lowering import Lowering
 from .memory import plan_arena
 from .ordering import ordered
 from .overwriting import overwrite_dead

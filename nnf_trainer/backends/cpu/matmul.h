@@ -32,22 +32,23 @@ template <class T, int L, int MR, int COLUMNS, i64 OUTER, i64 DEPTH, i64 B_DEPTH
 __attribute__((noinline)) void tile(const T* a, const i64* outers, const i64* depths, const T* b, int count,
                                     T* out, bool accumulate) {
   constexpr int NV = (COLUMNS + L - 1) / L;
+  if (count < 1) __builtin_unreachable();
   vec<T, L> sums[MR][NV];
   const T* rows[MR];
   UNROLL for (int i = 0; i < MR; i++) {
     rows[i] = a + (OUTER == IRREGULAR ? outers[i] : i * OUTER);
     UNROLL for (int j = 0; j < NV; j++) sums[i][j] = vec<T, L>{};
   }
-  i64 k = 0;
-  do {
+  const T* const end = b + count * B_DEPTH;  // a counter would be one more instruction in a loop of 37
+  for (i64 k = 0; B_DEPTH ? b != end : k < count; k++, b += B_DEPTH) {
     const i64 at = DEPTH == IRREGULAR ? depths[k] : k * DEPTH;
     vec<T, L> columns[NV];
-    UNROLL for (int j = 0; j < NV; j++) columns[j] = load<L>(b + k * B_DEPTH + j * L, least(L, COLUMNS - j * L));
+    UNROLL for (int j = 0; j < NV; j++) columns[j] = load<L>(b + j * L, least(L, COLUMNS - j * L));
     UNROLL for (int i = 0; i < MR; i++) {
       const vec<T, L> factor = splat<L>(rows[i][at]);
       UNROLL for (int j = 0; j < NV; j++) sums[i][j] = fma(factor, columns[j], sums[i][j]);
     }
-  } while (++k < count);
+  }
   if (accumulate)
     UNROLL for (int i = 0; i < MR; i++)
       UNROLL for (int j = 0; j < NV; j++) sums[i][j] += load<L>(out + i * OUT_ROW + j * L);
@@ -97,15 +98,16 @@ __attribute__((noinline)) void pack_columns(const T* b, i64 first, i64 last, i64
 // Copies a(i, k), where adjacent i are adjacent in memory, to panels of [KC][MR] elements.
 template <class P, class A, class T>
 __attribute__((noinline)) void pack_rows(const T* a, i64 first, i64 last, i64 k0, int count, T* panels) {
+  const i64 whole = (last - first) / P::MR * P::MR;
   for (int k = 0; k < count; k++) {
     const T* row = a + A::depth(k0 + k) + first;
     const T* ahead = a + A::depth(k0 + k + PREFETCH_ROWS) + first;
-    for (i64 i = 0; i < last - first; i += P::MR) {
-      __builtin_prefetch(ahead + i);
-      UNROLL for (int v = 0; v < P::MR; v += P::L)  // a store's excess lanes are overwritten by the next k
-        if (const i64 left = last - first - i - v; left > 0)
-          store(panels + i * (P::KC + P::L) + k * P::MR + v, load<P::L>(row + i + v, least(P::L, left)));
-    }
+    T* out = panels + k * P::MR;
+    for (i64 i = 0; i < last - first; i += P::L) __builtin_prefetch(ahead + i);
+    for (i64 i = 0; i < whole; i += P::MR, out += P::MR * (P::KC + P::L))
+      __builtin_memcpy(out, row + i, P::MR * sizeof(T));
+    UNROLL for (int i = 0; i < P::MR - 1; i++)
+      if (whole + i < last - first) out[i] = row[whole + i];
   }
 }
 

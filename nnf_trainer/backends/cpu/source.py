@@ -18,7 +18,8 @@ from .expressions import TYPES, block
 from .loops import render_loops
 from .machine import Machine, Split
 from .matmul import render_matmul
-from .tiling import FEWEST_BALANCED, choose_tiling
+from .shallow import as_map
+from .tiling import FEWEST_BALANCED, FEWEST_SPLIT, choose_tiling
 
 ARENA, SCRATCH, FIRST_BUFFER = range(3)  # positions in the table
 _WORK_FOR_A_THREAD = 400_000  # multiply-adds, or the like: for less, waking a thread does not pay
@@ -119,9 +120,12 @@ class _Renderer:
         pointers = {buffer: f"p{i}" for i, buffer in enumerate(buffers)}
         if not kernel.operands:
             return _Plan(kernel, pointers, *render_loops(kernel, pointers, machine))
+        if shallow := as_map(kernel, machine.vector_bytes):
+            team = machine if _work(kernel) >= FEWEST_SPLIT else dataclasses.replace(machine, threads=1)
+            return _Plan(kernel, pointers, *render_loops(shallow, pointers, team))
         tiling = choose_tiling(kernel, machine, in_loop)
         lines = render_matmul(kernel, tiling, pointers, machine)
-        return _Plan(kernel, pointers, lines, tiling.split, tiling.scratch_bytes)
+        return _Plan(kernel, pointers, lines, tiling.part.split, tiling.scratch_bytes)
 
     def _call(self, plan: _Plan, in_loop: bool = False) -> str:
         self._scratch_bytes = max(self._scratch_bytes, plan.scratch_bytes)

@@ -100,6 +100,8 @@ template <class V> INLINE V select(mask<lanes<V>> condition, V a, V b) {
 }
 
 // a * b + c. The compiler may not fuse these by itself, because PyTorch's pointwise ops do not.
+INLINE f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+INLINE f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
 template <class V> INLINE V fma(V a, V b, V c) {
   [[maybe_unused]] constexpr bool single = sizeof(a[0]) == 4;
 #ifdef __AVX512F__

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from ...schedule.editing import substituted
 from ...schedule.index import Index, Var, digit
-from ...schedule.lowering import substituted
 from ...schedule.program import Access, Buffer, Call, Kernel, summary
 
 ONCE = Var("t", 1)

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from ...schedule.editing import substituted
 from ...schedule.index import Index, Var
-from ...schedule.lowering import substituted
 from ...schedule.program import Access, Buffer, Kernel, Loop, Store
 from .hazards import is_row_local
 from .launches import Persistent, flattened, points

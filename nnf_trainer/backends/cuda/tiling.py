@@ -1,13 +1,13 @@
 """Chooses each kernel's form and tile sizes."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 
 import torch
 
-from ...schedule.index import Digit, Index, Lookup, Var
+from ...schedule.editing import appended
+from ...schedule.index import Var
 from ...schedule.lowering import register_type
-from ...schedule.program import Access, Instruction, Kernel, Store
+from ...schedule.program import Instruction, Kernel
 from .launches import ONCE, Tiled, flattened, points, power_of_two
 
 _THREADS = 32 * Tiled.warps
@@ -88,40 +88,6 @@ def as_reduction(kernel: Kernel) -> Kernel:
     ]
     body, stores = appended(product, kernel, lambda x: 3 if x.op == "product" else None)
     return dataclasses.replace(kernel, body=body, stores=stores, operands=None)
-
-
-def appended(
-    first: Sequence[Instruction], kernel: Kernel, known: Callable[[Instruction], int | None]
-) -> tuple[tuple[Instruction, ...], tuple[Store, ...]]:
-    """The kernel's body after `first`, and its stores. `known` finds an instruction among `first`."""
-    body, positions = list(first), list[int]()
-    for x in kernel.body:
-        position = known(x)
-        if position is None:
-            position, attr = len(body), x.attr
-            if x.index:
-                index = _renumbered(x.index, positions)
-                attr = Access(attr.buffer, index) if x.op == "load" else index
-            body.append(Instruction(x.op, x.dtype, tuple(positions[i] for i in x.args), attr))
-        positions.append(position)
-    stores = tuple(
-        Store(
-            Access(s.access.buffer, _renumbered(s.access.index, positions)), positions[s.value], s.accumulate
-        )
-        for s in kernel.stores
-    )
-    return tuple(body), stores
-
-
-def _renumbered(index: Index, positions: Sequence[int]) -> Index:
-    terms = []
-    for atom, weight in index.terms:
-        if isinstance(atom, Lookup):
-            atom = Lookup(positions[atom.value], atom.extent)
-        elif isinstance(atom, Digit):
-            atom = Digit(_renumbered(atom.base, positions), atom.divisor, atom.extent)
-        terms.append((atom, weight))
-    return Index(tuple(terms), index.constant)
 
 
 def tile_size(kernel: Kernel) -> int:

@@ -8,13 +8,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...schedule.editing import appended, substituted
 from ...schedule.index import Index, Var, ravel
-from ...schedule.lowering import substituted
 from ...schedule.program import Call, Kernel, Loop
 from .hazards import Footprint, apart, conflict, contested
 from .launches import Persistent, points, unravelled
 from .persistent import forwards
-from .tiling import appended
 
 _MOST_KERNELS = 32  # of one wavefront: each is compiled separately
 
