@@ -14,7 +14,8 @@ import torch
 from . import eager
 from .binding import guards
 from .binding.batches import Batch
-from .binding.guards import Fact, Guard, Settings
+from .binding.guards import Fact, Guard
+from .binding.settings import Settings
 from .binding.watch import Watch
 from .config import Config, Mode
 from .errors import FallbackWarning, UnsupportedError

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .binding.batches import Batch, history
-from .binding.guards import is_atom
+from .binding.plain import is_atom
 from .binding.watch import Watch
 from .config import Config, Mode
 from .frontend import trees

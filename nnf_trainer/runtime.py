@@ -15,7 +15,8 @@ from torch.autograd import _profiler_enabled
 from . import eager, pipeline
 from .backends.base import Options
 from .binding.batches import Batch
-from .binding.guards import Guard, Settings
+from .binding.guards import Guard
+from .binding.settings import Settings
 from .binding.state import State, address
 from .config import Config, Mode
 from .export import Exported, Output, in_memory_order

@@ -16,7 +16,8 @@ from .binding import guards
 from .binding.batches import Batch
 from .binding.guards import Fact
 from .binding.journal import Change
-from .binding.watch import OnModule, Watch, namespace_of
+from .binding.plain import namespace_of
+from .binding.watch import OnModule, Watch
 from .config import Config, Mode
 from .errors import UnsupportedError
 from .export import Exported, export

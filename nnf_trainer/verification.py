@@ -14,8 +14,8 @@ import torch
 
 from . import eager
 from .binding.batches import Batch
-from .binding.guards import ABSENT
 from .binding.journal import put
+from .binding.plain import ABSENT
 from .export import in_memory_order, same_draws
 from .frontend import trees
 from .graph import optimizers

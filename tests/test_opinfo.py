@@ -45,6 +45,11 @@ SKIPPED = {
     "its values are arbitrary": "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
     "its second and third results, which no layer exposes, get no gradient": "native_group_norm",
 }
+# In float16 we compute these in float32 throughout, and so are nearer the exact value than eager is.
+SKIPPED_IN_FLOAT16 = {
+    "eager overflows half way": "pow __rpow__ nn.functional.soft_margin_loss",
+    "eager rounds the quotient before it truncates it": "fmod",
+}
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.bfloat16: 6e-2, torch.float16: 1e-2}
 
 
@@ -110,7 +115,7 @@ def listed(name, table):
 
 def check_op(name, dtype, count, in_place=False):
     info = OPS[name]
-    if reason := listed(name, SKIPPED):
+    if reason := listed(name, SKIPPED) or (dtype == torch.float16 and listed(name, SKIPPED_IN_FLOAT16)):
         pytest.skip(reason)
     differentiable = info.supports_autograd and dtype.is_floating_point
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))

@@ -8,7 +8,7 @@ import torch
 
 from ..frontend import trees
 from ..graph.ir import exact_key
-from .guards import is_atom
+from .plain import is_atom
 
 
 class Identity:

@@ -7,69 +7,15 @@ replaced by an equal one. The slow one then decides, and arms the quick one agai
 import copy
 import functools
 import reprlib
-from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from types import CodeType, MethodType, NoneType
+from types import CodeType
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards
+from torch._C._dynamo.guards import TensorGuards, dict_version
 
-from ..graph.ir import exact_key
-
-ABSENT: Any = object()
-_ATOMS = (
-    *(NoneType, int, float, complex, str, bytes, range, slice, Enum, np.generic, np.dtype),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
-)
-
-
-def is_atom(value: Any) -> bool:
-    return issubclass(type(value), _ATOMS)
-
-
-def is_plain(value: Any, depth: int = 4) -> bool:
-    """Whether `value` is only numbers, strings and the like, in built-in containers."""
-    if type(value) in (tuple, list, set, frozenset, deque, dict, torch.Size):
-        items = value.values() if type(value) is dict else value
-        keys = value if type(value) is dict else ()
-        return depth > 0 and all(is_plain(item, depth - 1) for item in items) and all(map(is_atom, keys))
-    return is_atom(value)
-
-
-def builtin_of(container: Any) -> Any:
-    """The built-in type that holds a container's items. A subclass's own methods may do anything."""
-    return next(kind for kind in (OrderedDict, dict, list, tuple, set, deque) if isinstance(container, kind))
-
-
-def is_customized(container: Any) -> bool:
-    """Whether a subscript of `container` runs code of a subclass."""
-    if not isinstance(container, dict | list | tuple | deque):
-        return False
-    own, builtin = type(container), builtin_of(container)
-    return any(getattr(own, x, None) is not getattr(builtin, x, None) for x in ("__getitem__", "__setitem__"))
-
-
-def stored(container: Any) -> Any:
-    """What a container holds, as a plain dict or list."""
-    builtin = builtin_of(container)
-    return (
-        dict(builtin.items(container)) if isinstance(container, dict) else list(builtin.__iter__(container))
-    )
-
-
-def equivalent(old: Any, new: Any) -> bool:
-    """Whether no trace could tell the two apart."""
-    if old is new:
-        return True
-    if type(old) is not type(new):
-        return False
-    if type(old) is MethodType:
-        return bool(old == new)
-    return is_plain(old) and is_plain(new) and bool(exact_key(old) == exact_key(new))
+from .plain import ABSENT, equivalent, is_atom, is_plain, stored
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -82,53 +28,14 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-class Settings:
-    """Those of torch's settings that a compiled step depends on, as they are now."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._values = self._read()
-        self.autocasts = self._values["autocast"] is not None
-        self._arm()
-
-    def _read(self) -> dict[str, Any]:
-        kind = self._device.type
-        return {
-            "autocast": torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
-            "the default dtype": torch.get_default_dtype(),
-            "the number of threads": torch.get_num_threads(),
-            "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-            "matmul precision": torch.backends.cuda.matmul.fp32_precision,
-            "cuDNN precision": _cudnn_precision(),
-        }
-
-    def _arm(self) -> None:
-        unchanged, precision = GlobalStateGuard().check, _cudnn_precision()
-        self.is_current: Callable[[], bool] = unchanged
-        if self._device.type == "cuda":
-            self.is_current = lambda: unchanged() and _cudnn_precision() == precision
-
-    def obstacle(self) -> str | None:
-        if self.is_current():
-            return None
-        for name, value in self._read().items():
-            if value != self._values[name]:
-                return f"{name} changed from {self._values[name]} to {value}"
-        self._arm()
-        return None
-
-
-def _cudnn_precision() -> str:
-    return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-
-
 def _holds_exactly(container: Any, keys: list[Any] | None, values: list[Any]) -> bool:
     items = stored(container)
     found = items if keys is None else items.values()
     return len(found) == len(values) and keys in (None, list(items)) and all(map(equivalent, found, values))
 
 
-_SCOPE = {"ABSENT": ABSENT, "holds_exactly": _holds_exactly}  # what the tests of facts may use
+# What the tests of facts may use.
+_SCOPE = {"ABSENT": ABSENT, "holds_exactly": _holds_exactly, "version": dict_version}
 
 
 @dataclass(eq=False, slots=True)
@@ -229,6 +136,16 @@ class Unhooked(Fact):
 
 class Length(Fact):
     test = "len({owner}) == {value}"
+
+
+class Untouched(Fact):
+    """Nothing has been written to a dict. That is quicker to tell than what it holds."""
+
+    test = "version({owner}) == {value}"
+
+    @staticmethod
+    def of(path: str, table: dict[Any, Any]) -> "Untouched":
+        return Untouched(path, table, value=dict_version(table))
 
 
 class Keys(Fact):

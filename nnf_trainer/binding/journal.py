@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .guards import ABSENT, builtin_of, equivalent, is_customized, stored
+from .plain import ABSENT, builtin_of, equivalent, is_customized, stored
 
 CELL = "cell_contents"
 

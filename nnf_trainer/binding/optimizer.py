@@ -11,7 +11,7 @@ from ..config import Config
 from ..graph import optimizers
 from ..graph.ir import Graph, Node
 from ..graph.optimizers import COUNTER, MAX_NORM, STARTED, Group, Plan, Rule
-from .guards import Fact, Item, Length
+from .guards import Fact, Item, Length, Untouched
 
 _BETAS = ("beta1", "beta2")
 
@@ -61,9 +61,9 @@ def plan_update(config: Config, weights: Mapping[str, torch.Tensor]) -> Plan | N
 def optimizer_facts(config: Config, with_state: bool) -> Iterator[Fact]:
     """While these hold, the optimizer has the same parameters, and if asked the same state tensors."""
 
-    def members(container: Any) -> Iterator[Fact]:
+    def members(container: list[Any]) -> Iterator[Fact]:
         yield Length("the optimizer", container, value=len(container))
-        for key in container if isinstance(container, dict) else range(len(container)):
+        for key in range(len(container)):
             yield Item("the optimizer", container, key, container[key])
 
     optimizer = config.optimizer
@@ -80,8 +80,7 @@ def optimizer_facts(config: Config, with_state: bool) -> Iterator[Fact]:
         yield from members(group["params"])
     if with_state:
         yield from (Length("the optimizer", hooks, value=len(hooks)) for hooks in _hook_tables(optimizer))
-        for container in (optimizer.state, *optimizer.state.values()):
-            yield from members(container)
+        yield from (Untouched.of("the optimizer", x) for x in (optimizer.state, *optimizer.state.values()))
 
 
 class Hyperparameters:

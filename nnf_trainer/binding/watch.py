@@ -33,6 +33,7 @@ from ..notices import PACKAGE
 from . import guards
 from .guards import Fact
 from .journal import CELL, Change, Journal, joined
+from .plain import NO_NAMESPACE, is_atom, is_customized, is_plain, namespace_of, stored
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (
@@ -46,7 +47,6 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = (*_HOOKS, *_MEMBERS, "_forward_hooks_always_called", "_forward_hooks_with_kwargs")
 _RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, OrderedDict)
-_NO_NAMESPACE: Mapping[str, Any] = {}
 _BY_USER = "by user"
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
 _IMPURE = frozenset(
@@ -205,7 +205,7 @@ class Watch:
             path, value = self._queue.popleft()
             if type(value) is str:
                 self._mention(value)
-            elif not guards.is_atom(value) and id(value) not in self._visited:
+            elif not is_atom(value) and id(value) not in self._visited:
                 self._visited[id(value)] = value
                 with torch._C.DisableTorchFunction():  # unseen by the tracer
                     self._visit(path, value)
@@ -261,13 +261,13 @@ class Watch:
     def _container(self, path: str, container: Any) -> None:
         if not isinstance(container, tuple):
             self.journal.keep_container(path, container)
-        if guards.is_plain(container):
+        if is_plain(container):
             self.facts.append(guards.item_fact(path, [container], 0))
             items = container.values() if isinstance(container, dict) else container
             self._queue.extend((path, item) for item in items if not isinstance(item, int | float))
             return
-        if guards.is_customized(container):
-            items = guards.stored(container)
+        if is_customized(container):
+            items = stored(container)
             keys, values = (list(items), list(items.values())) if isinstance(items, dict) else (None, items)
             self.facts.append(guards.Stored(path, container, keys, values))
             self._queue.extend((f"{path}[...]", value) for value in values)
@@ -275,7 +275,7 @@ class Watch:
         self.facts.append(guards.Length(path, container, value=len(container)))
         if not isinstance(container, set):
             for key in list(container) if isinstance(container, dict) else range(len(container)):
-                self._item(f"{path}[{key!r}]" if guards.is_atom(key) else f"{path}[...]", container, key)
+                self._item(f"{path}[{key!r}]" if is_atom(key) else f"{path}[...]", container, key)
 
     def _python_module(self, path: str, module: types.ModuleType) -> None:
         if module is random or module is np.random:
@@ -314,7 +314,7 @@ class Watch:
                     if isinstance(member, types.MemberDescriptorType):
                         self._when(name, self._attribute, joined(path, name), value, name)
         namespace = namespace_of(value)
-        if namespace is _NO_NAMESPACE or (not namespace and issubclass(kind, _RARELY_ANNOTATED)):
+        if namespace is NO_NAMESPACE or (not namespace and issubclass(kind, _RARELY_ANNOTATED)):
             return
         is_module = issubclass(kind, nn.Module)
         if is_module:
@@ -362,15 +362,6 @@ def _strings(constants: Any) -> Iterator[str]:
             yield constant
         elif isinstance(constant, tuple | frozenset):
             yield from _strings(constant)
-
-
-def namespace_of(value: Any) -> Mapping[str, Any]:
-    """An object's attributes, read without running any of its code."""
-    try:
-        namespace = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return _NO_NAMESPACE
-    return namespace if isinstance(namespace, dict) else _NO_NAMESPACE
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
