@@ -178,9 +178,13 @@ class Plan:
 
 
 def clipped(gradients: Mapping[str, Node], max_norm: Node) -> dict[str, Node]:
-    """As `clip_grad_norm_`."""
+    """As `clip_grad_norm_`.
+
+    The norm is summed in double precision, so that ranks whose programs add in another order still agree.
+    """
     wide = {name: ops.widened(gradient) for name, gradient in gradients.items()}
-    squares = [ops.cast(ops.reduce("sum", x * x, keepdims=False), torch.float64) for x in wide.values()]
+    doubles = [ops.cast(x, torch.float64) for x in wide.values()]
+    squares = [ops.reduce("sum", x * x, keepdims=False) for x in doubles]
     norm = apply("sqrt", ops.reduce("sum", ops.stack(squares), keepdims=False))
     scale = apply("minimum", max_norm / (norm + 1e-6), 1)
     return {name: x * ops.cast(scale, x.dtype) for name, x in wide.items()}

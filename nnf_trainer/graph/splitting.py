@@ -11,6 +11,7 @@ from .ir import HALVES, REDUCTIONS, Node, behind_views
 _ALONG_ROWS = (4096, 1024)
 _DOWN_COLUMNS = (511, 64)
 _CONTRACTION = (2047, 1024)
+_MOST_SINGLE_PARTS = 512  # partial sums that are added up in single precision
 _SMALL_PRODUCT = 8192  # a larger one has enough tiles to share out
 
 
@@ -54,6 +55,8 @@ def _reduction(op: str, x: Node, axes: tuple[int, ...]) -> Node:
         return ops.cast(_reduction(op, partial, tuple(axis for axis in axes if axis < last)), x.dtype)
     if chunk := _chunk(count, *limits, x.shape[stop - 1]):
         partial = ops.reduce(op, ops.reshape(wide, (outer, count // chunk, chunk, inner)), [2])
+        if op == "sum" and x.dtype.is_floating_point and count // chunk > _MOST_SINGLE_PARTS:
+            partial = ops.cast(partial, torch.float64)
         return ops.cast(ops.reshape(_reduction(op, partial, (1,)), whole.shape), x.dtype)
     if op == "sum" and x.dtype.is_floating_point and count > 8 * limits[0]:
         return ops.cast(ops.reduce(op, ops.cast(x, torch.float64), axes), x.dtype)
