@@ -8,12 +8,13 @@ from torch import Tensor
 from ...graph import ops
 from ...graph.ir import VIEWS, Node, Slot
 
-_LARGE_PRODUCT = 1 << 32  # multiply-adds
+_LARGE_PRODUCT = 2048  # on every side: on a thinner one, the fused epilogue saves more than a library gains
 _LARGE_ATTENTION = 256 * 256  # scores of one head: flash attention never stores them
 
 
 def library_call(node: Node) -> Node | None:
-    large = node.op == "matmul" and node.rank == 2 and node.size * node.inputs[0].shape[-1] >= _LARGE_PRODUCT
+    sides = (*node.shape, node.inputs[0].shape[-1]) if node.op == "matmul" else ()
+    large = len(sides) == 3 and min(sides) >= _LARGE_PRODUCT
     # Windows, which a library needs spelled out, can be many times the size of their source.
     if large and not any(map(_has_window, node.inputs)):
         types = [(node.shape, node.dtype)]
