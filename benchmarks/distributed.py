@@ -15,9 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from nnf_trainer import Trainer
-
-from .timing import Race, Step, duration, print_table
+from .contenders import AGAINST_EAGER, OURS, prepared
+from .timing import Race, duration, print_table
 from .workloads import WORKLOADS, Workload
 
 RANKS = 2
@@ -32,31 +31,6 @@ def _replica(name: str) -> Workload:
     return workload
 
 
-def _eager_step(workload: Workload) -> torch.Tensor:
-    workload.optimizer.zero_grad()
-    loss = workload.loss(workload.model(*workload.batch[:-1]), workload.batch[-1])
-    loss.backward()
-    workload.optimizer.step()
-    return loss.detach()
-
-
-def _contenders(name: str) -> dict[str, Step]:
-    plain, fused, ours = (_replica(name) for _ in range(3))
-    options = {**fused.optimizer.defaults, "fused": True}
-    options.pop("decoupled_weight_decay", None)
-    fused.optimizer = type(fused.optimizer)(fused.model.parameters(), **options)
-    trainer = Trainer(ours.model, ours.loss, optimizer=ours.optimizer, strict=True)
-    contenders: dict[str, Step] = {
-        "eager": functools.partial(_eager_step, plain),
-        "eager, fused": functools.partial(_eager_step, fused),
-        "nnf_trainer": functools.partial(trainer, *ours.batch),
-    }
-    for _ in range(3):
-        expected, _, actual = (step() for step in contenders.values())
-        torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-4)
-    return contenders
-
-
 def _seconds(step: Callable[[], object], count: int) -> float:
     """For one step, on the slowest rank, so that all ranks agree."""
     dist.barrier()
@@ -69,15 +43,15 @@ def _seconds(step: Callable[[], object], count: int) -> float:
 
 
 def _row(name: str, rounds: int) -> list[str]:
-    contenders = _contenders(name)
+    contenders = prepared(functools.partial(_replica, name), AGAINST_EAGER)
     counts = {key: max(2, round(ROUND_SECONDS / _seconds(step, 3))) for key, step in contenders.items()}
     times: dict[str, list[float]] = {key: [] for key in contenders}
     for _ in range(rounds):
         for key, step in contenders.items():
             times[key].append(_seconds(step, counts[key]))
     race = Race(times)
-    medians = [duration(race.seconds(key)) for key in (race.eager, "nnf_trainer")]
-    return [name, *medians, f"{race.speedup('nnf_trainer'):.2f}x"]
+    medians = [duration(race.seconds(key)) for key in (race.eager, OURS)]
+    return [name, *medians, f"{race.speedup(OURS):.2f}x"]
 
 
 def _rank(rank: int, store: str, names: Sequence[str], rounds: int) -> None:
@@ -85,9 +59,7 @@ def _rank(rank: int, store: str, names: Sequence[str], rounds: int) -> None:
     dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
     rows = [_row(name, rounds) for name in names]
     if rank == 0:
-        print_table(
-            f"{RANKS} ranks of one thread", ["workload", "eager DDP", "nnf_trainer", "speed-up"], rows
-        )
+        print_table(f"{RANKS} ranks of one thread", ["workload", "eager DDP", OURS, "speed-up"], rows)
     dist.destroy_process_group()
 
 

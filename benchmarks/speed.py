@@ -44,10 +44,9 @@ def _draw(races: Mapping[str, Race], path: Path) -> None:
             i + 0.21 * (slot - 1.5): x.speedup(name) for i, x in enumerate(races.values()) if name in x.rounds
         }
         if found:
-            bars = axes.bar(
-                list(found), list(found.values()), 0.2, label=name, alpha=1 if name == OURS else 0.6
-            )
-            axes.bar_label(bars, fmt="%.1f", fontsize=7.5)
+            heights, alpha = [x - 1 for x in found.values()], 1 if name == OURS else 0.6
+            bars = axes.bar(list(found), heights, 0.2, bottom=1, label=name, alpha=alpha)
+            axes.bar_label(bars, [f"{x:.1f}" for x in found.values()], fontsize=7.5, padding=1)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(
         yscale="log",
@@ -55,7 +54,10 @@ def _draw(races: Mapping[str, Race], path: Path) -> None:
         title=f"Training step on {torch.get_num_threads()} CPU cores",
     )
     axes.set_xticks(range(len(races)), list(races))
-    axes.set_yticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5x", "1x", "2x", "5x", "10x", "20x", "50x"])
+    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50]
+    axes.set_yticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.use_sticky_edges = False
+    axes.margins(y=0.08)
     axes.minorticks_off()
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)

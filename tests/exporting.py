@@ -3,7 +3,9 @@
 import copy
 
 import onnx
+import pytest
 import torch
+from torch import nn
 
 from nnf_trainer.export import export, in_memory_order, same_draws
 from nnf_trainer.frontend import trees
@@ -14,6 +16,40 @@ from nnf_trainer.graph.ir import full, toposort
 
 CPU = torch.device("cpu")
 SEED = torch.tensor([7, -3], dtype=torch.int32)
+
+
+class Probe(nn.Module):
+    """Two layers and a buffer, with any function of them as its forward."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function = function
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("state", torch.randn(3, 4))
+
+    def forward(self, *args):
+        y = self.function(self, *args)
+        return (y * torch.arange(1, y.numel() + 1).sin().view(y.shape)).sum()
+
+
+def batch():
+    return torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
+
+
+def cases(table):
+    return pytest.mark.parametrize("function", table.values(), ids=table)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        return -ctx.strength * g, None
 
 
 def export_module(module, *args, **kwargs):

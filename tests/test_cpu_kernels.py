@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from graphs import assert_agrees, random_graph
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import source, workspace
+from nnf_trainer.backends.cpu import cycles, source, tiling, workspace
 from nnf_trainer.graph import composites, ops
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
@@ -152,8 +153,23 @@ def test_integers_bools_and_casts():
     assert_agrees(cpu.build, *graph_of(every_op, a=a, b=b, seed=seed), tolerance=0)
 
 
-def test_matmuls_that_need_blocking_and_packing():
+@pytest.fixture
+def choosing_by(request, monkeypatch):
+    """The cost model, or else chance with that seed: whichever blocking is chosen must be right."""
+    if request.param != "cost":
+        rng = random.Random(request.param)
+        monkeypatch.setattr(cycles, "estimate", lambda *_: rng.random())
+    monkeypatch.setattr(tiling, "_cheapest", tiling._cheapest.__wrapped__)
+
+
+@pytest.mark.parametrize(
+    "choosing_by",
+    ["cost", 0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))],
+    indirect=True,
+)
+def test_matmuls_that_need_blocking_and_packing(choosing_by):
     shapes = [(70, 300, 900), (300, 70, 450), (5, 130, 790), (16, 10, 4096), (700, 3, 33), (1, 600, 600)]
+    shapes += [(65, 37, 5), (7, 500, 12), (33, 17, 1)]
     tensors, outputs = {}, {}
     generator = torch.Generator().manual_seed(0)
 

@@ -122,5 +122,7 @@ def _refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], conte
     if isinstance(container, dict):
         for key, value in contents.items():
             builtin.__setitem__(container, key, value)
+    elif isinstance(container, set):
+        builtin.update(container, contents)
     else:
-        (builtin.update if builtin is set else builtin.extend)(container, contents)
+        builtin.extend(container, contents)

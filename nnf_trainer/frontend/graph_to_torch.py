@@ -1,6 +1,5 @@
 """Runs an imported graph as ordinary torch ops, for autograd to differentiate and the exporter to trace."""
 
-import collections
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from ..graph import interpreter
 from ..graph.convolution import Geometry
-from ..graph.ir import Node, toposort
+from ..graph.ir import Node
 
 
 def require(holds: Tensor, error: type[Exception], message: str) -> None:
@@ -127,20 +126,10 @@ def _value(node: Node, operands: list[Any], device: torch.device) -> Any:
     if node.op == "custom_gradient":
         return [_WithGradientOf.apply(*operands)]
     if node.op in _RULES:
-        return _RULES[node.op](node, *operands, **node.attrs).to(
-            node.dtype
-        )  # which autocast may have changed
+        result = _RULES[node.op](node, *operands, **node.attrs)
+        return result.to(node.dtype)  # which autocast may have changed
     return interpreter.value_of(node, operands, device)
 
 
 def run(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> list[Tensor]:
-    values = dict(given)
-    nodes = toposort(roots, stop=given)
-    uses = collections.Counter([*roots, *(x for node in nodes for x in node.inputs)])
-    for node in nodes:
-        values[node] = _value(node, [values[x] for x in node.inputs], device)
-        for x in node.inputs:
-            uses[x] -= 1
-            if not uses[x]:
-                del values[x]
-    return [values[root] for root in roots]
+    return interpreter.walk(roots, given, lambda node, operands: _value(node, operands, device))

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from ..graph.ir import HALVES, Scalar, Shape, broadcast_shapes
+from ..graph.operators import Operators
 from ..graph.ops import Type, resized
 
+COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 origin = ContextVar("origin", default="")  # the path of the module that is running
 _serials = itertools.count()
 
@@ -34,8 +36,8 @@ class Node:
         ]
 
 
-class Value:
-    """A node's result. Operators broadcast, and Python numbers take the other operand's dtype."""
+class Value(Operators):
+    """A node's result."""
 
     __slots__ = ("dtype", "live", "node", "shape")
 
@@ -61,44 +63,8 @@ class Value:
     def __invert__(self) -> Value:
         return apply("Not", self)
 
-    def __add__(self, other: Operand) -> Value:
-        return apply("Add", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return apply("Sub", self, other)
-
-    def __rsub__(self, other: Scalar) -> Value:
-        return apply("Sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return apply("Mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return apply("Div", self, other)
-
-    def __rtruediv__(self, other: Scalar) -> Value:
-        return apply("Div", other, self)
-
-    def __lt__(self, other: Operand) -> Value:
-        return compare("Less", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return compare("LessOrEqual", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return compare("Greater", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return compare("GreaterOrEqual", self, other)
-
-    def __and__(self, other: Value) -> Value:
-        return apply("And", self, other)
-
-    def __or__(self, other: Value) -> Value:
-        return apply("Or", self, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def _pointwise(self, op: str, a: Operand, b: Operand) -> Value:
+        return compare(COMPARISONS[op], a, b) if op in COMPARISONS else apply(op.title(), a, b)
 
 
 Operand = Value | Scalar

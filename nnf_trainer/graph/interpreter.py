@@ -117,19 +117,26 @@ def value_of(node: Node, operands: list[Any], device: torch.device) -> Any:
     return _with_attributes(node, *operands)
 
 
-def run(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> list[Tensor]:
-    """Evaluates a graph of primitives, keeping each value only until its last use."""
+def walk(
+    roots: Sequence[Node], given: Mapping[Node, Tensor], value: Callable[[Node, list[Any]], Any]
+) -> list[Tensor]:
+    """Computes each node with `value(node, operands)`, and keeps it only until its last use."""
     values = dict(given)
     nodes = toposort(roots, stop=given)
     uses = collections.Counter([*roots, *(x for node in nodes for x in node.inputs)])
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for node in nodes:
-            values[node] = value_of(node, [values[x] for x in node.inputs], device)
-            for x in node.inputs:
-                uses[x] -= 1
-                if not uses[x]:
-                    del values[x]
+    for node in nodes:
+        values[node] = value(node, [values[x] for x in node.inputs])
+        for x in node.inputs:
+            uses[x] -= 1
+            if not uses[x]:
+                del values[x]
     return [values[root] for root in roots]
+
+
+def run(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> list[Tensor]:
+    """Evaluates a graph of primitives."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        return walk(roots, given, lambda node, operands: value_of(node, operands, device))
 
 
 def evaluate(

@@ -19,8 +19,9 @@ from typing import Any
 
 import torch
 
+from .operators import Operators, Scalar
+
 Shape = tuple[int, ...]
-Scalar = bool | int | float
 
 FLOAT_MAPS = frozenset(
     {"exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "round", "pow"}
@@ -34,10 +35,11 @@ MAPS = FLOAT_MAPS | ARITHMETIC | COMPARISONS | BITWISE | {"where", "cast"}
 VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "window"})
 REDUCTIONS = frozenset({"sum", "max", "min"})
 HALVES = (torch.float16, torch.bfloat16)
+_MIRRORED = {"gt": "lt", "ge": "le"}
 
 
-class Node:
-    """One value of a graph. Operators broadcast, and Python numbers take the other operand's dtype."""
+class Node(Operators):
+    """One value of a graph."""
 
     __slots__ = ("__weakref__", "attrs", "dtype", "inputs", "op", "origin", "serial", "shape")
     op: str
@@ -62,6 +64,9 @@ class Node:
             return self
         return make(self.op, inputs, self.shape, self.dtype, **self.attrs)
 
+    def over(self, new: Mapping[Node, Node]) -> Node:
+        return self.with_inputs([new[x] for x in self.inputs])
+
     def __repr__(self) -> str:
         return f"<{self.op} {type_name(self.shape, self.dtype)}>"
 
@@ -71,47 +76,8 @@ class Node:
     def __invert__(self) -> Node:
         return apply("xor", self, True if self.dtype == torch.bool else -1)
 
-    def __add__(self, other: Operand) -> Node:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Node:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Scalar) -> Node:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Node:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Node:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Scalar) -> Node:
-        return apply("div", other, self)
-
-    def __lt__(self, other: Operand) -> Node:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Node:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Node:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Node:
-        return apply("le", other, self)
-
-    def __and__(self, other: Operand) -> Node:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Node:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Node:
-        return apply("xor", self, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def _pointwise(self, op: str, a: Operand, b: Operand) -> Node:
+        return apply(_MIRRORED[op], b, a) if op in _MIRRORED else apply(op, a, b)
 
 
 Operand = Node | Scalar
@@ -175,6 +141,9 @@ class Graph:
         checks = tuple(dict.fromkeys(replace(check, holds=next(new)) for check in self.checks))
         outputs = {name: next(new) for name in self.outputs}
         return Graph(self.inputs, outputs, {name: next(new) for name in self.updates}, checks)
+
+    def rebuilt(self, build: Callable[[Node, Mapping[Node, Node]], Node]) -> Graph:
+        return self.with_roots(rebuild(self.roots, build, {}))
 
     def rewritten(self, rule: Rule) -> Graph:
         return self.with_roots(rewrite(self.roots, rule))
@@ -306,26 +275,33 @@ def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
 Rule = Callable[[Node], Node | None]
 
 
-def rewrite(roots: Sequence[Node], rule: Rule, stop: Container[Node] = ()) -> list[Node]:
-    """Offers each node, with its inputs already rewritten, to `rule`. Scan bodies are rewritten too."""
-    new: dict[Node, Node] = {}
-    for node in toposort(roots, stop):
+def rebuild(
+    roots: Sequence[Node], build: Callable[[Node, Mapping[Node, Node]], Node], given: Mapping[Node, Node]
+) -> list[Node]:
+    """Makes each node anew with `build(node, new)`, where `new` has the earlier ones and those `given`."""
+    new = dict(given)
+    for node in toposort(roots, stop=given):
         with originating(node.origin):
-            rebuilt = node.with_inputs([new.get(x, x) for x in node.inputs])
-            if node.op == "scan":
-                body = node.attrs["body"]
-                attrs = {**node.attrs, "body": Body(body.params, tuple(rewrite(body.results, rule)))}
-                rebuilt = make("scan", rebuilt.inputs, node.shape, node.dtype, **attrs)
-            new[node] = rule(rebuilt) or rebuilt
-    return [new.get(root, root) for root in roots]
+            new[node] = build(node, new)
+    return [new[root] for root in roots]
 
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    new = dict(replacements)
-    for node in toposort(roots, stop=replacements):
-        with originating(node.origin):
-            new[node] = node.with_inputs([new[x] for x in node.inputs])
-    return [new[root] for root in roots]
+    return rebuild(roots, Node.over, replacements)
+
+
+def rewrite(roots: Sequence[Node], rule: Rule, stop: Iterable[Node] = ()) -> list[Node]:
+    """Offers each node, with its inputs already rewritten, to `rule`. Scan bodies are rewritten too."""
+
+    def build(node: Node, new: Mapping[Node, Node]) -> Node:
+        node = node.over(new)
+        if node.op == "scan":
+            body = node.attrs["body"]
+            attrs = {**node.attrs, "body": Body(body.params, tuple(rewrite(body.results, rule)))}
+            node = make("scan", node.inputs, node.shape, node.dtype, **attrs)
+        return rule(node) or node
+
+    return rebuild(roots, build, {x: x for x in stop})
 
 
 def type_name(shape: Shape, dtype: torch.dtype) -> str:

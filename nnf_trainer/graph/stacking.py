@@ -99,15 +99,16 @@ def batch_across_steps(graph: Graph) -> Graph:
     partial_sums = {
         x for x in nodes if x.op == "add" and [y.op for y in users[x]] == ["add"] and x not in roots
     }
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        with originating(node.origin):
-            new[node] = node.with_inputs([new[x] for x in node.inputs])
-            if node.op == "concat" and (steps := _together(new[node].inputs)):
-                new[node] = ops.reshape(ops.move_axis(steps, 0, node.attrs["axis"]), node.shape)
-            elif node.op == "add" and node not in partial_sums:
-                new[node] = _sum_together(node, partial_sums, new) or new[node]
-    return graph.with_roots(new[root] for root in graph.roots)
+
+    def build(node: Node, new: Mapping[Node, Node]) -> Node:
+        rebuilt = node.over(new)
+        if node.op == "concat" and (steps := _together(rebuilt.inputs)):
+            return ops.reshape(ops.move_axis(steps, 0, node.attrs["axis"]), node.shape)
+        if node.op == "add" and node not in partial_sums:
+            return _sum_together(node, partial_sums, new) or rebuilt
+        return rebuilt
+
+    return graph.rebuilt(build)
 
 
 def _together(nodes: Sequence[Node]) -> Node | None:

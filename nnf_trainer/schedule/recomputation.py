@@ -1,8 +1,9 @@
 """Computes a matmul's operand again for its gradient, where that is cheap and its source is kept anyway."""
 
 import collections
+from collections.abc import Mapping
 
-from ..graph.ir import Graph, Node, behind_views, make, originating, substitute, toposort, users_of
+from ..graph.ir import Graph, Node, behind_views, make, substitute, toposort, users_of
 from .storage import cheap_to_recompute
 
 _SMALLEST = 1 << 16  # elements: less is not worth another kernel
@@ -33,14 +34,17 @@ def recompute_operands(graph: Graph) -> Graph:
     chosen = {
         x for x, matmuls in uses.items() if x.size >= _SMALLEST and len(matmuls) > 1 and source_outlives(x)
     }
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        inputs = [new[x] for x in node.inputs]
-        with originating(node.origin):
-            for i, value in enumerate(map(behind_views, node.inputs) if node.op == "matmul" else ()):
-                if value in chosen:
-                    when = "late" if level[node] > level[value] + 1 else "early"
-                    copy = make("reshape", (new[value],), value.shape, value.dtype, copy=when)
-                    inputs[i] = substitute([inputs[i]], {new[value]: copy})[0]
-            new[node] = node.with_inputs(inputs)
-    return graph.with_roots(new[root] for root in graph.roots)
+
+    def operand(matmul: Node, x: Node, new: Mapping[Node, Node]) -> Node:
+        if (value := behind_views(x)) not in chosen:
+            return new[x]
+        when = "late" if level[matmul] > level[value] + 1 else "early"
+        copy = make("reshape", (new[value],), value.shape, value.dtype, copy=when)
+        return substitute([new[x]], {new[value]: copy})[0]
+
+    def build(node: Node, new: Mapping[Node, Node]) -> Node:
+        if node.op != "matmul":
+            return node.over(new)
+        return node.with_inputs([operand(node, x, new) for x in node.inputs])
+
+    return graph.rebuilt(build)

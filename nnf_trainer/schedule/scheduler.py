@@ -1,10 +1,10 @@
 """The stages from a training graph to a program."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from ..graph import composites, ops
-from ..graph.ir import Body, Graph, Node, Rule, originating, toposort
+from ..graph.ir import Body, Graph, Node, Rule
 from ..graph.simplify import simplify
 from ..graph.splitting import split_long
 from . import views
@@ -28,13 +28,8 @@ def to_primitives(graph: Graph, library: Rule = lambda node: None) -> Graph:
     return _offered(graph, library, ["matmul"]).rewritten(split_long)
 
 
-def _offered(graph: Graph, library: Rule, kinds: Iterable[str]) -> Graph:
-    kinds, new = set(kinds), dict[Node, Node]()
-    for node in toposort(graph.roots):
-        with originating(node.origin):
-            rebuilt = node.with_inputs([new[x] for x in node.inputs])
-            new[node] = (library(rebuilt) if node.op in kinds else None) or rebuilt
-    return graph.with_roots(new[root] for root in graph.roots)
+def _offered(graph: Graph, library: Rule, kinds: Container[str]) -> Graph:
+    return graph.rebuilt(lambda node, new: (node.op in kinds and library(node.over(new))) or node.over(new))
 
 
 def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False) -> Program:

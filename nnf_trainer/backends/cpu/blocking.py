@@ -92,5 +92,5 @@ class Blocking:
 
     @property
     def scratch_bytes(self) -> int:
-        strips = self.pack_a * self.mc * (self.kc + self.part.a.lanes)
+        strips = self.pack_a * self.mc * self.kc
         return ((self.pack_b * self.kc + self.mc) * self.nc + strips) * self.part.a.itemsize

@@ -2,7 +2,7 @@
 //
 // An operand's element (i, k) is at data + outer(i) + depth(k), which covers transposes and the windows of a
 // convolution alike. A product goes, a block at a time, to a buffer in cache, where its epilogue reads it.
-// tiling.py chooses each Plan.
+// tiling.py chooses each Blocking.
 #pragma once
 #include "vector.h"
 
@@ -13,12 +13,14 @@ constexpr int PREFETCH_ROWS = 6;  // how far ahead packing looks: hardware does 
 
 template <i64 OuterStride, i64 DepthStride, bool OuterIsVector, bool DepthIsVector> struct Layout {
   static constexpr i64 outer_stride = OuterStride, depth_stride = DepthStride;
-  static constexpr bool outer_is_vector = OuterIsVector, depth_is_vector = DepthIsVector;  // L adjacent elements
+  // Whether L adjacent positions are adjacent in memory.
+  static constexpr bool outer_is_vector = OuterIsVector, depth_is_vector = DepthIsVector;
 };
 
-// Tiles of MR by NR sums, in blocks of MC by NC, advance KC of the K depths at a time. Heights and Widths list
-// the sizes of the tiles that occur, tails included. Upwards takes the blocks of rows from last to first.
-template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool PackA, bool PackB, bool Upwards, class Down, class Across>
+// Tiles of MR by NR sums, in blocks of MC by NC, advance KC of the K depths at a time. Heights and Widths
+// list the sizes of the tiles that occur, tails included. Upwards takes the blocks of rows from the last.
+template <int Lanes, i64 Depth, int Mr, int Nr, i64 Mc, i64 Nc, i64 Kc, bool PackA, bool PackB, bool Upwards,
+          class Down, class Across>
 struct Blocking {
   static constexpr int L = Lanes, MR = Mr, NR = Nr;
   static constexpr i64 K = Depth, MC = Mc, NC = Nc, KC = Kc;
@@ -58,7 +60,8 @@ __attribute__((noinline)) void tile(const T* a, const i64* outers, const i64* de
 
 // Copies a square of `rows` by `count` elements, transposed. Missing rows are zero.
 template <class T, int L>
-__attribute__((noinline)) void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out, i64 width) {
+__attribute__((noinline)) void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out,
+                                           i64 width) {
   vec<T, L> square[L];
   UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(data + outers[l], l < rows ? count : 0);
   transpose(square);
@@ -104,7 +107,7 @@ __attribute__((noinline)) void pack_rows(const T* a, i64 first, i64 last, i64 k0
     const T* ahead = a + A::depth(k0 + k + PREFETCH_ROWS) + first;
     T* out = panels + k * P::MR;
     for (i64 i = 0; i < last - first; i += P::L) __builtin_prefetch(ahead + i);
-    for (i64 i = 0; i < whole; i += P::MR, out += P::MR * (P::KC + P::L))
+    for (i64 i = 0; i < whole; i += P::MR, out += P::MR * P::KC)
       __builtin_memcpy(out, row + i, P::MR * sizeof(T));
     UNROLL for (int i = 0; i < P::MR - 1; i++)
       if (whole + i < last - first) out[i] = row[whole + i];
@@ -146,7 +149,7 @@ INLINE void multiply(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, voi
         for (i64 i = ic; i < i_end; i += P::MR) {
           const int rows = least(P::MR, i_end - i);
           const T* from = a + (A::depth_stride == IRREGULAR ? 0 : A::depth(k0));
-          if constexpr (P::PACK_A) from = strips + (i - ic) * (P::KC + P::L);
+          if constexpr (P::PACK_A) from = strips + (i - ic) * P::KC;
           else if constexpr (A::outer_stride != IRREGULAR) from += A::outer(i);
           else for (int r = 0; r < rows; r++) outers[r] = A::outer(i + r);
           for (i64 j = jc; j < j_end; j += P::NR) {
@@ -183,12 +186,14 @@ __attribute__((noinline)) void dots(const T* a, const T* b, T* out) {
   for (i64 k = 0; k + L <= K; k += L) step(k, L);
   if constexpr (K % L != 0) step(K - K % L, K % L);
   UNROLL for (int i = 0; i < MR; i++)
-    UNROLL for (int j = 0; j < NR; j++) out[i * OUT_ROW + j] = fold(sums[i][j], [](V x, V y) { return x + y; });
+    UNROLL for (int j = 0; j < NR; j++)
+      out[i * OUT_ROW + j] = fold(sums[i][j], [](V x, V y) { return x + y; });
 }
 
 // As `multiply`, for operands that are both contiguous in depth. With few rows, this saves packing.
 template <class P, class A, class B, class T, class F>
-INLINE void multiply_by_dots(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch, F epilogue) {
+INLINE void multiply_by_dots(const T* a, const T* b, i64 i0, i64 i1, i64 j0, i64 j1, void* scratch,
+                             F epilogue) {
   T* const block = (T*)scratch;
   for (i64 ic = i0; ic < i1; ic += P::MC) {
     const i64 i_end = least(ic + P::MC, i1);

@@ -29,8 +29,12 @@ FROM_LIBM(round, nearbyint)
 template <class V> constexpr bool is_single = sizeof(V{}[0]) == 4;
 template <class V> constexpr bool is_float = lane_of<V>(0.5) != 0;
 template <class V> INLINE V filled(lane_of<V> x) { return splat<lanes<V>>(x); }
-template <class V> INLINE auto sign_bit(V x) { return bits<decltype(x < x)>(x) & bits<decltype(x < x)>(filled<V>(-0.0)); }
-template <class V> INLINE V times_sign_of(V x, V sign) { return bits<V>(bits<decltype(x < x)>(x) ^ sign_bit(sign)); }
+template <class V> INLINE auto sign_bit(V x) {
+  return bits<decltype(x < x)>(x) & bits<decltype(x < x)>(filled<V>(-0.0));
+}
+template <class V> INLINE V times_sign_of(V x, V sign) {
+  return bits<V>(bits<decltype(x < x)>(x) ^ sign_bit(sign));
+}
 
 INLINE f32 abs(f32 x) { return __builtin_fabsf(x); }
 INLINE f64 abs(f64 x) { return __builtin_fabs(x); }
@@ -54,9 +58,15 @@ INLINE f32 rem(f32 a, f32 b) { return __builtin_fmodf(a, b); }
 INLINE f64 rem(f64 a, f64 b) { return __builtin_fmod(a, b); }
 INLINE f32 pow(f32 a, f32 b) { return __builtin_powf(a, b); }
 INLINE f64 pow(f64 a, f64 b) { return __builtin_pow(a, b); }
-template <class V> V div(V a, V b) { return build<lanes<V>>(lanes<V>, [&](int l) { return div(a[l], b[l]); }); }
-template <class V> V rem(V a, V b) { return build<lanes<V>>(lanes<V>, [&](int l) { return rem(a[l], b[l]); }); }
-template <class V> V pow(V a, V b) { return build<lanes<V>>(lanes<V>, [&](int l) { return pow(a[l], b[l]); }); }
+template <class V> V div(V a, V b) {
+  return build<lanes<V>>(lanes<V>, [&](int l) { return div(a[l], b[l]); });
+}
+template <class V> V rem(V a, V b) {
+  return build<lanes<V>>(lanes<V>, [&](int l) { return rem(a[l], b[l]); });
+}
+template <class V> V pow(V a, V b) {
+  return build<lanes<V>>(lanes<V>, [&](int l) { return pow(a[l], b[l]); });
+}
 
 // The hash of graph/interpreter.py.
 template <class U> INLINE U scramble(U x) {
@@ -153,7 +163,8 @@ template <class V> INLINE V log(V x) {
     const V rest = fma(s, z * polynomial(z, 0.295842975f, 0.399886698f, 0.666666865f) - f, f);
     const V result = fma(n, filled<V>(0.693145752f), fma(n, filled<V>(1.42860677e-6f), rest));
     const f32 infinity = __builtin_inff();
-    return x == 0 ? filled<V>(-infinity) : x > 0 ? (x < infinity ? result : x) : filled<V>(__builtin_nanf(""));
+    const V outside = x == 0 ? filled<V>(-infinity) : filled<V>(__builtin_nanf(""));
+    return x > 0 ? (x < infinity ? result : x) : outside;
   }
 }
 
@@ -184,11 +195,14 @@ template <class V> INLINE V shifted_sine(V x, f32 phase) {
   V r = x;  // ends within pi / 2
   constexpr f32 pi[] = {3.140625f, 9.67502594e-4f, 1.50995803e-7f, -3.43024899e-15f};
   UNROLL for (f32 part : pi) r = fma(turns, filled<V>(part), r);
-  const V tail = polynomial(r * r, -2.40856899e-08f, 2.75367643e-06f, -0.000198410926f, 0.00833333284f, -0.166666672f);
+  const V tail = polynomial(r * r, -2.40856899e-08f, 2.75367643e-06f, -0.000198410926f, 0.00833333284f,
+                            -0.166666672f);
   return times_sign_of(fma(r * r * r, tail, r), bits<V>(bits<mask<lanes<V>>>(shifted) << 31));
 }
 
-template <class V> INLINE bool is_moderate(V x) { return fold(abs(x), [](V a, V b) { return maximum(a, b); }) < 10000; }
+template <class V> INLINE bool is_moderate(V x) {
+  return fold(abs(x), [](V a, V b) { return maximum(a, b); }) < 10000;
+}
 template <class V> INLINE V sin(V x) {
   if constexpr (is_single<V>) if (is_moderate(x)) return shifted_sine(x, 0);
   return sin_by_lane(x);
@@ -201,9 +215,13 @@ template <class V> INLINE V cos(V x) {
 // Half precision is stored as u16, and computed on as float32.
 INLINE f32 from_bfloat16(u16 x) { return bits<f32>(u32(x) << 16); }
 template <class V> INLINE auto from_bfloat16(V x) { return bits<vec<f32, lanes<V>>>(convert<u32>(x) << 16); }
-template <class U> INLINE U top_half(U x) { return (x & 0x7fffffff) > 0x7f800000 ? (x >> 16) | 0x40 : (x + 0x7fff + ((x >> 16) & 1)) >> 16; }
+template <class U> INLINE U top_half(U x) {
+  return (x & 0x7fffffff) > 0x7f800000 ? (x >> 16) | 0x40 : (x + 0x7fff + ((x >> 16) & 1)) >> 16;
+}
 INLINE u16 to_bfloat16(f32 x) { return top_half(bits<u32>(x)); }
-template <class V> INLINE auto to_bfloat16(V x) { return convert<u16>(top_half(bits<vec<u32, lanes<V>>>(x))); }
+template <class V> INLINE auto to_bfloat16(V x) {
+  return convert<u16>(top_half(bits<vec<u32, lanes<V>>>(x)));
+}
 
 template <class F, class U> INLINE F widen_float16(U x) {
   const U rest = (x & 0x7fff) << 13;
@@ -218,7 +236,9 @@ template <class U, class F> INLINE U narrow_float16(F x) {
   return sign | (rest >= 0x47800000 ? special : rest < 0x38800000 ? subnormal : normal);
 }
 INLINE f32 from_float16(u16 x) { return widen_float16<f32>(u32(x)); }
-template <class V> INLINE auto from_float16(V x) { return widen_float16<vec<f32, lanes<V>>>(convert<u32>(x)); }
+template <class V> INLINE auto from_float16(V x) {
+  return widen_float16<vec<f32, lanes<V>>>(convert<u32>(x));
+}
 INLINE u16 to_float16(f32 x) { return narrow_float16<u32>(x); }
 template <class V> INLINE auto to_float16(V x) { return convert<u16>(narrow_float16<vec<u32, lanes<V>>>(x)); }
 

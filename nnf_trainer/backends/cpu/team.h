@@ -83,7 +83,8 @@ template <int THREADS, class F> INLINE int in_team(F work) {
 }
 
 // Runs a step of one segment up to `count` times, moving each pointer of the table on by its stride.
-template <class F> INLINE int repeat(F run, void** table, const i64* strides, int slots, i64 count, i64* done) {
+template <class F>
+INLINE int repeat(F run, void** table, const i64* strides, int slots, i64 count, i64* done) {
   for (*done = 0; *done < count; ++*done) {
     if (int failed = run(table, 0)) return failed;
     for (int slot = 0; slot < slots; slot++) table[slot] = (char*)table[slot] + strides[slot];

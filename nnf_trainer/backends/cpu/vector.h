@@ -35,7 +35,8 @@ INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 clamped(i64 i, i64 extent) { return i < 0 ? 0 : least(i, extent - 1); }
 
 template <class T, class V> INLINE vec<T, lanes<V>> convert(V x) {
-  constexpr bool by_way_of_i16 = sizeof(T) * sizeof(x[0]) == 4 && sizeof(T) != 2;  // GCC goes lane by lane otherwise
+  // Between bytes and words, GCC would go lane by lane.
+  constexpr bool by_way_of_i16 = sizeof(T) * sizeof(x[0]) == 4 && sizeof(T) != 2;
   if constexpr (by_way_of_i16) return convert<T>(convert<i16>(x));
   else return __builtin_convertvector(x, vec<T, lanes<V>>);
 }
@@ -81,7 +82,8 @@ template <class T, class V> INLINE void store(T* p, V x, int n = lanes<V>) {
 #endif
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32 && sizeof(T) >= 4)
-    return __builtin_ia32_maskstoreps256((vec<f32, 8>*)p, lane_numbers<8>() < n * (8 / L), bits<vec<f32, 8>>(x));
+    return __builtin_ia32_maskstoreps256((vec<f32, 8>*)p, lane_numbers<8>() < n * (8 / L),
+                                         bits<vec<f32, 8>>(x));
 #endif
   if (n == L) return void(*(Memory*)p = x);
   for (int l = 0; l < n; l++) p[l] = x[l];

@@ -60,7 +60,8 @@ nnf_status load(char *memory, const char *path, bool needs_all) {
   size_t size = 0;
   safetensors::File file;
   nnf_status status = read_file(path, &bytes, &size);
-  if (status == NNF_OK && !(file.open(bytes, size) && copy_tensors(file, nullptr, needs_all))) status = NNF_BAD_FILE;
+  if (status == NNF_OK && !(file.open(bytes, size) && copy_tensors(file, nullptr, needs_all)))
+    status = NNF_BAD_FILE;
   if (status == NNF_OK) copy_tensors(file, memory, needs_all);
   free(bytes);
   return status;
@@ -72,7 +73,8 @@ bool write_file(const char *memory, const char *path) {
   const uint64_t length = sizeof FILE_HEADER - 1;
   fwrite(&length, sizeof length, 1, file);
   fwrite(FILE_HEADER, 1, length, file);
-  for (const Tensor *tensor = TENSORS; tensor->name; ++tensor) fwrite(memory + tensor->offset, 1, tensor->bytes, file);
+  for (const Tensor *tensor = TENSORS; tensor->name; ++tensor)
+    fwrite(memory + tensor->offset, 1, tensor->bytes, file);
   const bool written = !ferror(file);
   return fclose(file) == 0 && written;
 }
@@ -103,7 +105,8 @@ void nnf_destroy(nnf_model *model) {
 
 nnf_status nnf_set_learning_rate(nnf_model *model, double rate) {
   if (!model || !isfinite(rate) || rate < 0) return NNF_BAD_ARGUMENT;
-  for (const char *const *name = LEARNING_RATES; *name; ++name) nnf_write_tensor(model, *name, &rate, sizeof rate);
+  for (const char *const *name = LEARNING_RATES; *name; ++name)
+    nnf_write_tensor(model, *name, &rate, sizeof rate);
   return NNF_OK;
 }
 

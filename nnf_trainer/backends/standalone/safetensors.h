@@ -94,7 +94,8 @@ struct File {
   // The data of the header's `entry`, if it has this type, shape and size. `dtype` and `shape` are JSON.
   const char *data_of(Text entry, const char *dtype, const char *shape, size_t bytes) const {
     uint64_t range[2];
-    if (!member(entry, "\"dtype\"").is(dtype) || !same_numbers(member(entry, "\"shape\""), shape)) return nullptr;
+    if (!member(entry, "\"dtype\"").is(dtype) || !same_numbers(member(entry, "\"shape\""), shape))
+      return nullptr;
     if (!read_numbers(member(entry, "\"data_offsets\""), range, 2)) return nullptr;
     return range[0] + bytes == range[1] && range[1] <= data.size() ? data.begin + range[0] : nullptr;
   }

@@ -9,6 +9,7 @@ import torch
 
 from ...graph.ir import Scalar
 from ..values import (
+    COMPARISONS,
     Operand,
     Value,
     apply,
@@ -255,8 +256,7 @@ def _compared(op: str, site: Site, a: Value, b: Operand) -> Value:
     return compare(op, widened(cast(a, dtype)), widened(lifted(b, dtype)))
 
 
-_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
-for _name, _op in _COMPARISONS.items():
+for _name, _op in COMPARISONS.items():
     rule(_name)(functools.partial(_compared, _op))
 
 

@@ -47,7 +47,7 @@ class HiddenWrites:
 def _saved(node: GradFn) -> list[Tensor]:
     if isinstance(node, BackwardCFunction) and not hasattr(node, "is_whole_layer"):
         return []  # a user's own backward is traced last, so it sees the new values too
-    names = _saved_names(type(node))
+    names = _saved_names(node.__class__)
     if getattr(node, "_saved_training", False):  # batch norm then saves its buffers, but never reads them
         names = [name for name in names if "running" not in name]
     slots = filter(None, trees.flatten([getattr(node, name) for name in names])[0])
@@ -55,5 +55,5 @@ def _saved(node: GradFn) -> list[Tensor]:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
