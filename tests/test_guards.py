@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import itertools
 import sys
+import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -96,7 +98,64 @@ def holders():
     yield "tensor of another shape", lambda: box[0].sum(), lambda: box.__setitem__(0, torch.ones(2))
 
 
-@pytest.mark.parametrize(("read", "change"), [pytest.param(*pair, id=name) for name, *pair in holders()])
+def wrappers():
+    """The same, through objects of the standard library."""
+    for wrap in (collections.ChainMap, types.MappingProxyType):
+        view = wrap(table := {"a": 1.0})
+        yield wrap.__name__, functools.partial(view.get, "a"), functools.partial(table.update, a=2.0)
+    user_dict, user_list = collections.UserDict(a=1.0), collections.UserList([1.0])
+    yield "UserDict", lambda: user_dict["a"], lambda: user_dict.update(a=2.0)
+    yield "UserList", lambda: user_list[-1], lambda: user_list.append(2.0)
+    values = (viewed := {"a": 1.0}).values()
+    yield "dict view", lambda: sum(values), lambda: viewed.update(b=1.0)
+    event = threading.Event()
+    yield "event", lambda: 1.0 + event.is_set(), event.set
+    reference = weakref.ref(target := Settings())
+    yield "weak reference", lambda: reference().own_1, lambda: setattr(target, "own_1", 2.0)
+    a, b, c = (Settings() for _ in range(3))
+    for name, members, member in (("set", {a}, a), ("frozenset", frozenset({b}), b), ("key", {c: 0}, c)):
+        yield (
+            name,
+            lambda m=members: sum(x.own_1 for x in m),
+            functools.partial(setattr, member, "own_1", 2.0),
+        )
+    rules = {abs}
+    yield "set members", lambda: 1.0 if abs in rules else 2.0, lambda: rules.__ixor__({abs, round})
+
+
+def first_value(table):
+    first, *_ = table.values()
+    return first
+
+
+def rearrangements():
+    """The same, where every name keeps its value."""
+    ordered, plain = collections.OrderedDict(a=1.0, b=2.0), {"a": 1.0, "b": 2.0}
+    yield "OrderedDict", lambda: first_value(ordered), lambda: ordered.move_to_end("a")
+    yield "dict order", lambda: first_value(plain), lambda: plain.update(a=plain.pop("a"))
+    space = types.SimpleNamespace(rows=[{"a": 1.0, "b": 2.0}])
+    yield (
+        "replaced by another order",
+        lambda: first_value(space.rows[0]),
+        lambda: setattr(space, "rows", [{"b": 2.0, "a": 1.0}]),
+    )
+    layers = nn.Sequential(nn.Hardtanh(2, 3), nn.Hardtanh(0, 1))
+    yield (
+        "layer order",
+        lambda: layers(torch.ones(())),
+        lambda: layers.add_module("0", layers._modules.pop("0")),
+    )
+    changeling, doubled = Settings(), type("Doubled", (Settings,), {"shared": 2.0})
+    yield "class", lambda: changeling.shared, lambda: setattr(changeling, "__class__", doubled)
+    reloaded, defaulted = lambda: 1.0, lambda x=1.0: x
+    yield "code", reloaded, lambda: setattr(reloaded, "__code__", (lambda: 2.0).__code__)
+    yield "defaults", defaulted, lambda: setattr(defaulted, "__defaults__", (2.0,))
+
+
+CHANGES = [pytest.param(*pair, id=name) for name, *pair in (*holders(), *wrappers(), *rearrangements())]
+
+
+@pytest.mark.parametrize(("read", "change"), CHANGES)
 def test_a_changed_value_is_seen(read, change):
     trainer = scaled_by(read)
     assert [trainer(), trainer()] == [1, 1]
@@ -213,7 +272,14 @@ def side_effects():
         array[0] += 1
         return float(array[0])
 
-    return [append, cell, in_array, lambda: next(counter)]
+    turns = collections.OrderedDict.fromkeys([1, 2, 3, 4, 5])
+
+    def rotate():
+        first, *_ = turns
+        turns.move_to_end(first)
+        return first
+
+    return [append, cell, in_array, rotate, lambda: next(counter)]
 
 
 @pytest.mark.parametrize("read", side_effects())

@@ -4,7 +4,6 @@ Every check has two speeds. The quick one runs before each step and may fail nee
 replaced by an equal one. The slow one then decides, and arms the quick one again.
 """
 
-import copy
 import functools
 import reprlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
-from .plain import ABSENT, equivalent, is_atom, is_plain, stored
+from .plain import ABSENT, equivalent, is_atom, is_plain, snapshot, stored
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -79,10 +78,10 @@ class Item(Fact):
         return True
 
     def change(self) -> str:
-        new = self.read()
-        if is_plain(self.value) and is_plain(new):
-            return f"{self.path} changed from {reprlib.repr(self.value)} to {reprlib.repr(new)}"
-        return f"{self.path} was replaced"
+        return self._from_and_to() if is_plain([self.value, self.read()]) else f"{self.path} was replaced"
+
+    def _from_and_to(self) -> str:
+        return f"{self.path} changed from {reprlib.repr(self.value)} to {reprlib.repr(self.read())}"
 
 
 class Attribute(Item):
@@ -96,7 +95,7 @@ class Attribute(Item):
 
 
 class Stored(Fact):
-    """A customized container has the same keys and the same objects, which `key` and `value` list."""
+    """A set or customized container has the same keys and the same objects, which `key` and `value` list."""
 
     test = "holds_exactly({owner}, {key}, {value})"
 
@@ -110,7 +109,7 @@ class Contents(Item):
         return False
 
     def change(self) -> str:
-        return super().change() if is_plain(self.read()) else f"{self.path} changed"
+        return self._from_and_to() if is_plain(self.read()) else f"{self.path} changed"
 
 
 class Array(Fact):
@@ -136,6 +135,19 @@ class Unhooked(Fact):
 
 class Length(Fact):
     test = "len({owner}) == {value}"
+
+
+class Order(Fact):
+    """A dict has the same keys, in the same order."""
+
+    test = "[*{owner}] == {value}"
+
+
+class Class(Fact):
+    test = "type({owner}) is {value}"
+
+    def change(self) -> str:
+        return f"the class of {self.path} changed"
 
 
 class Untouched(Fact):
@@ -168,7 +180,7 @@ class Keys(Fact):
 def item_fact(path: str, owner: Any, key: Any) -> Item:
     value = owner[key]
     if not is_atom(value) and is_plain(value):
-        return Contents(path, owner, key, copy.deepcopy(value))
+        return Contents(path, owner, key, snapshot(value))
     return Item(path, owner, key, value)
 
 

@@ -42,6 +42,8 @@ class _Entry:
                 if not equivalent(old, new):
                     path = joined(self.path, key) if isinstance(key, str) and key != CELL else self.path
                     yield Change(path, old, new, self.table, key)
+            if before.keys() == now.keys() and list(before) != list(now):
+                yield Change(self.path, list(before), list(now))
         elif isinstance(before, list):
             if len(before) != len(now) or not all(map(equivalent, before, now)):
                 yield Change(self.path, before, now)

@@ -13,6 +13,7 @@ from ..graph.ir import exact_key
 
 ABSENT: Any = object()
 NO_NAMESPACE: Mapping[str, Any] = {}
+CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 _ATOMS = (
     *(NoneType, int, float, complex, str, bytes, range, slice, Enum, np.generic, np.dtype),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
@@ -34,7 +35,7 @@ def is_plain(value: Any, depth: int = 4) -> bool:
 
 def builtin_of(container: Any) -> Any:
     """The built-in type that holds a container's items. A subclass's own methods may do anything."""
-    return next(kind for kind in (OrderedDict, dict, list, tuple, set, deque) if isinstance(container, kind))
+    return next(kind for kind in CONTAINERS if isinstance(container, kind))
 
 
 def is_customized(container: Any) -> bool:
@@ -61,7 +62,25 @@ def equivalent(old: Any, new: Any) -> bool:
         return False
     if type(old) is MethodType:
         return bool(old == new)
-    return is_plain(old) and is_plain(new) and bool(exact_key(old) == exact_key(new))
+    if is_atom(old):
+        return bool(exact_key(old) == exact_key(new))
+    if not (is_plain(old) and is_plain(new) and len(old) == len(new)):
+        return False
+    return all(map(equivalent, *((old.items(), new.items()) if type(old) is dict else (old, new))))
+
+
+class _InOrder(dict[Any, Any]):
+    """Equals a dict only if their keys also come in the same order."""
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) is True and list(self) == list(other)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of a plain value, which equals it until it changes."""
+    if type(value) is dict:
+        return _InOrder({key: snapshot(item) for key, item in value.items()})
+    return value if is_atom(value) else type(value)(map(snapshot, value))
 
 
 def namespace_of(value: Any) -> Mapping[str, Any]:

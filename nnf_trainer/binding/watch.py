@@ -7,6 +7,7 @@ attributes it may read, so only those are followed, from the model and from the 
 import cProfile
 import dis
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -16,8 +17,9 @@ import sysconfig
 import time
 import traceback
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ from ..notices import PACKAGE
 from . import guards
 from .guards import Fact
 from .journal import CELL, Change, Journal, joined
-from .plain import NO_NAMESPACE, is_atom, is_customized, is_plain, namespace_of, stored
+from .plain import CONTAINERS, NO_NAMESPACE, is_atom, is_customized, is_plain, namespace_of, stored
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (
@@ -48,6 +50,8 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = (*_HOOKS, *_MEMBERS, "_forward_hooks_always_called", "_forward_hooks_with_kwargs")
 _RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, OrderedDict)
 _BY_USER = "by user"
+# The packages whose methods read an object's attributes on the user's behalf, as `UserDict` reads `data`.
+_STATEFUL = sys.stdlib_module_names - {"logging"}
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
 _IMPURE = frozenset(
     {print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic}
@@ -238,7 +242,7 @@ class Watch:
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, dict | list | tuple | set | deque):
+        if issubclass(kind, CONTAINERS):
             self._container(path, value)
         elif issubclass(kind, np.ndarray):
             self.facts.append(guards.Array(path, value, value.shape, value.tobytes()))
@@ -259,23 +263,28 @@ class Watch:
             self._instance(path, value)
 
     def _container(self, path: str, container: Any) -> None:
-        if not isinstance(container, tuple):
+        if not isinstance(container, tuple | frozenset):
             self.journal.keep_container(path, container)
         if is_plain(container):
             self.facts.append(guards.item_fact(path, [container], 0))
             items = container.values() if isinstance(container, dict) else container
             self._queue.extend((path, item) for item in items if not isinstance(item, int | float))
             return
-        if is_customized(container):
+        if is_customized(container) or isinstance(container, set | frozenset):
             items = stored(container)
             keys, values = (list(items), list(items.values())) if isinstance(items, dict) else (None, items)
             self.facts.append(guards.Stored(path, container, keys, values))
             self._queue.extend((f"{path}[...]", value) for value in values)
             return
-        self.facts.append(guards.Length(path, container, value=len(container)))
-        if not isinstance(container, set):
-            for key in list(container) if isinstance(container, dict) else range(len(container)):
-                self._item(f"{path}[{key!r}]" if is_atom(key) else f"{path}[...]", container, key)
+        if isinstance(container, dict):
+            keys = list(container)
+            self.facts.append(guards.Order(path, container, value=keys))
+            self._queue.extend((f"a key of {path}", key) for key in keys if not is_atom(key))
+        else:
+            keys = list(range(len(container)))
+            self.facts.append(guards.Length(path, container, value=len(keys)))
+        for key in keys:
+            self._item(f"{path}[{key!r}]" if is_atom(key) else f"{path}[...]", container, key)
 
     def _python_module(self, path: str, module: types.ModuleType) -> None:
         if module is random or module is np.random:
@@ -288,19 +297,24 @@ class Watch:
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if not _is_library_module(str(base.__module__)):
-                namespace = vars(base)
+            namespace, module = vars(base), str(base.__module__)
+            if not _is_library_module(module):
                 for name in list(namespace):
                     if not name.startswith("__") or isinstance(namespace[name], types.FunctionType):
                         self._when(name, self._global, base.__name__, namespace, name, base)
+            elif module.partition(".")[0] in _STATEFUL:
+                for code in _methods(namespace):
+                    for name in code.co_names:
+                        self._when(code, self._mention, name)
 
     def _function(self, function: types.FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if name != "__class__" and id(cell) not in self._visited:
                 self._visited[id(cell)] = cell
                 self._attribute(name, cell, CELL)
-        for defaults in (function.__defaults__, function.__kwdefaults__):
-            self._queue.append((f"the defaults of {function.__name__}", defaults))
+        if not _is_library(function.__code__.co_filename):  # a notebook's autoreload replaces these in place
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._attribute(joined(function.__name__, name), function, name)
 
     def _instance(self, path: str, value: Any) -> None:
         kind = type(value)
@@ -319,6 +333,8 @@ class Watch:
         is_module = issubclass(kind, nn.Module)
         if is_module:
             self._module(path, value)
+        self.facts.append(guards.Class(path, value, value=kind))
+        self.journal.keep_attribute(path, value, "__class__", functools.partial(type, value))
         self.journal.keep_container(path, namespace)
         self.facts.append(guards.keys_fact(path, namespace, self._mentioned))
         # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
@@ -345,7 +361,7 @@ class Watch:
                 self.facts.append(guards.Empty(path, namespace, name))
                 continue
             self.facts.append(guards.Item(path, namespace, name, members))
-            self.facts.append(guards.Length(path, members, value=len(members)))
+            self.facts.append(guards.Order(path, members, value=list(members)))
             for key in list(members.keys()):
                 self._item(joined(path, key), members, key)
 
@@ -364,6 +380,13 @@ def _strings(constants: Any) -> Iterator[str]:
             yield from _strings(constant)
 
 
+def _methods(namespace: Mapping[str, Any]) -> Iterator[types.CodeType]:
+    for member in namespace.values():
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, types.FunctionType):
+            yield function.__code__
+
+
 def _parts(value: Any) -> tuple[Any, ...]:
     """What a wrapper holds outside its attributes."""
     kind = type(value)
@@ -373,6 +396,10 @@ def _parts(value: Any) -> tuple[Any, ...]:
         return (getattr(value, "__self__", None),)
     if issubclass(kind, functools.partial):
         return value.func, value.args, value.keywords
+    if issubclass(kind, weakref.ref):
+        return (weakref.ref.__call__(value),)
+    if issubclass(kind, types.MappingProxyType | MappingView):
+        return tuple(gc.get_referents(value))
     if issubclass(kind, staticmethod | classmethod):
         return (value.__func__,)
     return (value.fget,) if issubclass(kind, property) else ()
