@@ -22,7 +22,7 @@ from .shallow import as_map
 from .tiling import FEWEST_BALANCED, FEWEST_SPLIT, choose_tiling
 
 ARENA, SCRATCH, FIRST_BUFFER = range(3)  # positions in the table
-_WORK_FOR_A_THREAD = 400_000  # multiply-adds, or the like: for less, waking a thread does not pay
+_WORK_FOR_A_THREAD = 1_000_000  # multiply-adds, or the like: for less, waking a thread does not pay
 _PAGE = 4096
 _FEWEST_ROWS = 8  # of a part that goes through a loop alone: fewer would not fill a tile
 _WAIT = ["worker.barrier();"]
