@@ -12,7 +12,7 @@ from graphs import assert_agrees, random_graph
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import cycles, source, tiling, workspace
+from nnf_trainer.backends.cpu import compiler, cycles, library, source, tiling, workspace
 from nnf_trainer.graph import composites, ops
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
@@ -287,6 +287,20 @@ def test_long_attention_goes_to_the_library(causal):
 
     graph, _ = graph_of(with_gradients, **tensors)
     assert [step.kind for step in cpu.build(graph, Options(CPU)).program.steps].count("call") == 2
+    assert_agrees(cpu.build, graph, tensors)
+
+
+@pytest.mark.parametrize(("amd", "calls"), [(False, 3), (True, 0)])
+def test_large_products_go_to_the_library_where_it_is_faster(monkeypatch, amd, calls):
+    monkeypatch.setattr(library, "_LARGE_PRODUCT", 20)
+    monkeypatch.setattr(compiler.Compiler, "targets_amd", amd)
+
+    def with_gradients(x, w):
+        y = apply("tanh", ops.matmul(x, ops.move_axis(w, 0, 1)))
+        return dict(zip(["y", "dx", "dw"], [y, *gradients([y], [y], [x, w])]))
+
+    graph, tensors = graph_of(with_gradients, x=torch.randn(21, 33) / 4, w=torch.randn(20, 33) / 4)
+    assert [step.kind for step in cpu.build(graph, Options(CPU)).program.steps].count("call") == calls
     assert_agrees(cpu.build, graph, tensors)
 
 

@@ -1,6 +1,7 @@
 """The CPU back end: generated C++, built with the system's compiler."""
 
 import ctypes
+import functools
 import os
 
 import torch
@@ -38,7 +39,8 @@ def lower(graph: Graph, options: Options, library: Rule = lambda node: None) -> 
 def build(graph: Graph, options: Options) -> Native:
     compiler = find_compiler()
     machine = compiler.machine(torch.get_num_threads())
-    program = lower(graph, options, library_call)
+    # On AMD's processors, MKL is slower than our matmuls at every size.
+    program = lower(graph, options, functools.partial(library_call, products=not compiler.targets_amd))
 
     def load(step_by_step: bool) -> tuple[Source, ctypes.CDLL]:
         source = render(program, machine, step_by_step)

@@ -31,6 +31,10 @@ class Compiler:
         width = 64 if "__AVX512F__" in self.macros else 32 if "__AVX2__" in self.macros else 16
         return Machine(width, 32 if width == 64 or "__aarch64__" in self.macros else 16, threads)
 
+    @property
+    def targets_amd(self) -> bool:
+        return "__SSE4A__" in self.macros  # no other maker has these instructions
+
     def load(self, files: Sequence[str]) -> ctypes.CDLL:
         key = (*self.command, self.macros, *(header.read_text() for header in HEADERS), *files)
         with cache.entry(key, functools.partial(self._build, files)) as folder:

@@ -12,9 +12,10 @@ _LARGE_PRODUCT = 2048  # on every side: on a thinner one, the fused epilogue sav
 _LARGE_ATTENTION = 256 * 256  # scores of one head: flash attention never stores them
 
 
-def library_call(node: Node) -> Node | None:
+def library_call(node: Node, products: bool) -> Node | None:
+    """`products` says whether the library's matmuls can be faster than ours on this processor."""
     sides = (*node.shape, node.inputs[0].shape[-1]) if node.op == "matmul" else ()
-    large = len(sides) == 3 and min(sides) >= _LARGE_PRODUCT
+    large = products and len(sides) == 3 and min(sides) >= _LARGE_PRODUCT
     # Windows, which a library needs spelled out, can be many times the size of their source.
     if large and not any(map(_has_window, node.inputs)):
         types = [(node.shape, node.dtype)]
