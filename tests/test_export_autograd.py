@@ -141,6 +141,15 @@ def norm_used_again_without_grad(m, x):
     return y * target
 
 
+def empty_writes(m, x):
+    y, none = m.a(x), m.b(x)[:0]
+    y[:0] = none
+    y[3:].zero_()
+    y[:, 4:].fill_(1)
+    y[torch.arange(0)] = none
+    return y
+
+
 def out_arguments(m, x):
     total = torch.empty(0)
     torch.add(x, 1, out=total)
@@ -213,6 +222,7 @@ GRADIENTS = {
     "dirty": lambda m, x: Dirty.apply(m.a(x) * 1).sin(),
     "gradient_is_none": lambda m, x: Blocking.apply(m.a(x), m.b(x)),
     "empty_slice": lambda m, x: m.a(x) + m.b(x)[3:].exp().sum(),
+    "empty_writes": empty_writes,
     "empty_product": lambda m, x: torch.cat([m.a(x), m.b(x)[:0]]) + x[:, :0] @ m.b.weight[:0],
     "gradient_is_zero": lambda m, x: m.a(x).round() + m.b(x).sign(),
     "overwritten": lambda m, x: m.a(x).copy_(m.b(x)),

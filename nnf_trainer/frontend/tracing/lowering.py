@@ -29,6 +29,8 @@ from .trace import NotByRules, Trace
 _BETTER_WHOLE = (torch.ops.aten.grid_sampler_2d.default, torch.ops.aten.upsample_bicubic2d.default)
 # Their decompositions round integer results differently from their kernels.
 _ONLY_FOR_FLOATS = (torch.ops.aten.linspace, torch.ops.aten.logspace)
+# Only their in-place forms have derivatives.
+_IN_PLACE = {torch.ops.aten.copy.default: torch.ops.aten.copy_.default}
 
 
 def types_of(tensors: Sequence[Tensor]) -> list[Type]:
@@ -159,6 +161,7 @@ class Lowering:
     ) -> list[Value | None]:
         """Runs `op` again, under autograd. The importer merges that with the first run."""
         memory, device = self._trace.memory, self._trace.device
+        op = _IN_PLACE.get(op, op)
         leaves: list[Tensor] = []
 
         def operand(value: Value) -> Tensor:
