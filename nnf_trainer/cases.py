@@ -1,11 +1,9 @@
 """Finds the compiled step for a call, compiles one if there is none, or decides to fall back."""
 
-import gc
 import textwrap
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from .binding.watch import Watch
 from .config import Config, Mode
 from .errors import FallbackWarning, UnsupportedError
 from .frontend import collectives, trees
-from .interrupts import Uninterrupted
+from .interrupts import Uninterrupted, collector_paused
 from .notices import announced_if_slow, log, warn
 from .pipeline import Averager
 from .runtime import Step
@@ -214,7 +212,8 @@ class Cases:
         if workdir is not None and config.compilations:
             workdir = workdir / f"{len(config.compilations) + 1}_{self.mode.value}"
         notice = "nnf_trainer: compiling the step. Later runs will find it in the cache."
-        with announced_if_slow(notice), _collector_paused(), torch.inference_mode(False):
+        # Compiling makes many small objects, and each full collection that they set off walks all of torch.
+        with announced_if_slow(notice), collector_paused(), torch.inference_mode(False):
             case = self._build(batch, trace(config, self.mode, batch, self._modules.add), workdir)
         if isinstance(case, Fallback) and case.error is not None:
             self._raise_users_error(batch)
@@ -255,15 +254,3 @@ class Cases:
                 watch.journal.undo()
         if self.mode.differentiates:
             eager.loss_of(result)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection that they set off walks all of torch."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

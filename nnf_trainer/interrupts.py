@@ -1,8 +1,11 @@
-"""Keeps Ctrl-C from landing in the middle of a step."""
+"""Keeps Ctrl-C and the garbage collector from landing in the middle of other work."""
 
 import _signal as signal  # type: ignore[import-not-found]  # its wrapper `signal` is ten times slower
+import gc
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 GRACE = 2.0  # seconds
@@ -31,3 +34,14 @@ class Uninterrupted:
             signal.signal(signal.SIGINT, self._handler)
             if self._received is not None:
                 self._handler(signal.SIGINT, None)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,8 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+
+from ...interrupts import collector_paused
 
 Work = Callable[[], None]
 
@@ -32,7 +33,8 @@ def compile_kernels(kernels: Sequence[tuple[Any, Sequence[torch.dtype], int]]) -
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
             build()
 
-    contextvars.copy_context().run(build_all)  # after an error, Triton 3.6 leaves that mode switched on
+    with collector_paused():  # in some Pythons, a collection inside `ast.parse` lets another thread break it
+        contextvars.copy_context().run(build_all)  # after an error, Triton 3.6 leaves that mode switched on
     return build()
 
 
@@ -41,15 +43,12 @@ def _ready_to_capture() -> Iterator[None]:
     """Torch keeps a cuBLAS workspace for each stream, and may free it under a graph that points at it. With
     none before or after, a graph allocates its own, as those of `torch.compile` do.
     """
-    collecting = gc.isenabled()
-    gc.disable()  # a collection may destroy an old graph, which a capture does not allow
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
+    with collector_paused():  # a collection may destroy an old graph, which a capture does not allow
         torch._C._cuda_clearCublasWorkspaces()
-        if collecting:
-            gc.enable()
+        try:
+            yield
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
 
 
 class Gpu:
