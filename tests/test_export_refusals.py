@@ -50,7 +50,7 @@ def with_module_hook(m, x):
 def with_a_write_to_a_chosen_row(m, x):
     y = m.a(x)
     y[x.argmax() % 3].mul_(2)
-    return y
+    return y + 1
 
 
 def with_a_weight_restored(m, x):
@@ -87,7 +87,7 @@ def waiting_for_a_value(m, x):
         (lambda m, x: m.a(x)[x > 0], "depends on a tensor's values"),
         (lambda m, x: print(x) or m.a(x), "printed"),
         (lambda m, x: m.a(x) * torch.rand(1, generator=torch.Generator()), "torch.Generator"),
-        (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "use_reentrant=False"),
+        (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True) * 2, "use_reentrant=False"),
         (lambda m, x: F.embedding(x.long().abs(), m.a.weight, sparse=True), "sparse gradients"),
         (with_a_write_to_a_chosen_row, "after a write"),
         (with_a_weight_restored, "saved for the backward pass"),

@@ -38,4 +38,4 @@ def test_a_clean_install_trains(route, tmp_path):
     run(python, "-m", "pip", "install", "--quiet", "--no-deps", source)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    run(python, "-c", SCRIPT)
+    run(python, "-I", "-c", SCRIPT)
