@@ -40,6 +40,8 @@ REFUSED = {
     "it makes a tensor of uint64": "hash_tensor",
     "the kernel draws its own dropout mask": "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
 }
+if torch.__version__ < "2.14":
+    REFUSED["it checks its quantiles in Python"] = "quantile nanquantile"
 # These are not compared.
 SKIPPED = {
     "its values are arbitrary": "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
@@ -171,3 +173,17 @@ def test_every_operator_in_place(name):
 )
 def test_every_operator_on_other_dtypes(name, dtype):
     check_op(name, dtype, count=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("divisors", [(), (1,), (40, 101)])
+def test_half_precision_quotients_are_truncated_as_in_eager(dtype, divisors):
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.rand(shape, generator=generator) + 0.1 for shape in ((40, 101), divisors))
+    batch = {"a": (a * 20).to(dtype), "b": b.to(dtype)}
+
+    def objective(batch):
+        return torch.div(batch["a"], batch["b"], rounding_mode="trunc")
+
+    exported = export(objective, [batch], {}, device=CPU, trained=[], names={}, needs_loss=False)
+    assert torch.equal(interpret(exported, batch)[0], objective(batch))

@@ -108,7 +108,11 @@ def div(site: Site, a: Value, b: Operand, rounding_mode: str | None = None) -> V
     if rounding_mode == "floor":
         return floor_divide(site, a, b)
     quotient = a / _divisor(site, a, b)
-    return quotient if rounding_mode is None else trunc(site, quotient)
+    if rounding_mode is None:
+        return quotient
+    by_scalar = not isinstance(b, Value) or math.prod(b.shape) == 1
+    # In half precision, eager rounds the quotient first, unless the divisor is a scalar.
+    return trunc(site, quotient if by_scalar else cast(cast(quotient, site.dtype), a.dtype))
 
 
 @arithmetic("floor_divide")
