@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), help="the workloads to run")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--chart", type=Path, default=Path("speed.png"), help="where to draw the race")
     args = parser.parse_args()
     capability, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
