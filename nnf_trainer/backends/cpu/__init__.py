@@ -39,7 +39,7 @@ def lower(graph: Graph, options: Options, library: Rule = lambda node: None) -> 
 def build(graph: Graph, options: Options) -> Native:
     compiler = find_compiler()
     machine = compiler.machine(torch.get_num_threads())
-    # On AMD's processors, MKL is slower than our matmuls at every size.
+    # On AMD's processors, MKL is slower than our matmuls even on the largest.
     program = lower(graph, options, functools.partial(library_call, products=not compiler.targets_amd))
 
     def load(step_by_step: bool) -> tuple[Source, ctypes.CDLL]:
