@@ -7,7 +7,8 @@ from ...schedule.index import Index, Var
 from .expressions import lane_stride
 from .machine import Grid, Split
 
-_SPARE_DEPTHS = 2  # of a packed panel: see PANEL in matmul.h
+_SPARE_DEPTHS = 2  # of a packed panel, which keep panels out of each other's cache sets
+_OFFSET_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,16 @@ class Blocking:
         return is_one_block and parts_differ_only_in_rows and not isinstance(part.split, Grid)
 
     @property
+    def room(self) -> int:
+        """The depths that a packed panel has room for."""
+        return self.kc + _SPARE_DEPTHS
+
+    @property
     def scratch_bytes(self) -> int:
-        packed_a = self.mb * (self.kc + _SPARE_DEPTHS) if self.pack_a else 0
-        packed_b = (self.kc + _SPARE_DEPTHS) * self.nc if self.pack_b else 0
+        a = self.part.a
+        packed_b = self.room * self.nc if self.pack_b else 0
         sums = self.mc * self.nc
-        return (packed_a + packed_b + sums) * self.part.a.itemsize
+        if self.pack_a:
+            return (packed_b + sums + self.room * self.mb) * a.itemsize
+        offsets_of_depths = self.kc if a.depth_stride is None else 0
+        return (packed_b + sums) * a.itemsize + offsets_of_depths * _OFFSET_BYTES

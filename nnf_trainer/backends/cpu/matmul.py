@@ -1,4 +1,4 @@
-"""A matmul kernel: its plan, operands and epilogue, for the templates of matmul.h."""
+"""A matmul kernel: its plan, operands and epilogue, as the data that matmul.h takes."""
 
 from collections.abc import Mapping
 
@@ -6,12 +6,11 @@ from ...schedule.index import Index, Var
 from ...schedule.program import Buffer, Kernel
 from .blocking import Blocking, Factor
 from .cycles import CACHED
-from .expressions import Expressions, block, lane_count, lane_stride, vector_cost
-from .machine import CACHE_LINE, Machine
+from .expressions import TYPES, Expressions, block, lane_count, lane_stride, vector_cost
+from .machine import CACHE_LINE, Machine, round_up
 from .nests import nest
 
-_EPILOGUE_HEADER = "[&](const auto* __restrict sums, i64 i0, i64 i1, i64 j0, i64 j1)"
-_FORESIGHT_HEADER = "[&](Wanted& wanted, i64 i0, i64 i1, i64 j0, i64 j1)"
+_BAND = ("rows.start", "rows.end"), ("columns.start", "columns.end")  # as the two callbacks get it
 
 
 def render_matmul(
@@ -19,59 +18,36 @@ def render_matmul(
 ) -> list[str]:
     assert kernel.operands
     a, b, split = plan.part.a, plan.part.b, plan.part.split
-    arguments = [f"{pointers[kernel.operands[x.side].buffer]} + ({_text(_start(x))})" for x in (a, b)]
-    arguments += [*split.range_of(a.outer), *split.range_of(b.outer), "scratch"]
-    if plan.dots:
-        function, foresight = "multiply_by_dots", []
-    else:
-        function = "multiply"
-        foresight = block(
-            f"const auto foresee = {_FORESIGHT_HEADER}", _foresight(kernel, plan, pointers), "};"
-        )
-        b_is_packed = "!first" if plan.shares_b else "false"
-        arguments += [b_is_packed, _mask(kernel, plan, pointers), "foresee"]
-    call = f"{function}<Plan, A, B>({', '.join(arguments)}, {_EPILOGUE_HEADER}"
-    product = [*foresight, *block(call, _epilogue(kernel, plan, pointers, machine), "});")]
+    element = TYPES[kernel.operands[0].buffer.dtype]
+    fields = [
+        "plan",
+        _operand(a, pointers[kernel.operands[a.side].buffer], a.tile_stride(split, plan.mr)),
+        _operand(b, pointers[kernel.operands[b.side].buffer], b.outer_stride),
+        f"{_braces(*split.range_of(a.outer))}, {_braces(*split.range_of(b.outer))}",
+        f"scratch, {'!first' if plan.shares_b else 'false'}, {_mask(kernel, plan, pointers)}",
+        "foresee, epilogue",
+    ]
+    foresight, epilogue = _foresight(kernel, plan, pointers), _epilogue(kernel, plan, pointers, machine)
+    product = [
+        *block("const auto foresee = [=](Wanted& wanted, Range rows, Range columns)", foresight, "};"),
+        *block(
+            f"const auto epilogue = [=](const {element}* sums, Range rows, Range columns)", epilogue, "};"
+        ),
+        *block(f"const Product<{element}> product =", [f"{field}," for field in fields], "};"),
+        f"{'ByDots' if plan.dots else 'ByTiles'}<{element}>::multiply(product);",
+    ]
     first_batch, end_batch = split.range_of(kernel.outer[0])
     # An update starts with the weights that were read last, which are the likeliest to be in cache.
     upwards = any(access.buffer.kind == "input" for access in kernel.writes)
     return [
         *split.declaration(),
-        _plan_type(plan, upwards),
-        *_layout_type("A", a, a.tile_stride(split, plan.mr)),
-        *_layout_type("B", b, b.outer_stride),
+        *_plan(plan, element, upwards),
         *block(f"for (i64 b = {first_batch}; b < {end_batch}; b++)", product),
     ]
 
 
-def _mask(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str:
-    part, mask = plan.part, kernel.mask
-    axes = {part.a.outer: "ROWS", part.b.outer: "COLUMNS", part.a.depth: "DEPTHS"}
-    for variable, name in axes.items():
-        if mask and variable in mask.index.variables:
-            start = mask.index.substitute({variable: Index()})
-            return f"Mask<Along::{name}>{{{pointers[mask.buffer]} + ({_text(start)})}}"
-    return "Mask<Along::NOTHING>{}"
-
-
-def _plan_type(plan: Blocking, upwards: bool) -> str:
-    part = plan.part
-
-    def tile_sizes(variable: Var, size: int) -> str:
-        """Each that occurs in any part, largest first."""
-        extents = part.split.sizes_of(variable)
-        whole = {size for extent in extents if extent >= size}
-        tails = {extent % size for extent in extents if extent % size}
-        return f"indices<{', '.join(map(str, sorted(whole | tails, reverse=True)))}>"
-
-    arguments = [
-        *map(str, (part.a.lanes, part.depth, plan.mr, plan.nr, plan.mb, plan.mc, plan.nc, plan.kc)),
-        str(plan.unrolled),
-        *map(_flag, (plan.pack_a, plan.pack_b, plan.prefetch_a, upwards)),
-        tile_sizes(part.a.outer, plan.mr),
-        tile_sizes(part.b.outer, plan.nr),
-    ]
-    return f"using Plan = Blocking<{', '.join(arguments)}>;"
+def _braces(*items: object) -> str:
+    return f"{{{', '.join(map(str, items))}}}"
 
 
 def _flag(value: bool) -> str:
@@ -82,25 +58,84 @@ def _text(index: Index) -> str:
     return str(index).replace("//", "/")
 
 
-def _start(x: Factor) -> Index:
-    """Where the operand of one product of the batch begins: its index, less what the layout adds."""
-    return x.index + x.index.part(x.outer) * -1 + x.index.part(x.depth) * -1
+def _operand(x: Factor, pointer: str, outer_stride: int | None) -> str:
+    def axis(variable: Var, stride: int | None) -> str:
+        offset = f"[](u64 {variable.name}) -> i64 {{ return {_text(x.index.part(variable))}; }}"
+        is_regular = x.index.stride(variable) is not None
+        return _braces("IRREGULAR" if stride is None else stride, "nullptr" if is_regular else offset)
+
+    start = x.index + x.index.part(x.outer) * -1 + x.index.part(x.depth) * -1  # of one product of the batch
+    return _braces(
+        f"{pointer} + ({_text(start)})", axis(x.outer, outer_stride), axis(x.depth, x.depth_stride)
+    )
 
 
-def _layout_type(name: str, x: Factor, outer_stride: int | None) -> list[str]:
-    strides = ["IRREGULAR" if stride is None else str(stride) for stride in (outer_stride, x.depth_stride)]
-    arguments = [*strides, _flag(x.outer_is_vector), _flag(x.depth_is_vector)]
-    offsets = [
-        f"static i64 {role}(u64 {variable.name}) {{ return {_text(x.index.part(variable))}; }}"
-        for role, variable in (("outer", x.outer), ("depth", x.depth))
+def _mask(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str:
+    part, mask = plan.part, kernel.mask
+    axes = {part.a.outer: "ROWS", part.b.outer: "COLUMNS", part.a.depth: "DEPTHS"}
+    for variable, name in axes.items():
+        if mask and variable in mask.index.variables:
+            start = mask.index.substitute({variable: Index()})
+            return _braces(f"Along::{name}", f"{pointers[mask.buffer]} + ({_text(start)})")
+    return _braces("Along::NOTHING")
+
+
+def _plan(plan: Blocking, element: str, upwards: bool) -> list[str]:
+    part = plan.part
+
+    def tile_sizes(variable: Var, size: int) -> list[int]:
+        """Each that occurs in any part, largest first."""
+        extents = part.split.sizes_of(variable)
+        whole = {size for extent in extents if extent >= size}
+        tails = {extent % size for extent in extents if extent % size}
+        return sorted(whole | tails, reverse=True)
+
+    tilers = [
+        f"{_braces(height, width, _tiler(plan, element, height, width))},"
+        for height in tile_sizes(part.a.outer, plan.mr)
+        for width in tile_sizes(part.b.outer, plan.nr)
     ]
-    return block(f"struct {name} : Layout<{', '.join(arguments)}>", offsets, "};")
+    sizes = part.a.lanes, part.depth, plan.mr, plan.nr, plan.mb, plan.mc, plan.nc, plan.kc, plan.room
+    pack_a = f"pack_strips<{element}, {plan.mr}, {_flag(not plan.prefetch_a)}>" if plan.pack_a else "nullptr"
+    pack_b = f"{_packer(part.b)}<{element}, {part.b.lanes}, {plan.nr}>" if plan.pack_b else "nullptr"
+    fields = *sizes, pack_a, pack_b, _flag(plan.prefetch_a), _flag(upwards), "tilers"
+    return [
+        *block(f"static constexpr Tiler<{element}> tilers[] =", tilers, "};"),
+        f"static constexpr Plan<{element}> plan = {_braces(*fields)};",
+    ]
+
+
+def _packer(x: Factor) -> str:
+    if x.outer_is_vector:
+        return "pack_by_vectors"
+    return "pack_by_transposing" if x.depth_is_vector else "pack_by_gathering"
+
+
+def _tiler(plan: Blocking, element: str, height: int, width: int) -> str:
+    """The function of tile.h for tiles of this size. It fixes only the strides that many products share."""
+    a, b = plan.part.a, plan.part.b
+    if plan.dots:
+        strides = f"{a.outer_stride}, {b.outer_stride}"
+        return f"dot_products<{element}, {a.lanes}, {height}, {width}, {plan.part.depth}, {strides}>"
+    if plan.pack_b:  # which pads a panel to whole vectors, so that they need no mask to load
+        width = round_up(width, b.lanes)
+    unrolled = plan.unrolled if height == plan.mr and width > plan.nr - b.lanes else 1
+    a_step = plan.mr if plan.pack_a else a.depth_stride
+    b_step = plan.nr if plan.pack_b else b.depth_stride
+
+    def step(stride: int | None, *common: int) -> str:
+        if stride is None:
+            return "IRREGULAR"
+        return str(stride) if unrolled > 1 and stride in common else "GIVEN"
+
+    steps = f"{step(a_step, 1, plan.mr)}, {step(b_step, plan.nr)}"
+    return f"outer_products<{element}, {a.lanes}, {height}, {width}, {steps}, {unrolled}>"
 
 
 def _foresight(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> list[str]:
     """Lists the cache lines that the epilogue of a band touches, in tensors that outgrow the cache."""
     row, column = plan.part.a.outer, plan.part.b.outer
-    ranges = {row: ("i0", "i1"), column: ("j0", "j1")}
+    ranges = dict(zip((row, column), _BAND))
 
     def over(variable: Var, step: int = 1) -> str:
         name, (low, high) = variable.name, ranges[variable]
@@ -136,7 +171,7 @@ def _epilogue(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str], ma
     choices = [v for v, size in ((column, plan.nc), (row, plan.mb)) if blocks_start_on_a_vector(v, size)]
     vectorized = min(choices, key=lambda v: vector_cost(kernel, v, machine.vector_bytes, [in_block]))
     code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), pointers)
-    code.product = (f"(sums - {plan.nc} * i0 - j0)", in_block)  # `sums` points at row i0 and column j0
+    code.product = (f"(sums - {plan.nc} * rows.start - columns.start)", in_block)
     order = [row, column] if vectorized == column else [column, row]
-    ranges = {row: ("i0", "i1"), column: ("j0", "j1")}
+    ranges = dict(zip((row, column), _BAND))
     return nest(code, order, ranges.__getitem__, kernel.stores)

@@ -129,28 +129,33 @@ class _CppWriter:
             case Barrier():
                 return ["worker.barrier();"]
             case SharedKernel(code=code, owned=owned):
-                macro = "OWN_PARTS" if owned else "ANY_PARTS"
-                return [f"{macro}({code.split.parts}) {self._call(code, in_loop)}"]
+                arguments = [str(code.split.parts), "t" if in_loop else "0", self._name(code)]
+                arguments += map(self._pointer, code.pointers)
+                return [f"worker.{'own_parts' if owned else 'any_parts'}({', '.join(arguments)});"]
             case LockstepLoop():
                 lines = [line for inner in action.body for line in self._lines(inner, in_loop=True)]
                 return block(_loop_header(action.loop), lines)
             case IndependentLoop():
-                header = f"ANY_PARTS({action.body[0].split.parts}) {_loop_header(action.loop)}"
-                return block(header, [self._call(code, in_loop=True) for code in action.body])
+                parts = action.body[0].split.parts
+                taking = (
+                    f"for (int part = worker.start({parts}); part != NO_PART; part = worker.take({parts}))"
+                )
+                return block(taking, block(_loop_header(action.loop), list(map(self._call, action.body))))
             case Require(holds=holds):
                 self._checks.append(action)
                 return [f"if (!({self._pointer(holds.buffer)})[{holds.index}]) return {len(self._checks)};"]
 
-    def _call(self, code: KernelCode, in_loop: bool) -> str:
-        """`first` tells a kernel that the thread's scratch memory holds nothing from an earlier part."""
+    def _call(self, code: KernelCode) -> str:
+        arguments = ["part", "true", "t", "worker.scratch", *map(self._pointer, code.pointers)]
+        return f"{self._name(code)}({', '.join(arguments)});"
+
+    def _name(self, code: KernelCode) -> str:
+        """Of the function, which is a `Kernel` of team.h."""
         self._scratch_bytes = max(self._scratch_bytes, round_up(code.scratch_bytes, PAGE))
         parameters = ["int part", "bool first", "i64 t", "void* scratch"]
         parameters += [f"{TYPES[buffer.dtype]}* __restrict {name}" for buffer, name in code.pointers.items()]
         function = _KernelFunction(", ".join(parameters), tuple(code.lines))
-        name = self._names.setdefault(function, f"{code.kernel.kind}{len(self._names)}")
-        first, time = ("true", "t") if in_loop else ("first", "0")
-        arguments = ["part", first, time, "scratch", *map(self._pointer, code.pointers)]
-        return f"{name}({', '.join(arguments)});"
+        return self._names.setdefault(function, f"{code.kernel.kind}{len(self._names)}")
 
     def _pointer(self, buffer: Buffer) -> str:
         if buffer in self._offsets:
@@ -200,7 +205,7 @@ class _CppWriter:
     def _function(self, name: str, actions: Sequence[Sequence[str]]) -> list[str]:
         body = [
             f"char* const arena = (char*)table[{ARENA}];",
-            f"void* const scratch = (char*)table[{SCRATCH}] + worker.id * {self._scratch_bytes}ll;",
+            f"worker.scratch = (char*)table[{SCRATCH}] + worker.id * {self._scratch_bytes}ll;",
             *itertools.chain.from_iterable(actions),
             "return 0;",
         ]

@@ -7,14 +7,6 @@ extern "C" int sched_yield() noexcept;
 #define KERNEL __attribute__((noinline))
 #define EXPORT __attribute__((visibility("default")))
 
-// Runs every part of a kernel. A part stays with one thread, even if fewer threads came than were asked for.
-#define OWN_PARTS(count) for (int part = worker.id, first = true; part < count; part += worker.team_size)
-
-// Runs every part on whichever thread gets to it. Which one does has no effect on the result.
-#define ANY_PARTS(count) \
-  for (int first = true, part = worker.start(count); part != NO_PART; \
-       part = worker.take(count), first = false)
-
 namespace nnf {
 
 struct alignas(128) Counter { u64 value; };  // alone in its pair of cache lines
@@ -32,15 +24,30 @@ struct Queue {
 constexpr u32 SPINS_BEFORE_PAUSING = 500, SPINS_BEFORE_YIELDING = 20000;
 constexpr int NO_PART = -1;
 
+// `first` tells a kernel that the thread's scratch memory holds nothing from an earlier part.
+template <class... T> using Kernel = void(int part, bool first, i64 t, void* scratch, T*...);
+
 // One thread's view of its team.
 struct Worker {
   int id, team_size;
   Counter* arrivals;  // of the whole team, over all barriers so far
   Counter* queues;    // a packed Queue for each thread
+  void* scratch = nullptr;
   u64 expected_arrivals = 0, round = 0;
 
+  // Runs every part of a kernel. A part stays with one thread, even if fewer threads came than were asked for.
+  template <class... T> KERNEL void own_parts(int parts, i64 t, Kernel<T...>* kernel, T*... pointers) {
+    for (int part = id; part < parts; part += team_size) kernel(part, true, t, scratch, pointers...);
+  }
+
+  // Runs every part on whichever thread gets to it. Which one does has no effect on the result.
+  template <class... T> KERNEL void any_parts(int parts, i64 t, Kernel<T...>* kernel, T*... pointers) {
+    for (int first = true, part = start(parts); part != NO_PART; part = take(parts), first = false)
+      kernel(part, first, t, scratch, pointers...);
+  }
+
   // Spins briefly, then gives way: a core may be shared with a data loader.
-  void barrier() {
+  KERNEL void barrier() {
     if (team_size == 1) return;
     expected_arrivals += team_size;
     __atomic_add_fetch(&arrivals->value, 1, __ATOMIC_ACQ_REL);

@@ -112,6 +112,13 @@ template <class V> INLINE V in_register(V x) {
   return x;
 }
 
+// Hides how an integer or a pointer was computed. GCC would otherwise keep a register for each address that it
+// goes into, and step them all.
+template <class T> INLINE T opaque(T x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 template <class V> INLINE V select(mask<lanes<V>> condition, V a, V b) {
   return __builtin_convertvector(condition, decltype(a < b)) ? a : b;
 }
@@ -161,8 +168,9 @@ template <class V, class F, int Distance = lanes<V> / 2> INLINE lane_of<V> fold(
 // Within each Group of lanes, runs of Run lanes of `a` and `b` in turn: from the group's lower half if Half is 0,
 // else from its upper half.
 template <int Half, int Group, int Run, class V, int... I> INLINE V interleave(V a, V b, indices<I...>) {
+  constexpr int FIRST = Half * Group / 2;
   return __builtin_shufflevector(
-      a, b, (I / Group * Group + Half * Group / 2 + I % Group / Run / 2 * Run + I % Run + I / Run % 2 * lanes<V>)...);
+      a, b, (I / Group * Group + FIRST + I % Group / Run / 2 * Run + I % Run + I / Run % 2 * lanes<V>)...);
 }
 
 // Transposes Group / Run vectors that are Apart from each other, as runs within groups, by perfect shuffles.

@@ -358,7 +358,7 @@ def test_parts_that_threads_take_as_they_go():
     assert_agrees(cpu.build, graph, tensors)
     program = cpu.build(graph, Options(CPU))
     program.bind(tensors)
-    assert "ANY_PARTS(8) for" in program._source.driver
+    assert "worker.start(8)" in program._source.driver
     (first,) = program(())
     assert all(torch.equal(program(())[0], first) for _ in range(20))
 

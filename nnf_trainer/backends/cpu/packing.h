@@ -1,0 +1,133 @@
+// Copies a block of a matmul's operand into the order in which tiles read it.
+//
+// An operand's element (i, k) is at outer(i) + depth(k), which covers transposes and the windows of a
+// convolution alike.
+#pragma once
+#include "tile.h"
+
+namespace nnf {
+
+constexpr int PREFETCH_ROWS = 6;  // how far ahead packing looks: hardware does not prefetch across pages
+
+struct Axis {
+  i64 stride;          // between the positions of one tile, or IRREGULAR
+  i64 (*offset)(u64);  // null if the stride holds throughout
+
+  INLINE i64 operator()(i64 position) const { return offset ? offset(position) : position * stride; }
+};
+
+template <class T> struct Operand {
+  const T* data;
+  Axis outer, depth;
+};
+
+struct Range {
+  i64 start, end;
+  INLINE i64 size() const { return end - start; }
+};
+
+// Copies x(i, k) to panels of [room][WIDTH] elements, each of which holds WIDTH adjacent values of i.
+template <class T> using Packer = void(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room);
+
+// A packer for an operand in which each vector of i is one load.
+template <class T, int L, int WIDTH>
+void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+  const i64 columns = outers.size(), whole = columns - columns % WIDTH;
+  i64* const offsets = (i64*)__builtin_alloca(sizeof(i64) * (columns / L + 1));
+  for (i64 j = 0; j < columns; j += L) offsets[j / L] = x.outer(outers.start + j);
+  for (i64 k = depths.start; k < depths.end; k++, panels += WIDTH) {
+    const T *const row = x.data + x.depth(k), *const ahead = x.data + x.depth(k + PREFETCH_ROWS);
+    const i64* offset = offsets;
+    T* out = panels;
+    const auto copy = [&](int v, int n) INLINE_LAMBDA {
+      const i64 at = *offset++;
+      if (v * sizeof(T) % CACHE_LINE == 0) __builtin_prefetch(ahead + at);
+      store(out + v, load<L>(row + at, n));
+    };
+    for (i64 j = 0; j < whole; j += WIDTH, out += WIDTH * room)
+      UNROLL for (int v = 0; v < WIDTH; v += L) copy(v, L);
+    for (int v = 0; whole + v < columns; v += L) copy(v, least(L, columns - whole - v));
+  }
+}
+
+// Copies a square of `rows` by `count` elements, transposed. Missing rows are zero.
+template <class T, int L>
+__attribute__((noinline)) void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out,
+                                           i64 width) {
+  vec<T, L> square[L];
+  UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(data + outers[l], l < rows ? count : 0);
+  transpose(square);
+  UNROLL for (int k = 0; k < L; k++) store(out + k * width, square[k]);
+}
+
+// As `pack_square`, for as many whole squares as `count` depths hold, in panels of WIDTH.
+template <class T, int L, int WIDTH>
+__attribute__((noinline)) void pack_squares(const T* data, vec<i32, L> outers, int count, T* out) {
+  const T* rows[L];
+  UNROLL for (int l = 0; l < L; l++) rows[l] = data + outers[l];
+  for (i64 k = 0; k + L <= count; k += L) {
+    vec<T, L> square[L];
+    UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(rows[l] + k);
+    transpose(square);
+    UNROLL for (int l = 0; l < L; l++) store(out + (k + l) * WIDTH, square[l]);
+  }
+}
+
+// Calls copy(offsets, n, out) for each n values of i that make one vector in the panels.
+template <int L, int WIDTH, class T, class F>
+INLINE void for_each_vector(const Operand<T>& x, Range outers, T* panels, i64 room, F copy) {
+  for (i64 j = 0; j < outers.size(); j += L) {
+    const int n = least(L, outers.size() - j);
+    const auto offsets = build<L>(n, [&](int l) { return i32(x.outer(outers.start + j + l)); });
+    copy(offsets, n, panels + j / WIDTH * WIDTH * room + j % WIDTH);
+  }
+}
+
+// A packer for an operand in which each vector of k is one load.
+template <class T, int L, int WIDTH>
+void pack_by_transposing(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+  const int count = depths.size();
+  for_each_vector<L, WIDTH>(x, outers, panels, room, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
+    int k = 0;
+    if (x.depth.stride == 1 && n == L) {
+      pack_squares<T, L, WIDTH>(x.data + depths.start, offsets, count, out);
+      k = count - count % L;
+    }
+    for (; k < count; k += L) {
+      const T* square = x.data + x.depth(depths.start + k);
+      pack_square<T, L>(square, offsets, n, least(L, count - k), out + k * WIDTH, WIDTH);
+    }
+  });
+}
+
+// A packer for any operand.
+template <class T, int L, int WIDTH>
+void pack_by_gathering(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+  for_each_vector<L, WIDTH>(x, outers, panels, room, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
+    for (i64 k = depths.start; k < depths.end; k++, out += WIDTH)
+      store(out, gather<L>(x.data + x.depth(k), offsets, n));
+  });
+}
+
+// A packer for panels no wider than a tile is tall, of an operand in which adjacent i are adjacent in memory.
+template <class T, int WIDTH, bool PREFETCH>
+void pack_strips(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+  // A copy of a power of two is one load and one store. The next depth overwrites what was too much.
+  constexpr int WIDE = WIDTH <= 2 ? WIDTH : WIDTH <= 4 ? 4 : 8;
+  const i64 rows = outers.size();
+  for (i64 k = depths.start; k < depths.end; k++, panels += WIDTH) {
+    const T* row = x.data + x.depth(k) + outers.start;
+    if constexpr (PREFETCH) {
+      const T* ahead = x.data + x.depth(k + PREFETCH_ROWS) + outers.start;
+      for (i64 i = 0; i < rows; i += CACHE_LINE / sizeof(T)) __builtin_prefetch(ahead + i);
+    }
+    T* out = panels;
+    i64 i = 0;
+    for (; i + WIDE <= rows; i += WIDTH, out += WIDTH * room) store(out, load<WIDE>(row + i));
+    for (; i + WIDTH <= rows; i += WIDTH, out += WIDTH * room) __builtin_memcpy(out, row + i, WIDTH * sizeof(T));
+    UNROLL for (int r = 0; r < WIDTH - 1; r++)
+      if (i + r < rows) out[r] = row[i + r];
+  }
+}
+
+}  // namespace nnf

@@ -1,0 +1,133 @@
+// The innermost loops of a matrix product: a tile of sums that stays in registers.
+//
+// Only what shapes the loop is a template argument. The rest is given when it runs, so that many products share
+// a few functions, and the compiler has little to do.
+#pragma once
+#include "vector.h"
+
+namespace nnf {
+
+// In place of a stride:
+constexpr i64 IRREGULAR = -0x7fffffffffffffff;  // there is none, and offsets must be looked up
+constexpr i64 GIVEN = IRREGULAR + 1;            // it is in the Tile
+
+constexpr u64 CACHE_LINE = 64;   // bytes
+constexpr int SECOND_LEVEL = 2;  // of the caches, as __builtin_prefetch names it
+constexpr int TALLEST_TILE = 8;  // rows
+
+// Cache lines that will be needed soon. Tiles ask for one now and then, so that memory works while they do.
+struct Wanted {
+  static constexpr int MOST = 2048;
+  const void* lines[MOST];
+  int count = 0, asked = 0;
+
+  // Those of `length` adjacent elements, unless the list is full.
+  template <class T> INLINE void add(const T* start, i64 length) {
+    const u64 end = u64(start + length);
+    int n = count;
+    for (u64 line = u64(start) & -CACHE_LINE; line < end && n < MOST; line += CACHE_LINE)
+      lines[n++] = (const void*)line;
+    count = n;
+  }
+};
+
+// Where the operands and sums are, of some tiles side by side. Offsets and steps are in elements.
+template <class T> struct Tile {
+  const T *a, *b;
+  i64 rows[TALLEST_TILE];  // the offset in `a` of each
+  const i64* depths;       // likewise, if they are irregular
+  i64 a_step, b_step;      // from one depth to the next
+  int count;               // of depths
+  int across;              // how many tiles
+  i64 b_next;              // from one tile to the next
+  T* out;
+  i64 out_row;
+  bool accumulate;  // whether the sums are added to `out`
+};
+
+// A function that computes tiles of this size.
+template <class T> struct Tiler {
+  int rows, columns;
+  void (*run)(const Tile<T>&, Wanted&);
+};
+
+// For each depth, MR elements of `a`, each times COLUMNS adjacent elements of `b`.
+// The loop takes UNROLLED depths in each turn. If that is more than one, it also prefetches.
+template <class T, int L, int MR, int COLUMNS, i64 A_STEP, i64 B_STEP, int UNROLLED>
+INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b, T* out, Wanted& wanted) {
+  constexpr int NV = (COLUMNS + L - 1) / L;  // vectors in a row
+  const i64 a_step = A_STEP == GIVEN ? tile.a_step : A_STEP, b_step = B_STEP == GIVEN ? tile.b_step : B_STEP;
+  const i64* depth = tile.depths;
+  vec<T, L> sums[MR][NV];
+  UNROLL for (int i = 0; i < MR; i++)
+    UNROLL for (int j = 0; j < NV; j++) sums[i][j] = vec<T, L>{};
+  i64 at = 0;
+  const auto step = [&]() INLINE_LAMBDA {
+    if constexpr (A_STEP == IRREGULAR) at = *depth++;
+    vec<T, L> columns[NV];
+    UNROLL for (int j = 0; j < NV; j++) columns[j] = in_register(load<L>(b + j * L, least(L, COLUMNS - j * L)));
+    UNROLL for (int i = 0; i < MR; i++) {
+      const vec<T, L> factor = splat<L>(rows[i][at]);
+      UNROLL for (int j = 0; j < NV; j++) {
+        sums[i][j] = fma(factor, columns[j], sums[i][j]);
+        // Or GCC would put off the multiply-adds of several steps, and run out of registers.
+        if constexpr (UNROLLED > 1) sums[i][j] = in_register(sums[i][j]);
+      }
+    }
+    if constexpr (A_STEP != IRREGULAR) at += a_step;
+    b += b_step;
+    if constexpr (A_STEP == GIVEN || UNROLLED == 1) at = opaque(at);
+    if constexpr (B_STEP == GIVEN) b = opaque(b);
+  };
+  int left = tile.count;
+  if constexpr (UNROLLED > 1) {
+    if (tile.accumulate)
+      UNROLL for (int i = 0; i < MR; i++) __builtin_prefetch(out + i * tile.out_row + COLUMNS - 1);
+    const void **line = wanted.lines + wanted.asked, **const last_line = wanted.lines + wanted.count;
+    for (; left >= UNROLLED; left -= UNROLLED) {
+      if (line != last_line) __builtin_prefetch(*line++, 0, SECOND_LEVEL);
+      UNROLL for (int turn = 0; turn < UNROLLED; turn++) step();
+      at = opaque(at);
+    }
+    wanted.asked = line - wanted.lines;
+  }
+  for (; left > 0; left--) step();
+  const i64 out_row = tile.out_row;
+  if (tile.accumulate)
+    UNROLL for (int i = 0; i < MR; i++)
+      UNROLL for (int j = 0; j < NV; j++) sums[i][j] += load<L>(out + i * out_row + j * L);
+  UNROLL for (int i = 0; i < MR; i++)
+    UNROLL for (int j = 0; j < NV; j++) store(out + i * out_row + j * L, sums[i][j]);
+}
+
+template <class T, int L, int MR, int COLUMNS, i64 A_STEP, i64 B_STEP, int UNROLLED>
+void outer_products(const Tile<T>& tile, Wanted& wanted) {
+  const T *rows[MR], *b = tile.b;
+  UNROLL for (int i = 0; i < MR; i++) rows[i] = opaque(tile.a + tile.rows[i]);
+  T* out = tile.out;
+  for (int left = tile.across; left > 0; left--, b += tile.b_next, out = opaque(out + COLUMNS))
+    one_tile<T, L, MR, COLUMNS, A_STEP, B_STEP, UNROLLED>(tile, rows, b, out, wanted);
+}
+
+// MR by NR dot products, of rows of K adjacent elements that start A_ROW and B_ROW apart.
+template <class T, int L, int MR, int NR, i64 K, i64 A_ROW, i64 B_ROW>
+void dot_products(const Tile<T>& tile, Wanted&) {
+  using V = vec<T, L>;
+  const T *const a = tile.a, *const b = tile.b;
+  V sums[MR][NR] = {};
+  const auto step = [&](i64 k, int n) INLINE_LAMBDA {
+    V rows[MR];
+    UNROLL for (int i = 0; i < MR; i++) rows[i] = in_register(load<L>(a + i * A_ROW + k, n));
+    UNROLL for (int j = 0; j < NR; j++) {
+      const V column = in_register(load<L>(b + j * B_ROW + k, n));
+      UNROLL for (int i = 0; i < MR; i++) sums[i][j] = fma(rows[i], column, sums[i][j]);
+    }
+  };
+  for (i64 k = 0; k + L <= K; k += L) step(k, L);
+  if constexpr (K % L != 0) step(K - K % L, K % L);
+  UNROLL for (int i = 0; i < MR; i++)
+    UNROLL for (int j = 0; j < NR; j++)
+      tile.out[i * tile.out_row + j] = fold(sums[i][j], [](V x, V y) { return x + y; });
+}
+
+}  // namespace nnf
