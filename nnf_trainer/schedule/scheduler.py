@@ -22,6 +22,7 @@ from .overwriting import overwrite_dead
 from .program import Access, Buffer, Call, Kernel, Loop, Program, Require, Statement, Store, View
 from .recomputation import recompute_operands
 from .rows import as_scatter_into, by_rows
+from .slopes import keep_slopes
 from .storage import ALWAYS_KEPT, kept_values
 from .units import Target, Unit, Units
 from .verify import verify_program
@@ -46,7 +47,7 @@ def _offered(graph: Graph, library: Rewrite, candidates: Container[str]) -> Grap
 
 def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False) -> Program:
     """`graph` holds only primitives. `frugal` saves a CPU memory and work, with more kernels."""
-    graph = with_masks(recompute_operands(by_rows(graph))) if frugal else graph
+    graph = with_masks(recompute_operands(keep_slopes(by_rows(graph)))) if frugal else graph
     inputs = {x: Access(Buffer("input", name, x.dtype, x.size), Index()) for name, x in graph.inputs.items()}
     outputs = {Buffer("output", name, x.dtype, x.size): x for name, x in graph.outputs.items()}
     # A write to state must not read other state, which may be gone by then. So its value is kept, as a copy

@@ -129,7 +129,8 @@ def _tiler(plan: Blocking, element: str, height: int, width: int) -> str:
         return str(stride) if unrolled > 1 and stride in common else "GIVEN"
 
     steps = f"{step(a_step, 1, plan.mr)}, {step(b_step, plan.nr)}"
-    return f"outer_products<{element}, {a.lanes}, {height}, {width}, {steps}, {unrolled}>"
+    turns = f"{unrolled}, {_flag(plan.part.depth % unrolled > 0)}"
+    return f"outer_products<{element}, {a.lanes}, {height}, {width}, {steps}, {turns}>"
 
 
 def _foresight(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> list[str]:

@@ -153,7 +153,16 @@ template <class V> INLINE V tanh(V x) {
   }
 }
 
-template <class V> INLINE V sigmoid(V x) { return 1 / (1 + exp(-x)); }
+INLINE f32 sigmoid(f32 x) { return 1 / (1 + exp(-x)); }
+INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
+template <class V> INLINE V sigmoid(V x) {
+  if constexpr (!is_single<V>) return 1 / (1 + exp(-x));
+  else {
+    // At the upper bound 2^power is infinite, and the result is 0. Below the lower one it is 1.
+    const Exponential<V> e(at_least(at_most(-x, 89), -20));
+    return 1 / fma(e.excess + 1, e.two_to(e.power), filled<V>(1));
+  }
+}
 
 template <class V> INLINE V log(V x) {
   if constexpr (!is_single<V>) return log_by_lane(x);

@@ -53,7 +53,8 @@ template <class T> struct Tiler {
 
 // For each depth, MR elements of `a`, each times COLUMNS adjacent elements of `b`.
 // The loop takes UNROLLED depths in each turn. If that is more than one, it also prefetches.
-template <class T, int L, int MR, int COLUMNS, i64 A_STEP, i64 B_STEP, int UNROLLED>
+// Unless RAGGED, the count is a multiple of that. A second loop costs GCC some moves in the first.
+template <class T, int L, int MR, int COLUMNS, i64 A_STEP, i64 B_STEP, int UNROLLED, bool RAGGED>
 INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b, T* out, Wanted& wanted) {
   constexpr int NV = (COLUMNS + L - 1) / L;  // vectors in a row
   const i64 a_step = A_STEP == GIVEN ? tile.a_step : A_STEP, b_step = B_STEP == GIVEN ? tile.b_step : B_STEP;
@@ -65,21 +66,21 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
   const auto step = [&]() INLINE_LAMBDA {
     if constexpr (A_STEP == IRREGULAR) at = *depth++;
     vec<T, L> columns[NV];
-    UNROLL for (int j = 0; j < NV; j++) columns[j] = in_register(load<L>(b + j * L, least(L, COLUMNS - j * L)));
+    UNROLL for (int j = 0; j < NV; j++) columns[j] = load<L>(b + j * L, least(L, COLUMNS - j * L));
     UNROLL for (int i = 0; i < MR; i++) {
       const vec<T, L> factor = splat<L>(rows[i][at]);
-      UNROLL for (int j = 0; j < NV; j++) {
-        sums[i][j] = fma(factor, columns[j], sums[i][j]);
-        // Or GCC would put off the multiply-adds of several steps, and run out of registers.
-        if constexpr (UNROLLED > 1) sums[i][j] = in_register(sums[i][j]);
-      }
+      // The hints keep each sum in one register throughout. With none to spare, GCC would move and spill them.
+      UNROLL for (int j = 0; j < NV; j++) sums[i][j] = in_register(fma(factor, columns[j], sums[i][j]));
+      keep_alive(factor);
     }
+    UNROLL for (int j = 0; j < NV; j++) keep_alive(columns[j]);
     if constexpr (A_STEP != IRREGULAR) at += a_step;
     b += b_step;
     if constexpr (A_STEP == GIVEN || UNROLLED == 1) at = opaque(at);
     if constexpr (B_STEP == GIVEN) b = opaque(b);
   };
   int left = tile.count;
+  if (left < (RAGGED ? 1 : UNROLLED)) __builtin_unreachable();
   if constexpr (UNROLLED > 1) {
     if (tile.accumulate)
       UNROLL for (int i = 0; i < MR; i++) __builtin_prefetch(out + i * tile.out_row + COLUMNS - 1);
@@ -91,7 +92,8 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
     }
     wanted.asked = line - wanted.lines;
   }
-  for (; left > 0; left--) step();
+  if constexpr (UNROLLED == 1 || RAGGED)
+    for (; left > 0; left--) step();
   const i64 out_row = tile.out_row;
   if (tile.accumulate)
     UNROLL for (int i = 0; i < MR; i++)
@@ -100,13 +102,13 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
     UNROLL for (int j = 0; j < NV; j++) store(out + i * out_row + j * L, sums[i][j]);
 }
 
-template <class T, int L, int MR, int COLUMNS, i64 A_STEP, i64 B_STEP, int UNROLLED>
+template <class T, int L, int MR, int COLUMNS, i64 A_STEP, i64 B_STEP, int UNROLLED, bool RAGGED>
 void outer_products(const Tile<T>& tile, Wanted& wanted) {
   const T *rows[MR], *b = tile.b;
   UNROLL for (int i = 0; i < MR; i++) rows[i] = opaque(tile.a + tile.rows[i]);
   T* out = tile.out;
   for (int left = tile.across; left > 0; left--, b += tile.b_next, out = opaque(out + COLUMNS))
-    one_tile<T, L, MR, COLUMNS, A_STEP, B_STEP, UNROLLED>(tile, rows, b, out, wanted);
+    one_tile<T, L, MR, COLUMNS, A_STEP, B_STEP, UNROLLED, RAGGED>(tile, rows, b, out, wanted);
 }
 
 // MR by NR dot products, of rows of K adjacent elements that start A_ROW and B_ROW apart.

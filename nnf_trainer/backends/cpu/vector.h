@@ -112,6 +112,16 @@ template <class V> INLINE V in_register(V x) {
   return x;
 }
 
+// Holds x in its register up to here. At its last use GCC would give that register to the result instead.
+template <class V> INLINE void keep_alive([[maybe_unused]] V x) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64) asm volatile("" : : "v"(x));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32) asm volatile("" : : "x"(x));
+#endif
+}
+
 // Hides how an integer or a pointer was computed. GCC would otherwise keep a register for each address that it
 // goes into, and step them all.
 template <class T> INLINE T opaque(T x) {
