@@ -28,7 +28,7 @@ def _kernels(actions: Sequence[team.Action], times: int = 1) -> Iterator[tuple[K
 
 def _counts(program: Program, most: int) -> list[str]:
     """A kernel takes as long as its largest part, times the number of parts that a thread has to take."""
-    threads = team.useful_threads(program, most)
+    threads = team.useful_threads(program.steps, most)
     machine = dataclasses.replace(find_compiler().machine(most), threads=threads)
     statements = [x for x in program.steps if not isinstance(x, Call)]
     total = longest = serial = 0.0

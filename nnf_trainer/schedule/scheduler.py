@@ -1,7 +1,7 @@
 """The stages from a training graph to a program."""
 
 import itertools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from ..graph import composites
 from ..graph.ir import Graph, Node, Rewrite, behind_broadcast, make
@@ -27,6 +27,8 @@ from .storage import ALWAYS_KEPT, kept_values
 from .units import Target, Unit, Units
 from .verify import verify_program
 
+Edit = Callable[[Sequence[Statement]], list[Statement]]
+
 
 def to_primitives(graph: Graph, library: Rewrite = lambda node: None) -> Graph:
     """Expands and simplifies. `library` may replace a composite or a matmul outside loops with a call."""
@@ -45,8 +47,11 @@ def _offered(graph: Graph, library: Rewrite, candidates: Container[str]) -> Grap
     return graph.rebuilt(build)
 
 
-def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False) -> Program:
-    """`graph` holds only primitives. `frugal` saves a CPU memory and work, with more kernels."""
+def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False, edit: Edit = list) -> Program:
+    """`graph` holds only primitives. `frugal` saves a CPU memory and work, with more kernels.
+
+    With `edit`, a back end changes the statements before their memory is planned and they are verified.
+    """
     graph = with_masks(recompute_operands(keep_slopes(by_rows(graph)))) if frugal else graph
     inputs = {x: Access(Buffer("input", name, x.dtype, x.size), Index()) for name, x in graph.inputs.items()}
     outputs = {Buffer("output", name, x.dtype, x.size): x for name, x in graph.outputs.items()}
@@ -69,6 +74,7 @@ def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False) -> Progr
     statements = scope.statements(wanted)
     if frugal:
         statements = overwrite_dead(statements)
+    statements = edit(statements)
     output_shapes = tuple((buffer, x.shape) for buffer, x in outputs.items())
     program = Program(tuple(statements), output_shapes, *plan_arena(statements))
     verify_program(program)

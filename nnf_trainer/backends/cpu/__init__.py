@@ -10,7 +10,7 @@ from ...graph.calls import storable
 from ...graph.ir import Graph, Rewrite
 from ...graph.text import format_graph
 from ...schedule.program import Program, format_program
-from ...schedule.scheduler import schedule, to_primitives
+from ...schedule.scheduler import Edit, schedule, to_primitives
 from .. import aten_calls
 from ..base import Options
 from . import openmp
@@ -20,6 +20,7 @@ from .executable import Native
 from .expressions import TYPES
 from .library import flash_attention, flash_attention_grad, library_call
 from .manifest import Manifest
+from .panels import share_packing
 from .rewrites import for_vector_loops, in_single_precision, pack_loop_weights
 from .winograd import by_winograd
 
@@ -28,12 +29,12 @@ storable(flash_attention)
 storable(flash_attention_grad)
 
 
-def lower(graph: Graph, options: Options, library: Rewrite = lambda node: None) -> Program:
+def lower(graph: Graph, options: Options, library: Rewrite = lambda node: None, edit: Edit = list) -> Program:
     """With no `library`, the only calls are those that the graph already has."""
     graph = graph.rewritten(by_winograd)
     graph = to_primitives(graph, library).rewritten(in_single_precision).rewritten(pack_loop_weights)
     graph = graph.rewritten(for_vector_loops)
-    program = schedule(graph, options.fusion_level, frugal=True)
+    program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
     if options.workdir:
         (options.workdir / "primitives.txt").write_text(format_graph(graph), encoding="utf-8")
         (options.workdir / "program.txt").write_text(format_program(program), encoding="utf-8")
@@ -55,8 +56,10 @@ def primitives(graph: Graph) -> Graph:
 
 
 def _builder(graph: Callable[[], Graph], options: Options) -> Builder:
-    library = _library()
-    return Builder(lambda: lower(graph(), options, library), options, find_compiler())
+    library, compiler = _library(), find_compiler()
+    machine = compiler.machine(openmp.available_threads())
+    edit = functools.partial(share_packing, machine=machine)
+    return Builder(lambda: lower(graph(), options, library, edit), options, compiler)
 
 
 def _library() -> Rewrite:

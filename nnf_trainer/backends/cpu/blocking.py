@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...schedule.index import Index, Var
 from .expressions import lane_stride
 from .machine import Grid, Split
 
-_SPARE_DEPTHS = 2  # of a packed panel, which keep panels out of each other's cache sets
+SPARE_DEPTHS = 2  # of a packed panel, which keep panels out of each other's cache sets
 _OFFSET_BYTES = 8
 
 
@@ -80,8 +81,7 @@ class Part:
         return self.a.depth.extent
 
 
-@dataclass(frozen=True)
-class Blocking:
+class Blocking(NamedTuple):
     """A part is cut into blocks that stay in cache, and a block into tiles that stay in registers."""
 
     part: Part
@@ -108,7 +108,7 @@ class Blocking:
     @property
     def room(self) -> int:
         """The depths that a packed panel has room for."""
-        return self.kc + _SPARE_DEPTHS
+        return self.kc + SPARE_DEPTHS
 
     @property
     def scratch_bytes(self) -> int:

@@ -26,6 +26,8 @@ _SPILLING_ROWS = 8  # from this many on, the addresses of irregular rows outgrow
 # For threads:
 _SLOWEST_CORE = 1.12  # its time over the average, if each has one part
 _LAST_PART = 0.2  # how much of a part the others wait for at the end, if they take parts as they go
+_BARRIER = 3000  # cycles, with the wait for the last to arrive
+_SHARED_ELEMENT = 1.7  # cycles to write one to memory that other cores will read
 
 
 class Epilogue(NamedTuple):
@@ -47,6 +49,17 @@ def estimate(plan: Blocking, threads: int, epilogue: Epilogue, w: Weights) -> fl
         return (each_thread + each_part) * _SLOWEST_CORE
     parts_for_a_thread = part.split.speedup / threads
     return each_thread + each_part * (parts_for_a_thread + _LAST_PART)
+
+
+def least(plan: Blocking, threads: int, w: Weights) -> float:
+    """What the whole product would take in such tiles, if operands cost nothing to fetch."""
+    part = plan.part
+    return part.depth * arithmetic(part, plan.mr, plan.nr, w) * part.split.speedup / threads
+
+
+def shared_packing(x: Factor, threads: int, w: Weights) -> float:
+    """For all threads to copy an operand together, and wait for each other."""
+    return (_SHARED_ELEMENT + _packing_weight(x, w)) * x.outer.extent * x.depth.extent / threads + _BARRIER
 
 
 def _passes(plan: Blocking) -> int:
@@ -154,7 +167,8 @@ def _load_penalty(plan: Blocking, w: Weights) -> float:
     if not plan.pack_b:
         if b.depth_bytes >= _FAR:
             cycles += w.far_load
-        if b.depth_bytes % CACHE_LINE:
+        is_one_stream = b.depth_stride == plan.nr
+        if b.depth_bytes % CACHE_LINE and not is_one_stream:
             cycles += w.unaligned_load
         if _crowds_cache_sets(b, plan.kc, _FIRST_LEVEL_SET_REACH):
             cycles += w.crowded_load

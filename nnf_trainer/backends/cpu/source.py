@@ -59,7 +59,7 @@ class CppSource:
 
 def render(program: Program, machine: Machine, one_by_one: bool = False) -> CppSource:
     """With `one_by_one`, each statement is a segment of its own, so that it can be timed."""
-    machine = dataclasses.replace(machine, threads=useful_threads(program, machine.threads))
+    machine = dataclasses.replace(machine, threads=useful_threads(program.steps, machine.threads))
     writer = _CppWriter(program, machine.threads)
 
     def segment(statements: Sequence[Statement]) -> int:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...schedule.program import Buffer, Kernel, Loop, Program, Require, Statement
+from ...schedule.program import Buffer, Kernel, Loop, Require, Statement
 from ...schedule.verify import Activity, verify_concurrent, verify_independent_parts
 from .barriers import Barriers, Touch, barriers_in_loop, touches_of
 from .kernels import KernelCode, render_kernel, work_of
@@ -58,12 +58,12 @@ class IndependentLoop:
 Action = Barrier | SharedKernel | LockstepLoop | IndependentLoop | Require  # every thread makes each check
 
 
-def useful_threads(program: Program, most: int) -> int:
+def useful_threads(statements: Sequence[Statement], most: int) -> int:
     """Each thread adds a fixed cost and divides the work. The sum is least at the root of their ratio.
 
     A large step takes every thread to which it can give ample work.
     """
-    work = sum(map(work_of, program.steps))
+    work = sum(map(work_of, statements))
     wanted = max(round(math.sqrt(work / _WORK_FOR_A_THREAD)), work // _AMPLE_WORK)
     return max(1, min(most, wanted))
 

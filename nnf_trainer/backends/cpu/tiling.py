@@ -1,13 +1,14 @@
 """Chooses how a matmul runs: which operand fills the vectors, the tile, the blocks and the threads' parts.
 
-It lists the plausible blockings, and takes the one for which cycles.py estimates the least.
+It takes the blocking for which cycles.py estimates the least. A rough search finds the best few ways to share
+and orient the product, and a thorough one then tries all their plausible blockings.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ...schedule.index import Var
 from ...schedule.program import Kernel
@@ -31,13 +32,10 @@ _FEWEST_ROWS_IN_A_LOOP = 4  # for each thread, for that to pay
 # Tiles.
 _TALLEST = 8  # more rows would crowd the cache's sets, and at irregular offsets the registers
 _WIDEST = 6  # vectors
-_WIDTHS_TRIED = 2
 
 # Blocks.
-_PANEL_BYTES = (128 << 10, 400 << 10)  # of a block of the vector operand, to stay in the second-level cache
 _UNFINISHED_BYTES = 128 << 10  # of sums that wait for another pass, likewise
 _FINISHED_BYTES = 12 << 10  # of sums that wait for the epilogue, to stay in the first-level cache
-_DEPTHS = (64, 128, 256, 384, 768, 1536)
 _STREAMED_DEPTH = 16  # of an operand that is read once, in place, with each row a stream of its own
 _FEWEST_PACKED_ROWS = 64
 
@@ -48,6 +46,7 @@ _BAND_ROWS_SIDE_BY_SIDE = 32  # where the rows of `a` are adjacent, so that a ba
 _PREFETCHED_UNFINISHED_BYTES = 512 << 10
 
 # Dot products.
+_WIDEST_BY_DOTS = 128  # of a product's shorter side
 _TALLEST_DOTS = 6
 _WIDEST_DOTS = 8
 _DOTS_WIDTHS_TRIED = 3
@@ -56,8 +55,27 @@ _DOTS_BLOCK_COLUMNS = 128
 _DOTS_BLOCK_BYTES = 256 << 10  # of a block's rows of `a`
 
 
+class _Search(NamedTuple):
+    """What to try for a part."""
+
+    tile_widths: int
+    depths: tuple[int, ...]
+    panel_bytes: tuple[int, ...]  # of a block of the vector operand, to stay in the second-level cache
+
+
+_ROUGH = _Search(1, (128, 768), (128 << 10,))
+_THOROUGH = _Search(2, (64, 128, 256, 384, 768, 1536), (128 << 10, 400 << 10))
+_PARTS_SEARCHED_THOROUGHLY = 2
+
+
 def choose_tiling(kernel: Kernel, machine: Machine, in_loop: bool) -> Blocking:
     return _cheapest(*factors_of(kernel, machine), machine, in_loop, epilogue_of(kernel))
+
+
+def estimate(kernel: Kernel, machine: Machine) -> float:
+    """The cycles of a matmul outside loops."""
+    plan = choose_tiling(kernel, machine, in_loop=False)
+    return cycles.estimate(plan, machine.threads, epilogue_of(kernel), core_of(machine).weights)
 
 
 def factors_of(kernel: Kernel, machine: Machine) -> tuple[Var, Factor, Factor]:
@@ -83,17 +101,39 @@ def epilogue_of(kernel: Kernel) -> Epilogue:
 def _cheapest(
     batch: Var, left: Factor, right: Factor, machine: Machine, in_loop: bool, epilogue: Epilogue
 ) -> Blocking:
-    plans = plausible(batch, left, right, machine, in_loop)
     weights = core_of(machine).weights
-    return min(plans, key=lambda plan: cycles.estimate(plan, machine.threads, epilogue, weights))
+
+    def cost(plan: Blocking) -> float:
+        return cycles.estimate(plan, machine.threads, epilogue, weights)
+
+    def promising(parts: list[Part]) -> list[Part]:
+        if len(parts) > _PARTS_SEARCHED_THOROUGHLY:
+            parts = sorted(parts, key=lambda part: min(map(cost, _by_tiles(part, machine, _ROUGH))))
+        return parts[:_PARTS_SEARCHED_THOROUGHLY]
+
+    return min(plausible(batch, left, right, machine, in_loop, promising), key=cost)
 
 
-def plausible(batch: Var, left: Factor, right: Factor, machine: Machine, in_loop: bool) -> Iterator[Blocking]:
-    for split in _splits(batch, left, right, machine, in_loop):
-        for a, b in ((left, right), (right, left)):
-            if split.cuts_at_multiples(b.outer, b.lanes):  # no vector may straddle two parts
-                yield from _by_tiles(Part.of(batch, a, b, split), machine)
-        yield from _by_dots(Part.of(batch, left, right, split), machine.registers)
+def plausible(
+    batch: Var,
+    left: Factor,
+    right: Factor,
+    machine: Machine,
+    in_loop: bool,
+    select: Callable[[list[Part]], list[Part]] = list,
+) -> Iterator[Blocking]:
+    """All blockings by dot products, and those by tiles for the parts that `select` keeps."""
+    splits = _splits(batch, left, right, machine, in_loop)
+    parts = [
+        Part.of(batch, a, b, split)
+        for split, (a, b) in itertools.product(splits, ((left, right), (right, left)))
+        if split.cuts_at_multiples(b.outer, b.lanes)  # no vector may straddle two parts
+    ]
+    for part in select(parts):
+        yield from _by_tiles(part, machine, _THOROUGH)
+    if min(left.outer.extent, right.outer.extent) <= _WIDEST_BY_DOTS:
+        for split in splits:
+            yield from _by_dots(Part.of(batch, left, right, split), machine.registers)
 
 
 def _splits(batch: Var, left: Factor, right: Factor, machine: Machine, in_loop: bool) -> list[Split]:
@@ -157,14 +197,14 @@ def _block_size(extent: int, most: int, unit: int) -> int:
     return round_up(pieces(extent, blocks), unit)
 
 
-def _by_tiles(part: Part, machine: Machine) -> Iterator[Blocking]:
+def _by_tiles(part: Part, machine: Machine, search: _Search) -> Iterator[Blocking]:
     core = core_of(machine)
-    for mr, nr in _best_tiles(part, machine.registers, core):
-        yield from _blockings(part, mr, nr, core)
+    for mr, nr in _best_tiles(part, machine.registers, core)[: search.tile_widths]:
+        yield from _blockings(part, mr, nr, core, search)
 
 
 def _best_tiles(part: Part, registers: int, core: Core) -> list[tuple[int, int]]:
-    """The best height for each of the best widths."""
+    """The best height for each width, best first."""
 
     def cost(tile: tuple[int, int]) -> float:
         return cycles.arithmetic(part, *tile, core.weights)
@@ -174,17 +214,17 @@ def _best_tiles(part: Part, registers: int, core: Core) -> list[tuple[int, int]]
         free_for_sums = registers - vectors - 1  # the others hold a row of `b` and an element of `a`
         tallest = min(part.rows, _TALLEST, free_for_sums // vectors)
         tiles.append(min(((mr, vectors * lanes) for mr in range(tallest, 0, -1)), key=cost))
-    return sorted(tiles, key=cost)[:_WIDTHS_TRIED]
+    return sorted(tiles, key=cost)
 
 
-def _blockings(part: Part, mr: int, nr: int, core: Core) -> Iterator[Blocking]:
+def _blockings(part: Part, mr: int, nr: int, core: Core, search: _Search) -> Iterator[Blocking]:
     a, b = part.a, part.b
     columns_are_adjacent = b.outer.extent == 1 or b.tile_stride(part.split, nr) == 1
     b_can_stay_in_place = columns_are_adjacent and b.depth_stride is not None
     a_may_gain_by_packing = a.outer_stride == 1 and a.nbytes > CACHED
     packings_of_a = (False, True) if a_may_gain_by_packing else (False,)
     packings_of_b = (False, True) if b_can_stay_in_place else (True,)
-    panels = _panels(part, nr, may_stream=b_can_stay_in_place and b.nbytes > CACHED)
+    panels = _panels(part, nr, search, may_stream=b_can_stay_in_place and b.nbytes > CACHED)
     for (kc, nc), pack_a, pack_b in itertools.product(panels, packings_of_a, packings_of_b):
         bytes_of_sums = _UNFINISHED_BYTES if kc < part.depth else _FINISHED_BYTES
         most_rows = bytes_of_sums // (nc * a.itemsize)
@@ -206,14 +246,14 @@ def _unrolled(plan: Blocking, core: Core) -> Blocking:
         whole_tiles_and_vectors = math.lcm(plan.mr, a.lanes)
         mb = round_up(_BAND_ROWS_SIDE_BY_SIDE if a.outer_stride == 1 else 1, whole_tiles_and_vectors)
         mc = _block_size(part.rows, _PREFETCHED_UNFINISHED_BYTES // (plan.nc * a.itemsize), mb)
-    return dataclasses.replace(plan, mb=mb, mc=mc, unrolled=core.unrolled, prefetch_a=prefetch_a)
+    return plan._replace(mb=mb, mc=mc, unrolled=core.unrolled, prefetch_a=prefetch_a)
 
 
-def _panels(part: Part, nr: int, may_stream: bool) -> list[tuple[int, int]]:
+def _panels(part: Part, nr: int, search: _Search, may_stream: bool) -> list[tuple[int, int]]:
     """The depths and widths to try for a block of `b`."""
-    depths = (_STREAMED_DEPTH, *_DEPTHS) if may_stream else _DEPTHS
+    depths = (_STREAMED_DEPTH, *search.depths) if may_stream else search.depths
     sizes = []
-    for most_depth, panel_bytes in itertools.product(depths, _PANEL_BYTES):
+    for most_depth, panel_bytes in itertools.product(depths, search.panel_bytes):
         kc = _block_size(part.depth, most_depth, part.b.lanes)
         row_bytes = min(panel_bytes // kc, PAGE)
         sizes.append((kc, _block_size(part.columns, row_bytes // part.b.itemsize, nr)))

@@ -1,0 +1,88 @@
+"""Shares the packing of a matmul's operand among the threads, where each would otherwise repeat it.
+
+The packing becomes a kernel of its own, which copies the whole operand to panels in the arena. The matmul
+then reads those in place, so memory, barriers and their verification need know nothing of it.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from ...schedule.index import Index, Var, digit
+from ...schedule.lowering import register_type
+from ...schedule.program import Access, Buffer, Instruction, Kernel, Statement, Store
+from . import cycles
+from .blocking import SPARE_DEPTHS, Blocking, Factor
+from .cores import core_of
+from .machine import Machine
+from .team import useful_threads
+from .tiling import FEWEST_BALANCED, choose_tiling, estimate
+
+_LARGEST = 8 << 20  # bytes of panels: more would outgrow the last cache, and add to a step's peak
+_LEAST_GAIN = 0.01  # of a product's time
+
+
+def share_packing(statements: Sequence[Statement], machine: Machine) -> list[Statement]:
+    machine = dataclasses.replace(machine, threads=useful_threads(statements, machine.threads))
+    names = (f"panels{number}" for number in itertools.count())
+    result: list[Statement] = []
+    for statement in statements:
+        result += _cheapest_form(statement, machine, names) if _may_gain(statement) else [statement]
+    return result
+
+
+def _may_gain(statement: Statement) -> bool:
+    """Only a single, large product does, and none that skips a part of its operands."""
+    if not isinstance(statement, Kernel) or not statement.operands or statement.mask:
+        return False
+    work = math.prod(v.extent for v in (*statement.outer, *statement.inner))
+    return statement.outer[0].extent == 1 and work >= FEWEST_BALANCED
+
+
+def _cheapest_form(matmul: Statement, machine: Machine, names: Iterator[str]) -> list[Kernel]:
+    """The matmul, after a copy of each operand for which that pays, the smaller first."""
+    assert isinstance(matmul, Kernel)
+    copies, weights = [], core_of(machine).weights
+    for side in sorted((0, 1), key=lambda side: matmul.outer[1 + side].extent):
+        plan, present = choose_tiling(matmul, machine, in_loop=False), estimate(matmul, machine)
+        x = plan.part.a if plan.part.a.side == side else plan.part.b
+        to_beat = present * (1 - _LEAST_GAIN) - cycles.shared_packing(x, machine.threads, weights)
+        if to_beat < cycles.least(plan, machine.threads, weights) or x.nbytes > _LARGEST:
+            continue
+        if width := _panel_width(x, plan):
+            copy, on_panels = _in_panels(matmul, side, width, next(names))
+            if estimate(on_panels, machine) < to_beat:
+                copies.append(copy)
+                matmul = on_panels
+    return [*copies, matmul]
+
+
+def _panel_width(x: Factor, plan: Blocking) -> int | None:
+    """One that suits the tiles and divides the operand, if that can be copied by whole vectors."""
+    if not (x.outer_is_vector or x.depth_is_vector):
+        return None
+    suited = plan.nr if x is plan.part.b else math.lcm(plan.mr, x.lanes)
+    widths = (width for width in (suited, 2 * x.lanes) if width >= 2 * x.lanes)
+    return next((width for width in widths if x.outer.extent % width == 0 and x.outer.extent > width), None)
+
+
+def _in_panels(matmul: Kernel, side: int, width: int, name: str) -> tuple[Kernel, Kernel]:
+    """The copy of one operand, and the matmul that reads it."""
+    assert matmul.operands
+    operand, outer, (depth,) = matmul.operands[side], matmul.outer[1 + side], matmul.inner
+    panel, lane = Var("panel", outer.extent // width), Var("column", width)
+    panel_size, dtype = (depth.extent + SPARE_DEPTHS) * width, operand.buffer.dtype
+    panels = Buffer("arena", name, dtype, panel.extent * panel_size)
+
+    def element(position: Index) -> Access:
+        which, within = digit(position, width, panel.extent), digit(position, 1, width)
+        return Access(panels, which * panel_size + Index.of(depth) * width + within)
+
+    position = Index.of(panel) * width + Index.of(lane)
+    source = Access(operand.buffer, operand.index.substitute({outer: position}))
+    as_it_lies = (depth, panel, lane) if source.index.stride(lane) == 1 else (panel, depth, lane)
+    load = Instruction("load", register_type(dtype), attr=source)
+    copy = Kernel(as_it_lies, (), (load,), (Store(element(position), 0),), origins=matmul.origins)
+    left, right = (element(Index.of(outer)) if i == side else x for i, x in enumerate(matmul.operands))
+    return copy, dataclasses.replace(matmul, operands=(left, right))
