@@ -12,8 +12,11 @@ import torch
 
 from . import interpreter, ops
 from .ir import HALVES, Graph, Node, apply, make
-from .op_table import MAPS, REDUCTIONS
+from .op_table import COMPARISONS, MAPS, REDUCTIONS
 from .scan import Scan
+
+_PATTERN_OPS = COMPARISONS | {"where", "cast"}
+_DEEPEST_PATTERN = 3  # ops
 
 
 def simplify(graph: Graph) -> Graph:
@@ -73,7 +76,8 @@ def _map(node: Node) -> Node:
         small = [_scalar(x) if x.op == "full" else x.inputs[0] for x in node.inputs]
         if ops.broadcast_shapes(*(x.shape for x in small)) != node.shape:
             return ops.broadcast(_remade(node, small), node.shape)
-    if order := _common_order(full_sized):  # f(permute(x)) = permute(f(x))
+    laid_out = [x for x in full_sized if not _is_pattern(x)]
+    if order := _common_order(laid_out):  # f(permute(x)) = permute(f(x))
         unpermuted = [_permute(x, ops.inverse(order)) for x in node.inputs]
         return ops.permute(_remade(node, unpermuted), order)
     return _algebra(node)
@@ -143,9 +147,18 @@ def _common_order(nodes: list[Node]) -> tuple[int, ...] | None:
     return orders.pop() if len(orders) == 1 else None
 
 
+def _is_pattern(x: Node, depth: int = _DEEPEST_PATTERN) -> bool:
+    """Whether it only selects among repetitions, as a one-hot gradient does. Then any layout suits it."""
+    if x.is_repetition:
+        return True
+    return depth > 0 and x.op in _PATTERN_OPS and all(_is_pattern(y, depth - 1) for y in x.inputs)
+
+
 def _permute(x: Node, order: tuple[int, ...] | list[int]) -> Node:
     if x.op == "broadcast":
         return ops.broadcast(_permute(x.inputs[0], order), [x.shape[axis] for axis in order])
+    if x.op in MAPS and _is_pattern(x):
+        return _remade(x, [_permute(y, order) for y in x.inputs])
     return ops.permute(x, order)
 
 
@@ -154,9 +167,23 @@ def _reshape(x: Node, shape: tuple[int, ...]) -> Node:
         return ops.broadcast(ops.reshape(x.inputs[0], ()), shape)
     if x.op == "reshape":
         x = x.inputs[0]
+    if x.shape != shape and x.op != "full" and _is_pattern(x) and _squeezed(x.shape) == _squeezed(shape):
+        return _with_other_unit_axes(x, shape)
     if x.op == "permute" and x.shape != shape and (moved := _reshaped_before_permute(x, shape)):
         return moved
     return ops.reshape(x, shape)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _with_other_unit_axes(pattern: Node, shape: tuple[int, ...]) -> Node:
+    if pattern.op != "broadcast":
+        return _remade(pattern, [_reshape(x, shape) for x in pattern.inputs])
+    (source,) = pattern.inputs
+    sizes = (own for own, size in zip(source.shape, pattern.shape) if size != 1)
+    return ops.broadcast(_reshape(source, tuple(1 if size == 1 else next(sizes) for size in shape)), shape)
 
 
 def _reshaped_before_permute(x: Node, shape: tuple[int, ...]) -> Node | None:
