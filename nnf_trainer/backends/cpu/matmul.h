@@ -54,6 +54,7 @@ template <class... Arguments> struct Callback {
 template <class T> struct Product {
   const Plan<T>& plan;
   Operand<T> a, b;
+  const T *next_a, *next_b;  // their data in the next product of the batch, if that is worth prefetching
   Range rows, columns;
   void* scratch;
   bool b_is_packed;  // whether `scratch` still holds the panels of `b` from the product before
@@ -144,27 +145,30 @@ template <class T> class ByTiles {
         else if (!is_last_pass) want_band(rows.start, next_pass);
         else want_band(plan.upwards ? rows.start - plan.mc : rows.end, first_pass);
       }
+      want_next_product(band, columns, pass);
       T* const sums = block + (i - rows.start) * plan.nc;
       all_tiles(sums, band, columns, pass);
       if (is_last_pass) product.epilogue(sums, band, columns);
     }
   }
 
-  // Adds the cache lines of the band of `a` that starts at row `first`, if the product has that.
-  __attribute__((noinline)) void want_band(i64 first, Range pass) {
-    if (first < product.rows.start || first >= product.rows.end) return;
-    const Operand<T>& a = product.a;
-    const Range band = piece(product.rows, first, plan.mb);
-    if (a.outer.stride == 1) {
-      for (i64 k = pass.start; k < pass.end; k++) wanted.add(a.data + a.depth(k) + first, band.size());
-      return;
-    }
-    const i64 run = a.depth.stride == 1 ? pass.size() : CACHE_LINE / sizeof(T);
-    for (i64 i = band.start; i < band.end; i++) {
-      const T* row = a.data + a.outer(i);
-      for (i64 k = pass.start; k < pass.end; k += run)
-        wanted.add(row + a.depth(k), a.depth.stride == 1 ? run : 1);
-    }
+  // The band of `a` that starts at row `first`, if the product has that.
+  INLINE void want_band(i64 first, Range pass) {
+    if (first >= product.rows.start && first < product.rows.end)
+      want(wanted, product.a, product.a.data, piece(product.rows, first, plan.mb), pass);
+  }
+
+  // Each band asks for its share of the next product's operands.
+  INLINE void want_next_product(Range band, Range columns, Range pass) {
+    const Operand<T> &a = product.a, &b = product.b;
+    if (product.next_a && columns.start == product.columns.start) want(wanted, a, product.next_a, band, pass);
+    if (!product.next_b) return;
+    const auto share = [&, rows = product.rows](Range x) {
+      const auto cut = [&](i64 row) { return x.start + (row - rows.start) * x.size() / rows.size(); };
+      return Range{cut(band.start), cut(band.end)};
+    };
+    if (b.outer.stride == 1) want(wanted, b, product.next_b, columns, share(pass));
+    else want(wanted, b, product.next_b, share(columns), pass);
   }
 
   // Adds the terms of one pass to the sums of a band.

@@ -10,6 +10,7 @@ from .expressions import TYPES, Expressions, block, lane_count, lane_stride, vec
 from .machine import CACHE_LINE, Machine, round_up
 from .nests import nest
 
+_LARGEST_PREFETCHED = 128 << 10  # bytes of an operand that waits in cache beside those in use
 _BAND = ("rows.start", "rows.end"), ("columns.start", "columns.end")  # as the two callbacks get it
 
 
@@ -23,6 +24,7 @@ def render_matmul(
         "plan",
         _operand(a, pointers[kernel.operands[a.side].buffer], a.tile_stride(split, plan.mr)),
         _operand(b, pointers[kernel.operands[b.side].buffer], b.outer_stride),
+        ", ".join(_next_in_batch(x, kernel, plan, pointers) for x in (a, b)),
         f"{_braces(*split.range_of(a.outer))}, {_braces(*split.range_of(b.outer))}",
         f"scratch, {'!first' if plan.shares_b else 'false'}, {_mask(kernel, plan, pointers)}",
         "foresee, epilogue",
@@ -64,10 +66,25 @@ def _operand(x: Factor, pointer: str, outer_stride: int | None) -> str:
         is_regular = x.index.stride(variable) is not None
         return _braces("IRREGULAR" if stride is None else stride, "nullptr" if is_regular else offset)
 
-    start = x.index + x.index.part(x.outer) * -1 + x.index.part(x.depth) * -1  # of one product of the batch
-    return _braces(
-        f"{pointer} + ({_text(start)})", axis(x.outer, outer_stride), axis(x.depth, x.depth_stride)
-    )
+    data = f"{pointer} + ({_text(_start(x))})"
+    return _braces(data, axis(x.outer, outer_stride), axis(x.depth, x.depth_stride))
+
+
+def _start(x: Factor) -> Index:
+    """Of the operand of one product of the batch."""
+    return x.index + x.index.part(x.outer) * -1 + x.index.part(x.depth) * -1
+
+
+def _next_in_batch(x: Factor, kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str:
+    """Where the next product has this operand, if it is small and the whole batch outgrows the cache."""
+    assert kernel.operands
+    batch, buffer = kernel.outer[0], kernel.operands[x.side].buffer
+    is_in_runs = x.outer_stride == 1 or x.depth_stride == 1
+    is_worth_it = x.nbytes <= _LARGEST_PREFETCHED and x.nbytes * batch.extent > CACHED
+    if not (plan.unrolled > 1 and batch in x.index.variables and is_in_runs and is_worth_it):
+        return "nullptr"
+    offset = _start(x).render(lambda atom: "(b + 1)" if atom == batch else str(Index.of(atom)))
+    return f"b + 1 < {batch.extent} ? {pointers[buffer]} + ({offset}) : nullptr"
 
 
 def _mask(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str:

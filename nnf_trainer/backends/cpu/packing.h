@@ -26,6 +26,22 @@ struct Range {
   INLINE i64 size() const { return end - start; }
 };
 
+// Adds the cache lines of a block of an operand that is laid out as `x`, at `data`.
+template <class T>
+__attribute__((noinline)) void want(Wanted& wanted, const Operand<T> x, const T* data, Range outers, Range depths) {
+  if (x.outer.stride == 1) {
+    data += x.outer(outers.start);
+    for (i64 k = depths.start; k < depths.end; k++) wanted.add(data + x.depth(k), outers.size());
+  } else if (x.depth.stride == 1) {
+    for (i64 i = outers.start; i < outers.end; i++) wanted.add(data + x.outer(i) + depths.start, depths.size());
+  } else {
+    for (i64 i = outers.start; i < outers.end; i++) {
+      const T* row = data + x.outer(i);
+      for (i64 k = depths.start; k < depths.end; k += CACHE_LINE / sizeof(T)) wanted.add(row + x.depth(k), 1);
+    }
+  }
+}
+
 // Copies x(i, k) to panels of [room][WIDTH] elements, each of which holds WIDTH adjacent values of i.
 template <class T> using Packer = void(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room);
 
