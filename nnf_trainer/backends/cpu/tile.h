@@ -66,7 +66,7 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
   const auto step = [&]() INLINE_LAMBDA {
     if constexpr (A_STEP == IRREGULAR) at = *depth++;
     vec<T, L> columns[NV];
-    UNROLL for (int j = 0; j < NV; j++) columns[j] = load<L>(b + j * L, least(L, COLUMNS - j * L));
+    UNROLL for (int j = 0; j < NV; j++) columns[j] = in_register(load<L>(b + j * L, least(L, COLUMNS - j * L)));
     UNROLL for (int i = 0; i < MR; i++) {
       const vec<T, L> factor = splat<L>(rows[i][at]);
       // The hints keep each sum in one register throughout. With none to spare, GCC would move and spill them.
@@ -86,6 +86,8 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
       UNROLL for (int i = 0; i < MR; i++) __builtin_prefetch(out + i * tile.out_row + COLUMNS - 1);
     const void **line = wanted.lines + wanted.asked, **const last_line = wanted.lines + wanted.count;
     for (; left >= UNROLLED; left -= UNROLLED) {
+      UNROLL for (int i = 0; i < MR; i++)
+        UNROLL for (int j = 0; j < NV; j++) sums[i][j] = in_register(sums[i][j]);
       if (line != last_line) __builtin_prefetch(*line++, 0, SECOND_LEVEL);
       UNROLL for (int turn = 0; turn < UNROLLED; turn++) step();
       at = opaque(at);

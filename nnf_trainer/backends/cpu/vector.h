@@ -114,9 +114,6 @@ template <class V> INLINE V in_register(V x) {
 
 // Holds x in its register up to here. At its last use GCC would give that register to the result instead.
 template <class V> INLINE void keep_alive([[maybe_unused]] V x) {
-#ifdef __AVX512F__
-  if constexpr (sizeof(V) == 64) asm volatile("" : : "v"(x));
-#endif
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32) asm volatile("" : : "x"(x));
 #endif
