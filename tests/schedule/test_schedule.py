@@ -83,3 +83,17 @@ def test_a_small_piece_does_not_keep_its_concatenation_alive():
     for _ in range(40):
         y = ops.matmul(ops.concat([ops.narrow(y, 0, 1, 127), row], 0), x)
     assert schedule(Graph({"x": x, "row": row}, {"y": y})).arena_bytes <= 5 * 128 * 128 * 4
+
+
+@pytest.mark.parametrize("positions", [(7,), (3, 5)])
+def test_logits_that_are_transposed_for_the_loss_keep_their_layout(tmp_path, positions):
+    class Tagger(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).movedim(-1, 1)
+
+    trainer = Trainer(Tagger(6, 48), torch.nn.functional.cross_entropy, workdir=tmp_path, strict=True)
+    trainer(torch.randn(4, *positions, 6), torch.randint(48, (4, *positions)))
+    lines = (tmp_path / "primitives.txt").read_text().splitlines()
+    differences = [line for line in lines if " = sub(" in line]
+    assert any(", 48] = " in line for line in differences)
+    assert not any("[4, 48, " in line for line in differences)

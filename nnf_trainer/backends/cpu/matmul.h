@@ -59,6 +59,8 @@ template <class T> struct Product {
   void* scratch;
   bool b_is_packed;  // whether `scratch` still holds the panels of `b` from the product before
   Mask mask;
+  T* result;  // unless null, tiles store their sums there, and there is no epilogue
+  i64 result_row;
   // Before a band's last pass, this adds the cache lines that its epilogue will touch.
   Callback<Wanted&, Range, Range> foresee;
   // This gets each finished band: its sums, in rows of plan.nc elements, and its rows and columns.
@@ -94,7 +96,7 @@ template <class T> class ByTiles {
     tile.a_step = plan.pack_a ? plan.mr : product.a.depth.stride;
     tile.b_step = plan.pack_b ? plan.nr : product.b.depth.stride;
     tile.b_next = plan.pack_b ? plan.nr * plan.room : plan.nr;
-    tile.out_row = plan.nc;
+    tile.out_row = product.result ? product.result_row : plan.nc;
   }
 
   // The depths of the first pass from `k` on, which starts at a whole vector. Past the last, there are none.
@@ -139,7 +141,8 @@ template <class T> class ByTiles {
       const Range band = piece(rows, i, plan.mb);
       if (plan.pack_a) plan.pack_a(product.a, band, pass, strips, plan.room);
       wanted.count = wanted.asked = 0;
-      if (is_last_pass) product.foresee(wanted, band, columns);
+      if (product.result) product.foresee(wanted, piece(product.rows, band.end, plan.mb), columns);
+      else if (is_last_pass) product.foresee(wanted, band, columns);
       if (plan.prefetch_a) {  // the next band: of this pass, of the next, or of the next block
         if (band.end < rows.end) want_band(band.end, pass);
         else if (!is_last_pass) want_band(rows.start, next_pass);
@@ -147,8 +150,8 @@ template <class T> class ByTiles {
       }
       want_next_product(band, columns, pass);
       T* const sums = block + (i - rows.start) * plan.nc;
-      all_tiles(sums, band, columns, pass);
-      if (is_last_pass) product.epilogue(sums, band, columns);
+      all_tiles(product.result ? product.result + i * tile.out_row + columns.start : sums, band, columns, pass);
+      if (is_last_pass && !product.result) product.epilogue(sums, band, columns);
     }
   }
 

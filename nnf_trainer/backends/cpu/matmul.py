@@ -20,6 +20,7 @@ def render_matmul(
     assert kernel.operands
     a, b, split = plan.part.a, plan.part.b, plan.part.split
     element = TYPES[kernel.operands[0].buffer.dtype]
+    result = _plain_result(kernel, plan, pointers)
     fields = [
         "plan",
         _operand(a, pointers[kernel.operands[a.side].buffer], a.tile_stride(split, plan.mr)),
@@ -27,9 +28,11 @@ def render_matmul(
         ", ".join(_next_in_batch(x, kernel, plan, pointers) for x in (a, b)),
         f"{_braces(*split.range_of(a.outer))}, {_braces(*split.range_of(b.outer))}",
         f"scratch, {'!first' if plan.shares_b else 'false'}, {_mask(kernel, plan, pointers)}",
+        result or "nullptr, 0",
         "foresee, epilogue",
     ]
-    foresight, epilogue = _foresight(kernel, plan, pointers), _epilogue(kernel, plan, pointers, machine)
+    foresight = _foresight(kernel, plan, pointers)
+    epilogue = [] if result else _epilogue(kernel, plan, pointers, machine)
     product = [
         *block("const auto foresee = [=](Wanted& wanted, Range rows, Range columns)", foresight, "};"),
         *block(
@@ -85,6 +88,19 @@ def _next_in_batch(x: Factor, kernel: Kernel, plan: Blocking, pointers: Mapping[
         return "nullptr"
     offset = _start(x).render(lambda atom: "(b + 1)" if atom == batch else str(Index.of(atom)))
     return f"b + 1 < {batch.extent} ? {pointers[buffer]} + ({offset}) : nullptr"
+
+
+def _plain_result(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str | None:
+    """Where the result starts and how far apart its rows are, if tiles can store their sums straight there."""
+    a, b, (result, *others) = plan.part.a, plan.part.b, kernel.writes
+    is_plain = len(kernel.body) == 1 and not others and not kernel.mask
+    is_one_pass = not plan.dots and plan.kc >= plan.part.depth
+    row = result.index.stride(a.outer)
+    takes_whole_vectors = result.index.stride(b.outer) == 1 and b.outer.extent % b.lanes == 0
+    if not (is_plain and is_one_pass and takes_whole_vectors and row):
+        return None
+    start = result.index.substitute({a.outer: Index(), b.outer: Index()})
+    return f"{pointers[result.buffer]} + ({_text(start)}), {row}"
 
 
 def _mask(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str:

@@ -35,10 +35,11 @@ __attribute__((noinline)) void want(Wanted& wanted, const Operand<T> x, const T*
   } else if (x.depth.stride == 1) {
     for (i64 i = outers.start; i < outers.end; i++) wanted.add(data + x.outer(i) + depths.start, depths.size());
   } else {
-    for (i64 i = outers.start; i < outers.end; i++) {
-      const T* row = data + x.outer(i);
-      for (i64 k = depths.start; k < depths.end; k += CACHE_LINE / sizeof(T)) wanted.add(row + x.depth(k), 1);
-    }
+    constexpr i64 PER_LINE = CACHE_LINE / sizeof(T);
+    const i64 lines = (depths.size() + PER_LINE - 1) / PER_LINE;
+    i64* const offsets = (i64*)__builtin_alloca(sizeof(i64) * lines);
+    for (i64 line = 0; line < lines; line++) offsets[line] = x.depth(depths.start + line * PER_LINE);
+    for (i64 i = outers.start; i < outers.end; i++) wanted.add_each(data + x.outer(i), offsets, lines);
   }
 }
 

@@ -28,27 +28,29 @@ def share_packing(statements: Sequence[Statement], machine: Machine) -> list[Sta
     names = (f"panels{number}" for number in itertools.count())
     result: list[Statement] = []
     for statement in statements:
-        result += _cheapest_form(statement, machine, names) if _may_gain(statement) else [statement]
+        if isinstance(statement, Kernel) and _may_gain(statement):
+            result += _cheapest_form(statement, machine, names)
+        else:
+            result.append(statement)
     return result
 
 
-def _may_gain(statement: Statement) -> bool:
+def _may_gain(kernel: Kernel) -> bool:
     """Only a single, large product does, and none that skips a part of its operands."""
-    if not isinstance(statement, Kernel) or not statement.operands or statement.mask:
-        return False
-    work = math.prod(v.extent for v in (*statement.outer, *statement.inner))
-    return statement.outer[0].extent == 1 and work >= FEWEST_BALANCED
+    work = math.prod(v.extent for v in (*kernel.outer, *kernel.inner))
+    return (
+        bool(kernel.operands) and not kernel.mask and kernel.outer[0].extent == 1 and work >= FEWEST_BALANCED
+    )
 
 
-def _cheapest_form(matmul: Statement, machine: Machine, names: Iterator[str]) -> list[Kernel]:
+def _cheapest_form(matmul: Kernel, machine: Machine, names: Iterator[str]) -> list[Kernel]:
     """The matmul, after a copy of each operand for which that pays, the smaller first."""
-    assert isinstance(matmul, Kernel)
     copies, weights = [], core_of(machine).weights
     for side in sorted((0, 1), key=lambda side: matmul.outer[1 + side].extent):
         plan, present = choose_tiling(matmul, machine, in_loop=False), estimate(matmul, machine)
         x = plan.part.a if plan.part.a.side == side else plan.part.b
         to_beat = present * (1 - _LEAST_GAIN) - cycles.shared_packing(x, machine.threads, weights)
-        if to_beat < cycles.least(plan, machine.threads, weights) or x.nbytes > _LARGEST:
+        if plan.dots or x.nbytes > _LARGEST or to_beat < cycles.least(plan, machine.threads, weights):
             continue
         if width := _panel_width(x, plan):
             copy, on_panels = _in_panels(matmul, side, width, next(names))

@@ -29,6 +29,13 @@ struct Wanted {
       lines[n++] = (const void*)line;
     count = n;
   }
+
+  // Those of `n` scattered elements, likewise.
+  template <class T> INLINE void add_each(const T* start, const i64* offsets, int n) {
+    n = least(n, MOST - count);
+    for (int i = 0; i < n; i++) lines[count + i] = start + offsets[i];
+    count += n;
+  }
 };
 
 // Where the operands and sums are, of some tiles side by side. Offsets and steps are in elements.

@@ -15,6 +15,7 @@ from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
 from nnf_trainer.backends.cpu import compiler, cycles, library, team, tiling, workspace
 from nnf_trainer.backends.cpu.machine import Grid, Machine
+from nnf_trainer.backends.cpu.panels import share_packing
 from nnf_trainer.backends.cpu.source import render
 from nnf_trainer.graph import composites, ops
 from nnf_trainer.graph.autodiff import gradients
@@ -212,6 +213,48 @@ def test_products_cut_along_two_axes(monkeypatch):
     assert_agrees(cpu.build, graph, tensors)
     source = render(cpu.lower(graph, Options(CPU)), Machine(vector_bytes=32, registers=16, threads=6))
     assert sum("across[part" in kernel for kernel in source.kernels) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_products_whose_packing_is_shared(monkeypatch, dtype):
+    monkeypatch.setattr(cycles, "shared_packing", lambda *_: -math.inf)
+
+    def products(x, w, g, image):
+        patches = ops.reshape(ops.window(image, 0, 3, 1, 1), (192, 3 * 64))
+        return {
+            "y": apply("tanh", ops.matmul(x, ops.transpose(w))),
+            "dw": ops.matmul(ops.transpose(g), x),
+            "convolved": ops.matmul(patches, g),
+        }
+
+    shapes = {"x": (192, 250), "w": (96, 250), "g": (192, 128), "image": (194, 64)}
+    tensors = {name: torch.randn(shape, dtype=dtype) / 8 for name, shape in shapes.items()}
+    graph, _ = graph_of(products, **tensors)
+    matmuls = [x for x in cpu.build(graph, Options(CPU)).program.steps if x.kind == "matmul"]
+    assert [any(x.buffer.name.startswith("panels") for x in y.operands) for y in matmuls] == [True] * 3
+    assert_agrees(cpu.build, graph, tensors)
+
+
+@pytest.mark.parametrize(("side", "threads", "is_shared"), [(2048, 64, True), (256, 1, False)])
+def test_packing_is_shared_where_threads_would_repeat_it(side, threads, is_shared):
+    x, w = ops.placeholder("x", (side, 512), torch.float32), ops.placeholder("w", (384, 512), torch.float32)
+    program = cpu.lower(Graph({"x": x, "w": w}, {"y": ops.matmul(x, ops.transpose(w))}), Options(CPU))
+    steps = share_packing(program.steps, Machine(vector_bytes=64, registers=32, threads=threads))
+    assert [x.kind for x in steps] == ["map"] * is_shared + ["matmul"]
+
+
+def test_a_slope_is_kept_in_place_of_its_argument():
+    def with_gradients(x, w, v):
+        y = ops.matmul(composites.gelu(ops.matmul(x, w)), v)
+        return dict(zip(["y", "dw", "dv"], [y, *gradients([y], [y], [w, v])]))
+
+    graph, tensors = graph_of(
+        with_gradients, x=torch.randn(40, 20), w=torch.randn(20, 50), v=torch.randn(50, 30)
+    )
+    steps = cpu.build(graph, Options(CPU)).program.steps
+    (activation,) = [x for x in steps if any(y.op in ("erf", "exp") for y in x.body)]
+    assert len(activation.stores) == 2
+    assert_agrees(cpu.build, graph, tensors)
 
 
 def test_an_outer_product_is_not_stored():
