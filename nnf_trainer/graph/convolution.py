@@ -277,7 +277,7 @@ def _depthwise_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
     """By phases. Positions that are a stride apart are read by the same taps, so they share a formula."""
     rank, channels, dtype = len(geometry.taps), geometry.groups, g.dtype
     counts = [-(-size // stride) for size, stride in zip(geometry.source[1:-1], geometry.stride)]
-    phases = [_phases(geometry, axis) for axis in range(rank)]
+    phases = [phases_of(geometry, axis) for axis in range(rank)]
     shifts = [[0, *(shift for readers in of_axis for _, shift in readers)] for of_axis in phases]
     padding = [(-min(x), max(x) + count - size) for x, count, size in zip(shifts, counts, g.shape[1:])]
     spans = [max(x) - min(x) + 1 for x in shifts]
@@ -303,7 +303,7 @@ def _depthwise_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
     return dx
 
 
-def _phases(geometry: Geometry, axis: int) -> list[list[tuple[int, int]]]:
+def phases_of(geometry: Geometry, axis: int) -> list[list[tuple[int, int]]]:
     """For each `phase`, the (tap, shift) by which window `i + shift` reads position `i * stride + phase`."""
     stride, (before, _) = geometry.stride[axis], geometry.padding[axis]
     found: list[list[tuple[int, int]]] = [[] for _ in range(stride)]

@@ -7,7 +7,7 @@ import torch
 
 from ...errors import UnsupportedError
 from ...graph.calls import storable
-from ...graph.ir import Graph, Rewrite
+from ...graph.ir import Graph, Node, Rewrite
 from ...graph.text import format_graph
 from ...schedule.program import Program, format_program
 from ...schedule.scheduler import Edit, schedule, to_primitives
@@ -21,6 +21,7 @@ from .expressions import TYPES
 from .library import flash_attention, flash_attention_grad, library_call
 from .manifest import Manifest
 from .panels import share_packing
+from .phases import by_phases
 from .rewrites import for_vector_loops, in_single_precision, pack_loop_weights
 from .winograd import by_winograd
 
@@ -31,7 +32,7 @@ storable(flash_attention_grad)
 
 def lower(graph: Graph, options: Options, library: Rewrite = lambda node: None, edit: Edit = list) -> Program:
     """With no `library`, the only calls are those that the graph already has."""
-    graph = graph.rewritten(by_winograd)
+    graph = graph.rewritten(_faster_convolution)
     graph = to_primitives(graph, library).rewritten(in_single_precision).rewritten(pack_loop_weights)
     graph = graph.rewritten(for_vector_loops)
     program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
@@ -45,6 +46,10 @@ def lower(graph: Graph, options: Options, library: Rewrite = lambda node: None, 
     return program
 
 
+def _faster_convolution(node: Node) -> Node | None:
+    return by_winograd(node) or by_phases(node)
+
+
 def build(graph: Graph, options: Options) -> Native:
     builder = _builder(lambda: graph, options)
     return Native(builder.manifest(), options, builder)
@@ -52,7 +57,7 @@ def build(graph: Graph, options: Options) -> Native:
 
 def primitives(graph: Graph) -> Graph:
     """With composites expanded as `build` would, for a caller that cuts the graph into several programs."""
-    return to_primitives(graph.rewritten(by_winograd), _library())
+    return to_primitives(graph.rewritten(_faster_convolution), _library())
 
 
 def _builder(graph: Callable[[], Graph], options: Options) -> Builder:

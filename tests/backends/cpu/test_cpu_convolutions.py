@@ -9,7 +9,7 @@ from test_cpu_kernels import CPU, graph_of, harsh  # noqa: F401  (a fixture)
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import rewrites, winograd
+from nnf_trainer.backends.cpu import phases, rewrites, winograd
 from nnf_trainer.graph import composites, convolution, ops
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.ir import apply, toposort
@@ -73,6 +73,23 @@ def test_winograd_keeps_each_result_to_its_own_window():
 def test_strided_depthwise_gradients(taps, padding, stride, dilation):
     function = convolving(padding, stride, dilation, groups=9)
     assert_agrees(cpu.build, *with_gradients(function, x=torch.randn(2, 9, 8, 7), w=torch.randn(9, 1, *taps)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "taps", "padding", "stride"),
+    [
+        ((8, 11), (4, 4), (1, 1), (2, 2)),
+        ((17, 6), (6, 3), ((0, 4), 0), (3, 1)),
+        ((21,), (8,), ((9, 2),), (4,)),
+        ((9, 9), (4, 2), (3, 0), (2, 2)),
+    ],
+)
+def test_strided_gradients_by_phases(sizes, taps, padding, stride):
+    function = convolving(padding, stride, dilation=(1,) * len(sizes))
+    graph, tensors = with_gradients(function, x=torch.randn(2, 17, *sizes), w=torch.randn(5, 17, *taps))
+    convolutions = [x for x in toposort(graph.rewritten(phases.by_phases).roots) if x.op == "conv"]
+    assert len(convolutions) == 1 + math.prod(stride)
+    assert_agrees(cpu.build, graph, tensors)
 
 
 @pytest.mark.parametrize("channels", [16, 96])
