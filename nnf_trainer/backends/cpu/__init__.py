@@ -16,9 +16,11 @@ from ..base import Options
 from . import openmp
 from .building import Builder
 from .compiler import find_compiler
+from .cores import core_of
 from .executable import Native
 from .expressions import TYPES
 from .library import flash_attention, flash_attention_grad, library_call
+from .machine import Machine
 from .manifest import Manifest
 from .panels import share_packing
 from .phases import by_phases
@@ -30,11 +32,14 @@ storable(flash_attention)
 storable(flash_attention_grad)
 
 
-def lower(graph: Graph, options: Options, library: Rewrite = lambda node: None, edit: Edit = list) -> Program:
-    """With no `library`, the only calls are those that the graph already has."""
-    graph = graph.rewritten(_faster_convolution)
-    graph = to_primitives(graph, library).rewritten(in_single_precision).rewritten(pack_loop_weights)
+def lower(
+    graph: Graph, options: Options, library: Rewrite = lambda node: None, machine: Machine | None = None
+) -> Program:
+    """With no `library`, the only calls are those that the graph has. With no `machine`, it suits any."""
+    graph = to_primitives(graph.rewritten(_faster_convolution), library).rewritten(in_single_precision)
+    graph = graph.rewritten(functools.partial(pack_loop_weights, width=core_of(machine).loop_panel))
     graph = graph.rewritten(for_vector_loops)
+    edit: Edit = functools.partial(share_packing, machine=machine) if machine else list
     program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
     if options.workdir:
         (options.workdir / "primitives.txt").write_text(format_graph(graph), encoding="utf-8")
@@ -63,8 +68,7 @@ def primitives(graph: Graph) -> Graph:
 def _builder(graph: Callable[[], Graph], options: Options) -> Builder:
     library, compiler = _library(), find_compiler()
     machine = compiler.machine(openmp.available_threads())
-    edit = functools.partial(share_packing, machine=machine)
-    return Builder(lambda: lower(graph(), options, library, edit), options, compiler)
+    return Builder(lambda: lower(graph(), options, library, machine), options, compiler)
 
 
 def _library() -> Rewrite:

@@ -61,6 +61,8 @@ class Weights:
 class Core:
     weights: Weights
     unrolled: int = 1  # depths in one turn of a tile's loop. Only a turn of several can afford to prefetch
+    loop_panel: int = 64  # columns of a loop's packed weight that lie together: a tile's width
+    loop_rows: int = 8  # the fewest that go through a loop on their own, reading all its weights
 
 
 _SKYLAKE = Core(Weights())
@@ -106,8 +108,10 @@ _ZEN = Core(
         start_of_a_cut_stream=22,
     ),
     unrolled=4,
+    loop_panel=16,
+    loop_rows=16,
 )
 
 
-def core_of(machine: Machine) -> Core:
-    return _ZEN if machine.vector_bytes == 32 else _SKYLAKE
+def core_of(machine: Machine | None) -> Core:
+    return _ZEN if machine and machine.vector_bytes == 32 else _SKYLAKE

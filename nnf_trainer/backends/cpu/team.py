@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from ...schedule.program import Buffer, Kernel, Loop, Require, Statement
 from ...schedule.verify import Activity, verify_concurrent, verify_independent_parts
 from .barriers import Barriers, Touch, barriers_in_loop, touches_of
+from .cores import core_of
 from .kernels import KernelCode, render_kernel, work_of
 from .machine import Grid, Machine, Split
 from .tiling import FEWEST_BALANCED
 
 _WORK_FOR_A_THREAD = 1_000_000  # multiply-adds, or the like: for less, waking a thread does not pay
 _AMPLE_WORK = 8_000_000  # beside which the cost of one more thread is small
-_FEWEST_ROWS = 8  # of a part that goes through a loop alone: fewer would not fill a tile
-_MOST_PARTS_FOR_A_THREAD = 4  # of such a loop
+_MOST_PARTS_FOR_A_THREAD = 4  # of a loop that each goes through alone
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _action_for(
 def _independent_loop(loop: Loop, machine: Machine, offsets: Mapping[Buffer, int]) -> IndependentLoop | None:
     """None unless the loop is heavy, and has enough rows for more parts than threads, that never meet."""
     rows = min((kernel.outer[1].extent for kernel in loop.body if kernel.operands), default=0)
-    parts = min(rows // _FEWEST_ROWS, _MOST_PARTS_FOR_A_THREAD * machine.threads)
+    parts = min(rows // core_of(machine).loop_rows, _MOST_PARTS_FOR_A_THREAD * machine.threads)
     if machine.threads == 1 or parts <= machine.threads or work_of(loop) < FEWEST_BALANCED:
         return None
     a_thread_for_each_part = dataclasses.replace(machine, threads=parts)
