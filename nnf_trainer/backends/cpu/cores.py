@@ -47,6 +47,7 @@ class Weights:
     fetch: float = 0.2  # each element
     stall_in_a: float = 0.29  # each element that a tile reads in place, where nothing has prefetched it
     stall_in_a_in_memory: float = 1.218
+    stall_in_prefetched_a: float = 0  # likewise where tiles have, if each depth is in another line
     stall_in_b: float = 0.15
     stall_in_b_in_memory: float = 0.63
     start_of_a_run: float = 9.6  # of contiguous elements
@@ -67,7 +68,8 @@ class Core:
 
 _SKYLAKE = Core(Weights())
 # With AVX2 a step takes 6 cycles, of which the loop's own instructions would waste a tenth.
-# These weights are a fit to 2,400 timings of 150 products, on two Zen 3 cores.
+# These weights are a fit to 2,400 timings of 150 products, on two Zen 3 cores. The stalls of operands that
+# the last cache could hold are from whole steps instead: there they have often left it, and in the fit never.
 _ZEN = Core(
     Weights(
         bottleneck=1,
@@ -97,9 +99,10 @@ _ZEN = Core(
         pack_b_by_gathering=3.2,
         reading_b=0.19,
         fetch=0.097,
-        stall_in_a=0,
+        stall_in_a=0.4,
         stall_in_a_in_memory=1.2,
-        stall_in_b=0,
+        stall_in_prefetched_a=0.3,
+        stall_in_b=0.39,
         stall_in_b_in_memory=0.39,
         start_of_a_run=4.6,
         start_of_a_run_in_memory=14,

@@ -188,7 +188,8 @@ def _working_set(plan: Blocking) -> int:
 def _reading_a(plan: Blocking, w: Weights) -> float:
     part, a = plan.part, plan.part.a
     if plan.prefetch_a:
-        return w.fetch * part.rows * part.depth * _blocks_across(plan)
+        stall = w.stall_in_prefetched_a if a.depth_bytes >= _FAR and not plan.pack_a else 0
+        return (w.fetch + stall) * part.rows * part.depth * _blocks_across(plan)
     stall = w.stall_in_a_in_memory if a.nbytes > _IN_MEMORY else w.stall_in_a
     return _fetching(a, part.rows, _blocks_across(plan), plan.mb, plan.kc, 0 if plan.pack_a else stall, w)
 
