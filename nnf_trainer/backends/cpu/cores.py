@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .machine import Machine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
     """Cycles for each thing that cycles.py counts. A step is one depth of one tile.
 

@@ -3,6 +3,7 @@
 The estimate is a sum of counts, each times one of the weights of cores.py.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -89,14 +90,18 @@ def _tiles(rows: int, mr: int, columns: int, nr: int) -> list[tuple[int, int, in
 
 def arithmetic(part: Part, mr: int, nr: int, w: Weights) -> float:
     """For one depth of one product, with everything in cache."""
+    lanes = part.a.lanes
+    return _arithmetic(part.rows, mr, pieces(part.columns, lanes), nr // lanes, w)
 
+
+@functools.lru_cache(maxsize=1 << 14)
+def _arithmetic(rows: int, mr: int, vectors_across: int, tile_vectors: int, w: Weights) -> float:
     def step(height: int, vectors: int) -> float:
         multiply_adds, loads = height * vectors, height + vectors
         bottleneck = max(multiply_adds / _PORTS, loads / _PORTS, _LATENCY)
         return w.bottleneck * bottleneck + w.broadcast * height + w.load * vectors + w.step
 
-    lanes = part.a.lanes
-    tiles = _tiles(part.rows, mr, pieces(part.columns, lanes), nr // lanes)
+    tiles = _tiles(rows, mr, vectors_across, tile_vectors)
     return sum(times * step(height, vectors) for height, vectors, times in tiles)
 
 

@@ -91,7 +91,7 @@ def _next_in_batch(x: Factor, kernel: Kernel, plan: Blocking, pointers: Mapping[
 
 
 def _plain_result(kernel: Kernel, plan: Blocking, pointers: Mapping[Buffer, str]) -> str | None:
-    """Where the result starts and how far apart its rows are, if tiles can store their sums straight there."""
+    """Where the result starts and how far apart its rows are, if tiles can store their sums there."""
     a, b, (result, *others) = plan.part.a, plan.part.b, kernel.writes
     is_plain = len(kernel.body) == 1 and not others and not kernel.mask
     is_one_pass = not plan.dots and plan.kc >= plan.part.depth
