@@ -158,9 +158,9 @@ INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 template <class V> INLINE V sigmoid(V x) {
   if constexpr (!is_single<V>) return 1 / (1 + exp(-x));
   else {
-    // At the upper bound 2^power is infinite, and the result is 0. Below the lower one it is 1.
+    // Past these bounds the result is 0 or 1. A factor of two moves, since 2^power may be out of range.
     const Exponential<V> e(at_least(at_most(-x, 89), -20));
-    return 1 / fma(e.excess + 1, e.two_to(e.power), filled<V>(1));
+    return 1 / fma(fma(e.excess, filled<V>(2), filled<V>(2)), e.two_to(e.power - 1), filled<V>(1));
   }
 }
 

@@ -130,6 +130,13 @@ def test_vector_functions_are_within_four_ulp():
         assert ((actual - exact).abs() / ulp).max() <= 4, name
 
 
+def test_sigmoid_reaches_zero_where_pytorchs_does():
+    graph, tensors = graph_of(lambda x: {"y": apply("sigmoid", x)}, x=torch.linspace(-90, -86, 64))
+    program = cpu.build(graph, Options(CPU))
+    program.bind(tensors)
+    torch.testing.assert_close(program(())[0].log(), tensors["x"].sigmoid().log())
+
+
 def test_integers_bools_and_casts():
     dtypes = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
     dtypes += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
