@@ -52,8 +52,12 @@ void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels,
   const i64 columns = outers.size(), whole = columns - columns % WIDTH;
   i64* const offsets = (i64*)__builtin_alloca(sizeof(i64) * (columns / L + 1));
   for (i64 j = 0; j < columns; j += L) offsets[j / L] = x.outer(outers.start + j);
-  for (i64 k = depths.start; k < depths.end; k++, panels += WIDTH) {
-    const T *const row = x.data + x.depth(k), *const ahead = x.data + x.depth(k + PREFETCH_ROWS);
+  const T* coming[PREFETCH_ROWS];  // a ring, so that each row is looked up once
+  for (int r = 0; r < PREFETCH_ROWS; r++) coming[r] = x.data + x.depth(depths.start + r);
+  for (i64 k = depths.start, turn = 0; k < depths.end; k++, panels += WIDTH) {
+    const T *const row = coming[turn], *const ahead = x.data + x.depth(k + PREFETCH_ROWS);
+    coming[turn] = ahead;
+    turn = turn + 1 < PREFETCH_ROWS ? turn + 1 : 0;
     const i64* offset = offsets;
     T* out = panels;
     const auto copy = [&](int v, int n) INLINE_LAMBDA {

@@ -142,7 +142,11 @@ template <class V> INLINE V exp(V x) {
 
 template <class V> INLINE V expm1(V x) {
   if constexpr (!is_single<V>) return expm1_by_lane(x);
-  else return x > 20.f ? exp(x) : Exponential<V>(at_least(at_most(x, 20), -20)).minus_one();
+  else {
+    const Exponential<V> e(at_least(at_most(x, 89), -20));
+    const V half = e.two_to(e.power - 1);  // 2^power may be out of range where the result is not
+    return 2 * fma(half, e.excess, half - 0.5f);
+  }
 }
 
 template <class V> INLINE V tanh(V x) {
