@@ -7,6 +7,7 @@ from nnf_trainer import Trainer
 from nnf_trainer.backends.cpu import team
 from nnf_trainer.backends.cpu.compiler import find_compiler
 from nnf_trainer.backends.cpu.kernels import KernelCode, work_of
+from nnf_trainer.backends.cpu.panels import share_packing
 from nnf_trainer.schedule.program import Call, Program
 
 from .field import MODELS
@@ -30,7 +31,7 @@ def _counts(program: Program, most: int) -> list[str]:
     """A kernel takes as long as its largest part, times the number of parts that a thread has to take."""
     threads = team.useful_threads(program.steps, most)
     machine = dataclasses.replace(find_compiler().machine(most), threads=threads)
-    statements = [x for x in program.steps if not isinstance(x, Call)]
+    statements = [x for x in share_packing(program.steps, machine) if not isinstance(x, Call)]
     total = longest = serial = 0.0
     for code, times in _kernels(team.plan_actions(statements, machine, program.offsets)):
         work, split = times * work_of(code.kernel), code.split

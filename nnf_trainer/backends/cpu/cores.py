@@ -68,8 +68,9 @@ class Core:
 
 _SKYLAKE = Core(Weights())
 # With AVX2 a step takes 6 cycles, of which the loop's own instructions would waste a tenth.
-# These weights are a fit to 2,400 timings of 150 products, on two Zen 3 cores. The stalls of operands that
-# the last cache could hold are from whole steps instead: there they have often left it, and in the fit never.
+# These weights are a fit to 2,400 timings of 150 products, on two Zen 3 cores. Two kinds are set from
+# the times of whole steps instead: irregular depths, and the stalls of operands that are not `in_memory`,
+# which in the fit never leave the last cache.
 _ZEN = Core(
     Weights(
         bottleneck=1,
@@ -79,7 +80,7 @@ _ZEN = Core(
         step_missing_tlb_in_b=0.33,
         step_in_crowded_sets=1.2,
         step_in_crowded_first_level=0.81,
-        step_at_irregular_depth=1.3,
+        step_at_irregular_depth=0.5,
         broadcast=0.074,
         load=0.083,
         far_load=0.033,

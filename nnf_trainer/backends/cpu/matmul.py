@@ -10,7 +10,8 @@ from .expressions import TYPES, Expressions, block, lane_count, lane_stride, vec
 from .machine import CACHE_LINE, Machine, round_up
 from .nests import nest
 
-_LARGEST_PREFETCHED = 128 << 10  # bytes of an operand that waits in cache beside those in use
+_LARGEST_PREFETCHED = 64 << 10  # bytes of an operand that waits in cache beside those in use
+_SHORTEST_RUN = 2 * CACHE_LINE  # of its adjacent bytes, for listing their lines to pay
 _BAND = ("rows.start", "rows.end"), ("columns.start", "columns.end")  # as the two callbacks get it
 
 
@@ -82,7 +83,8 @@ def _next_in_batch(x: Factor, kernel: Kernel, plan: Blocking, pointers: Mapping[
     """Where the next product has this operand, if it is small and the whole batch outgrows the cache."""
     assert kernel.operands
     batch, buffer = kernel.outer[0], kernel.operands[x.side].buffer
-    is_in_runs = x.outer_stride == 1 or x.depth_stride == 1
+    axes = (x.outer, x.outer_stride), (x.depth, x.depth_stride)
+    is_in_runs = any(stride == 1 and axis.extent * x.itemsize >= _SHORTEST_RUN for axis, stride in axes)
     is_worth_it = x.nbytes <= _LARGEST_PREFETCHED and x.nbytes * batch.extent > CACHED
     if not (plan.unrolled > 1 and batch in x.index.variables and is_in_runs and is_worth_it):
         return "nullptr"
