@@ -273,37 +273,54 @@ def _expand_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
     return _fold_shares(_expand_conv(g, w, transposed), geometry, folded)
 
 
-def _depthwise_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
-    """By phases. Positions that are a stride apart are read by the same taps, so they share a formula."""
-    rank, channels, dtype = len(geometry.taps), geometry.groups, g.dtype
-    counts = [-(-size // stride) for size, stride in zip(geometry.source[1:-1], geometry.stride)]
-    phases = [phases_of(geometry, axis) for axis in range(rank)]
-    shifts = [[0, *(shift for readers in of_axis for _, shift in readers)] for of_axis in phases]
-    padding = [(-min(x), max(x) + count - size) for x, count, size in zip(shifts, counts, g.shape[1:])]
-    spans = [max(x) - min(x) + 1 for x in shifts]
-    nearby = _windows(ops.widened(g), spans, (1,) * rank, padding, (1,) * rank, 0)
-    nearby = ops.reshape(nearby, (g.shape[0], *counts, math.prod(spans) * channels))
-    by_tap = ops.reshape(ops.move_axis(ops.widened(w), 0, -1), (w.size,))
+Readers = Sequence[tuple[int, int]]  # along one axis: each tap that reads a phase, and its window's shift
 
-    def product(readers: Sequence[tuple[int, int]]) -> Node:
-        window = flat_tap = 0
-        for axis, (tap, shift) in enumerate(readers):
-            window = window * spans[axis] + shift - min(shifts[axis])
-            flat_tap = flat_tap * geometry.taps[axis] + tap
-        factor = ops.narrow(by_tap, 0, flat_tap * channels, channels)
-        return ops.narrow(nearby, -1, window * channels, channels) * factor
 
-    def phase(readers: Sequence[Sequence[tuple[int, int]]]) -> Node:
-        zero = ops.full((g.shape[0], *counts, channels), 0, nearby.dtype)
-        return ops.cast(sum(map(product, itertools.product(*readers)), zero), dtype)
+def phase_by_phase(
+    g: Node, geometry: Geometry, phase: Callable[[Node, Shape, Sequence[Readers]], Node]
+) -> Node:
+    """An input gradient. Positions that are a stride apart are read by the same taps, and form a phase.
 
-    dx = interleaved([phase(readers) for readers in itertools.product(*phases)], geometry.stride)
+    `phase` gets `g`, padded so that no shift is negative, a phase's sizes, and its readers along each axis.
+    """
+    rank = len(geometry.taps)
+    counts = tuple(-(-size // stride) for size, stride in zip(geometry.source[1:-1], geometry.stride))
+    phases = [_phases(geometry, axis) for axis in range(rank)]
+    for axis in reversed(range(rank)):
+        shifts = [0, *(shift for readers in phases[axis] for _, shift in readers)]
+        before = -min(shifts)
+        g = ops.pad(g, 1 + axis, before, max(shifts) + counts[axis] - g.shape[1 + axis])
+        phases[axis] = [[(tap, shift + before) for tap, shift in readers] for readers in phases[axis]]
+    dx = interleaved([phase(g, counts, readers) for readers in itertools.product(*phases)], geometry.stride)
     for axis in range(1, 1 + rank):
         dx = ops.narrow(dx, axis, 0, geometry.source[axis])
     return dx
 
 
-def phases_of(geometry: Geometry, axis: int) -> list[list[tuple[int, int]]]:
+def _depthwise_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
+    rank, channels = len(geometry.taps), geometry.groups
+    by_tap = ops.reshape(ops.move_axis(ops.widened(w), 0, -1), (w.size,))
+
+    def phase(padded: Node, counts: Shape, readers: Sequence[Readers]) -> Node:
+        spans = [size - count + 1 for size, count in zip(padded.shape[1:], counts)]
+        nearby = _windows(padded, spans, (1,) * rank, (0,) * rank, (1,) * rank, 0)
+        nearby = ops.reshape(nearby, (g.shape[0], *counts, math.prod(spans) * channels))
+
+        def product(one_of_each_axis: Sequence[tuple[int, int]]) -> Node:
+            window = flat_tap = 0
+            for axis, (tap, shift) in enumerate(one_of_each_axis):
+                window = window * spans[axis] + shift
+                flat_tap = flat_tap * geometry.taps[axis] + tap
+            factor = ops.narrow(by_tap, 0, flat_tap * channels, channels)
+            return ops.narrow(nearby, -1, window * channels, channels) * factor
+
+        zero = ops.full((g.shape[0], *counts, channels), 0, nearby.dtype)
+        return ops.cast(sum(map(product, itertools.product(*readers)), zero), g.dtype)
+
+    return phase_by_phase(ops.widened(g), geometry, phase)
+
+
+def _phases(geometry: Geometry, axis: int) -> list[list[tuple[int, int]]]:
     """For each `phase`, the (tap, shift) by which window `i + shift` reads position `i * stride + phase`."""
     stride, (before, _) = geometry.stride[axis], geometry.padding[axis]
     found: list[list[tuple[int, int]]] = [[] for _ in range(stride)]
