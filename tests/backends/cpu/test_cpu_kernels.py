@@ -14,6 +14,7 @@ from graphs import assert_agrees, random_graph
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
 from nnf_trainer.backends.cpu import compiler, cycles, library, team, tiling, workspace
+from nnf_trainer.backends.cpu.cores import core_of
 from nnf_trainer.backends.cpu.machine import Grid, Machine
 from nnf_trainer.backends.cpu.panels import share_packing
 from nnf_trainer.backends.cpu.source import render
@@ -398,8 +399,9 @@ def test_under_address_sanitizer():
 
 
 def test_parts_that_threads_take_as_they_go():
-    x, w = ops.placeholder("x", (12, 128, 96), torch.float32), ops.placeholder("w", (96, 96), torch.float32)
-    start = ops.full((128, 96), 0, x.dtype)
+    rows = 8 * core_of(compiler.find_compiler().machine(3)).loop_rows
+    x, w = ops.placeholder("x", (12, rows, 96), torch.float32), ops.placeholder("w", (96, 96), torch.float32)
+    start = ops.full((rows, 96), 0, x.dtype)
     (states,) = ops.scan(
         lambda h, row: [apply("tanh", ops.matmul(h[0], w) + row[0])], [start], [ops.matmul(x, w)], 12
     )
@@ -408,7 +410,7 @@ def test_parts_that_threads_take_as_they_go():
     assert_agrees(cpu.build, graph, tensors)
     program = cpu.build(graph, Options(CPU))
     program.bind(tensors)
-    assert "worker.start(" in program._source.driver
+    assert "worker.start(8)" in program._source.driver
     (first,) = program(())
     assert all(torch.equal(program(())[0], first) for _ in range(20))
 
