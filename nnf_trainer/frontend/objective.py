@@ -27,3 +27,5 @@ class Objective:
     roots: Mapping[str, Any] = field(default_factory=dict)
     lends_gradients: bool = False  # whether it sets each `.grad` that it reads, and then clears it
     leeway: Leeway | None = None
+    # Whether to differentiate by the batch's tensors that require grad too, and by any that has a history.
+    lets_gradients_out: bool = False
