@@ -71,7 +71,14 @@ def require_plain(tensor: Tensor) -> None:
 class Captures:
     """Each block of real memory becomes one input. A tensor inside another's block is a view of that one."""
 
-    def __init__(self, memory: Memory, trained: Sequence[Tensor], names: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        trained: Sequence[Tensor],
+        names: Mapping[str, Tensor],
+        lets_gradients_out: bool = False,
+    ) -> None:
+        self.lets_gradients_out = lets_gradients_out
         self.inputs: dict[int, Capture] = {}  # by the `id` of the real tensor
         self.aliases: list[Tensor] = []
         self.resized: dict[int, Tensor] = {}  # the fakes that took the place of real tensors, by `id`
@@ -132,8 +139,13 @@ class Captures:
         """The tensor to capture in order to read this one. A trained one needs an input of its own."""
         if id(tensor) in self.trained:
             return tensor
-        candidates = [*self._owners[storage_id(tensor)], base_of(tensor)]
+        base = None if self._passes_gradient_on(tensor) else base_of(tensor)
+        candidates = [*self._owners[storage_id(tensor)], base]
         return next((x for x in candidates if x is not None and _contains(x, tensor)), tensor)
+
+    def _passes_gradient_on(self, tensor: Tensor) -> bool:
+        """Whether the step must hand the tensor's gradient to autograd, for a history older than the step."""
+        return self.lets_gradients_out and tensor.grad_fn is not None
 
     def _capture(self, tensor: Tensor) -> Tensor:
         trained = id(tensor) in self.trained
@@ -141,7 +153,7 @@ class Captures:
             raise UnsupportedError("a trained parameter is complex")
         order = _axis_order(tensor)
         given = values.placeholder([tensor.shape[axis] for axis in order], tensor.dtype)
-        given.live = id(tensor) in self._unfrozen
+        given.live = id(tensor) in self._unfrozen or self._passes_gradient_on(tensor)
         initial = values.permute(given, inverse(order))
         twin = self._memory.new(initial, tensor.device, tensor.stride())
         name = self._names.get(id(tensor)) or next(self._spare_names)

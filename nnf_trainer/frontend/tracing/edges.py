@@ -75,6 +75,15 @@ class Edges:
         source.state = state
         return source.value
 
+    def let_out(self, fake: Tensor, given: Value) -> None:
+        """Sends the gradient of a tensor of the batch to its input."""
+        given.live = True
+        source = _Source(given, self._state(fake))
+        if fake.grad_fn is None:
+            self._leaves[id(fake)] = source
+        else:
+            self._sources[fake.grad_fn, fake.output_nr] = source
+
     def read_gradients(self, tensors: Sequence[Tensor | None]) -> list[Value | None]:
         """The values of what a backward function returned."""
         with torch.no_grad(), without_function_modes():
@@ -88,6 +97,8 @@ class Edges:
             self._hidden_writes.note(twin)
             return
         root, root_twin = root_of(target), self._root_twin(target)
+        if root is not root_twin and root.grad_fn and not any(root is x for x in self.given_history):
+            raise UnsupportedError("it writes to a tensor that has a history from outside the step")
         if root is not target:
             self._memory.write(root_twin, self.read(root))  # the same numbers, with their gradient
         self._memory.write(twin, value)
@@ -140,16 +151,15 @@ class Edges:
         return storage, storage.writes, Layout.of(twin)
 
     def _leaf(self, tensor: Tensor) -> _Source | None:
-        """A trained tensor's gradient goes to its input, and any other leaf's goes nowhere."""
-        if id(tensor) not in self._captures.trained:
-            return None
-        if id(tensor) not in self._leaves:
+        """The gradient of a leaf that is trained or let out goes to its input, and any other's nowhere."""
+        if id(tensor) in self._captures.trained and id(tensor) not in self._leaves:
             self._leaves[id(tensor)] = self._trained_input(tensor)
-        return self._leaves[id(tensor)]
+        return self._leaves.get(id(tensor))
 
     def _trained_input(self, tensor: Tensor) -> _Source:
         if any(gradient_hooks(tensor)):
-            raise UnsupportedError("a trained parameter has a gradient hook")
+            kind = "a trained parameter" if tensor.is_leaf else "a tensor"
+            raise UnsupportedError(f"{kind} has a gradient hook")
         self._captures.fake(tensor)
         capture = self._captures.inputs[id(tensor)]
         if not capture.initial.live:
@@ -162,6 +172,8 @@ class Edges:
             return self._sources[grad_fn, position]
         if isinstance(grad_fn, AccumulateGrad):
             return self._leaf(grad_fn.variable)
+        if (older := self._older_tensor(grad_fn, position)) is not None:
+            return self._sources.setdefault((grad_fn, position), self._trained_input(older))
         if isinstance(grad_fn, BackwardCFunction):
             self._add_function(grad_fn)
             return self._sources.get((grad_fn, position))
@@ -171,7 +183,16 @@ class Edges:
             raise UnsupportedError(
                 "a tensor has a history from outside the step that reaches a trained parameter"
             )
+        if self._captures.lets_gradients_out:
+            raise UnsupportedError(
+                "a tensor has a history from outside the step, and shares another's memory"
+            )
         return None
+
+    def _older_tensor(self, grad_fn: GradFn, position: int) -> Tensor | None:
+        """The captured tensor that a node from before the step made, if its gradient is let out."""
+        reals = (capture.real for capture in self._captures.inputs.values() if capture.input.live)
+        return next((x for x in reals if x.grad_fn is grad_fn and x.output_nr == position), None)
 
     def _add_function(self, ctx: GradFn) -> None:
         """Each result of a custom Function gets its value when it is first read."""

@@ -42,7 +42,7 @@ class CustomGradients:
 
     def trace_backwards(self, loss: Value | None) -> None:
         """Traces the backward functions that the loss needs. The other nodes come to stop gradients."""
-        reached = _reached(loss)
+        reached = reached_from(loss)
         for node, (backward, line) in reversed(list(self._waiting.items())):
             if not reached.isdisjoint(node.outputs):
                 self.closing = line
@@ -55,12 +55,12 @@ class CustomGradients:
 
 def sparse_receivers(loss: Value | None) -> set[Value]:
     """The values that get their whole gradient from sparse lookups. Any other term would make it dense."""
-    readers = {x.node for x in _reached(loss)}
+    readers = {x.node for x in reached_from(loss)}
     sparse = {x for node in readers if node.op == "SparseGather" for x in node.inputs if x is not None}
     return sparse.difference(x for node in readers if node.op != "SparseGather" for x in node.inputs)
 
 
-def _reached(loss: Value | None) -> set[Value]:
+def reached_from(loss: Value | None) -> set[Value]:
     """The values to which the loss's gradient flows."""
     frontier = [loss] if loss is not None and loss.live else []
     reached = set(frontier)
