@@ -27,7 +27,7 @@ from .tracing.batch import FedTensor
 from .tracing.checkpoints import Checkpoints
 from .tracing.floats import RunningNumbers
 from .tracing.functions import Functions
-from .tracing.gradients import sparse_receivers
+from .tracing.gradients import reached_from, sparse_receivers
 from .tracing.layers import Layers
 from .tracing.premises import Premises
 from .tracing.spans import Crossing
@@ -80,6 +80,8 @@ class Exported:
     leeway: Leeway | None = None  # what the trace left open. Its ranges say which inputs are padded
     guesses: Sequence[str] = ()  # what it took to be true of tensors' values, which the model checks
     touched: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
+    # The other inputs that the loss's gradient reaches, fed or captured. Autograd takes it on from there.
+    outflows: Sequence[str] = ()
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
@@ -187,7 +189,9 @@ class _Exporter:
             return leaf
         if id(leaf) not in self._fakes_by_id or self.ledger.standalone:
             add = self.padder.add_leaf if self.padder else self.trace.fed.add
-            self._fakes_by_id[id(leaf)] = add(position, leaf)
+            fake = self._fakes_by_id[id(leaf)] = add(position, leaf)
+            if self.objective.lets_gradients_out and fake.requires_grad:
+                self.trace.edges.let_out(fake, self.trace.fed.inputs[position].input)
         return self._fakes_by_id[id(leaf)]
 
     def _returned(self, result: Any) -> _Returned:
@@ -288,7 +292,8 @@ class _Exporter:
         next_values = {f"{name}.next": value for name, value in (updates | resized).items()}
         outputs, loss = dict(returned.outputs), returned.outputs.get("loss")
         checkpoints = [(_added(outputs, x.inputs), _added(outputs, x.outputs)) for x in self._crossings(loss)]
-        sparse = sparse_receivers(loss)
+        sparse, reached = sparse_receivers(loss), reached_from(loss)
+        trained = [x.name for x in captures if x.input.live and id(x.real) in trace.captures.trained]
         return Exported(
             model=serialize.to_model(inputs, outputs | next_values, trace.checks),
             fed=fed,
@@ -297,8 +302,8 @@ class _Exporter:
             captured={capture.name: capture.real for capture in captures},
             aliases=trace.captures.aliases,
             premises=premises.gather(trace.readings),
-            trained=[capture.name for capture in captures if capture.input.live],
-            sparse=[capture.name for capture in captures if capture.input in sparse],
+            trained=trained,
+            sparse=[name for name, x in inputs.items() if x in sparse],
             checkpoints=checkpoints,
             updates={name: f"{name}.next" for name in updates},
             rebound=[capture.name for capture in captures if trace.captures.is_rebound(capture)],
@@ -312,6 +317,7 @@ class _Exporter:
             leeway=self.padder.sizes.leeway() if self.padder else None,
             guesses=trace.guesses,
             touched=frozenset(self.functions.touched),
+            outflows=[name for name, x in inputs.items() if x in reached and name not in trained],
         )
 
     def _crossings(self, loss: Value | None) -> list[Crossing]:

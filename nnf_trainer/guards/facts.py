@@ -381,7 +381,7 @@ class Guard:
         old, new = fact.value, fact.owner.held()
         if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
             return False
-        if not (old.is_leaf and new.is_leaf) or layout_of(old) != layout_of(new):
+        if old.is_leaf != new.is_leaf or layout_of(old) != layout_of(new):
             return False
         holders = [other for other in self.facts if other.value is old]
         if any(type(holder) is not Holds or holder.owner.held() is not new for holder in holders):

@@ -12,6 +12,7 @@ from ...onnx_io import values
 from ...onnx_io.values import Value
 from .aliasing import Memory, Storage
 from .captures import require_plain
+from .fakes import Layout
 from .preview import Preview
 from .strides import StrideUses
 
@@ -55,7 +56,10 @@ class FedTensors:
         storage = self._memory.storage(fake)
         self.inputs[position] = FedTensor(given, fake, storage, real.stride())
         self._strides.add_leaf(position, storage)
-        return fake.requires_grad_(real.requires_grad)
+        if real.is_leaf or Layout.of(fake).may_overlap:
+            return fake.requires_grad_(real.requires_grad)
+        source = self._memory.fakes.new(given.shape, given.dtype, self._device).requires_grad_()
+        return fake.copy_(source)  # which gives it a history too, so that the objective may write to it
 
     def conflicts(self) -> Iterator[str]:
         """What the objective did to the batch that copying new values into it would not repeat."""

@@ -45,7 +45,9 @@ class Trace:
     def __init__(self, objective: Objective, apply: Apply) -> None:
         self.device, self.leeway = objective.device, objective.leeway
         self.memory = Memory(apply)
-        self.captures = Captures(self.memory, objective.trained, objective.names)
+        self.captures = Captures(
+            self.memory, objective.trained, objective.names, objective.lets_gradients_out
+        )
         self.preview = Preview(self.captures, self.device)
         self.strides = StrideUses(self.memory)
         self.fed = FedTensors(self.memory, self.strides, self.preview, self.device)
