@@ -1,7 +1,7 @@
 """`torch.compile(..., backend="nnf")`: our compiler behind PyTorch's own front end, Dynamo.
 
-Dynamo guards the Python, and hands over each piece between two graph breaks. A piece becomes one node of
-autograd's graph, with a program for the forward pass and another for the backward pass.
+Dynamo guards the Python, and hands over each piece between two graph breaks. A piece becomes a program for
+the forward pass and another for the backward pass, which `nodes.py` puts into autograd's graph.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ import torch
 from ..codegen_flags import Flags, parse_flags
 from .fx_code import FxCode
 from .piece import DynamoPiece
+from .routes import Routes
 
 # The caller's own loop decides what these flags decide for a Trainer.
 _TRAINER_FLAGS = ("autodiff", "training_mode", "training_optimizer", "extern_result_memory")
@@ -35,4 +36,4 @@ def backend(
     for name in _TRAINER_FLAGS:
         if getattr(flags, name) != getattr(Flags(), name):
             raise ValueError(f'the codegen flag {name} is for a Trainer, and not for backend="nnf"')
-    return DynamoPiece(FxCode(module, example_inputs), flags, strict)
+    return DynamoPiece(FxCode(module, example_inputs), Routes.of(module), flags, strict)

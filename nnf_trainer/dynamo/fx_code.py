@@ -30,12 +30,17 @@ class FxCode:
 
         self._calls = [node for x in graphs for node in x.graph.nodes if node.op.startswith("call")]
         self.operators, self.has_checkpoints = len(self._calls), bool(checkpoints)
+        # The arguments that a checkpoint takes, and so reads again in the backward pass.
+        self.checkpointed = [
+            i for i, x in enumerate(placeholders) if not x.users.keys().isdisjoint(checkpoints)
+        ]
+        self.gpus = list({x.device for x in example_inputs if isinstance(x, Tensor) and x.is_cuda})
         self.has_changing_sizes = any(isinstance(x, torch.SymInt) for x in example_inputs)
         names = list(map(_name_of, self._calls))
         self.leaves_autocast_open = names.count("_enter_autocast") != names.count("_exit_autocast")
 
     def arguments(self, given: Sequence[Any]) -> Sequence[Any]:
-        """What to call it with, for the arguments that Dynamo gives."""
+        """Those that Dynamo gives, with numbers in place of boxes. It can be called with either."""
         if not self._boxed:
             return given
         args = list(given)
@@ -71,15 +76,18 @@ def _user_line(node: fx.Node) -> str | None:
 
 
 def _is_boxed(placeholder: fx.Node, example: Any) -> bool:
-    """Dynamo passes a Python float that changes as a tensor, and the graph takes it out again."""
+    """Whether the graph only takes a number out of it. Dynamo passes a float that changes in that way."""
     only_read = all((user.op, user.target) == ("call_method", "item") for user in placeholder.users)
     return bool(placeholder.users) and only_read and isinstance(example, Tensor) and example.is_cpu
 
 
 def _unbox(placeholder: fx.Node) -> None:
-    for user in list(placeholder.users):
-        user.replace_all_uses_with(placeholder)
-        placeholder.graph.erase_node(user)
+    for user in placeholder.users:
+        user.op, user.target = "call_function", _number
+
+
+def _number(boxed: Any) -> Any:
+    return boxed.item() if isinstance(boxed, Tensor) else boxed
 
 
 def _checkpointed(body: fx.GraphModule, *args: Any) -> Any:

@@ -13,17 +13,21 @@ from torch import Tensor, nn
 
 from ..codegen_flags import Flags
 from ..errors import FallbackWarning, UnsupportedError
+from ..frontend.exporter import same_draws
 from ..frontend.tracing.captures import require_plain
 from ..frontend.tracing.fakes import Layout, intersect
 from ..frontend.tracing.floats import is_number
 from ..guards.facts import layout_guard
+from ..runtime import REHEARSAL_SEED
 from ..step.budget import Budget
 from ..support import private
 from ..support.notices import log, warn
 from ..support.private.autograd import has_saved_tensor_hooks
 from ..support.private.dispatch import storage_id
+from ..support.private.engine import is_in_backward_pass, is_in_forward_mode
 from .fx_code import FxCode
-from .specialization import Specialization, compiling
+from .routes import Routes, generator_states, shapes_of
+from .specialization import Specialization, compiling, has_tangent
 
 _FEWEST_OPERATORS = 3  # a smaller piece has too little to fuse to pay for the call
 _FIRST_SIGHTINGS = 3  # where sizes change, one must come this often before anything is compiled
@@ -36,13 +40,13 @@ class _Entry(NamedTuple):
     specialization: Specialization
 
 
-class _Shelf:
+class _Cache:
     """Specializations, by the layouts of their tensors."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, list[_Entry]] = {}
         self.latest: _Entry | None = None
-        self.is_closed = False  # whether no more will be compiled
+        self.has_failed = False  # after which nothing more is compiled
 
     def specializations(self) -> list[Specialization]:
         return [entry.specialization for entries in self.entries.values() for entry in entries]
@@ -52,70 +56,123 @@ class DynamoPiece:
     """Dynamo's guards let sizes vary, and may miss a parameter's new layout. So layouts are checked here.
 
     A checkpoint around a call needs it to save the same tensors when it is recomputed. So calls under
-    saved-tensor hooks have a shelf of their own, where a case is compiled at first sight or never.
+    saved-tensor hooks have a cache of their own, where a case is compiled at first sight or never.
     """
 
-    def __init__(self, code: FxCode, flags: Flags, strict: bool) -> None:
-        self._code, self._flags, self._strict = code, flags, strict
-        self._shelves = _Shelf(), _Shelf()
+    def __init__(self, code: FxCode, routes: Routes, flags: Flags, strict: bool) -> None:
+        self._code, self._routes, self._flags, self._strict = code, routes, flags, strict
+        self._caches = _Cache(), _Cache()
         self._budget = Budget(has_allowance=False)
         self._sightings: collections.Counter[Hashable] = collections.Counter()
-        self._has_warned = False
+        self._has_warned = self._has_given_up = False
+        self._draws: bool | None = None  # which is not known before the first call
         self._is_tensor: list[bool] = []
-        self._is_compiled = strict or code.operators >= _FEWEST_OPERATORS
+        self._is_small = code.operators < _FEWEST_OPERATORS
+        self._is_compiled = True
         if complaint := private.complaint():
             self._fall_back(UnsupportedError(complaint))
             self._is_compiled = False
 
     def __call__(self, *given: Any) -> Sequence[Any]:
-        args = self._code.arguments(given)
         if not self._is_compiled:
-            return self._code(args)
-        shelf = self._shelves[has_saved_tensor_hooks()]
-        entry = shelf.latest
+            return self._code(given)
+        if is_in_forward_mode() and has_tangent(given):
+            self._fall_back(UnsupportedError("an argument has a tangent, for forward-mode differentiation"))
+            return self._code(given)
+        is_hooked = has_saved_tensor_hooks()
+        if self._strict or (self._draws is False and not is_hooked):
+            results = self._compiled(given, is_hooked, self._strict)
+            return self._code(given) if results is None else results
+        return self._under_hooks(given) if is_hooked else self._drawing(given)
+
+    def _under_hooks(self, given: Sequence[Any]) -> Sequence[Any]:
+        """A case keeps its route. A recomputation that is new to this piece takes that of the last one."""
+        routes, shapes = self._routes, shapes_of(given)
+        case = id(self), shapes, *filter(is_number, self._code.arguments(given))
+        was_compiled = routes.was_compiled(case)
+        if was_compiled is None and is_in_backward_pass():
+            was_compiled = routes.was_compiled(shapes)
+        results = None if was_compiled is False else self._compiled(given, True, bool(was_compiled))
+        for call in (case, shapes):
+            routes.note(call, results is not None)
+        return self._code(given) if results is None else results
+
+    def _drawing(self, given: Sequence[Any]) -> Sequence[Any]:
+        """A call that finds the generators as an earlier one did must make the same draws."""
+        states = generator_states(self._code.gpus)
+        call = shapes_of(given), states
+        was_compiled = self._routes.was_compiled(call)
+        results = None if was_compiled is False else self._compiled(given, False, bool(was_compiled))
+        is_compiled = results is not None or bool(was_compiled)
+        if results is None:
+            results = self._with_compiled_draws(given) if was_compiled else self._code(given)
+        self._draws = self._draws or states != generator_states(self._code.gpus)
+        if self._draws:
+            self._routes.note(call, is_compiled)
+        return results
+
+    def _with_compiled_draws(self, given: Sequence[Any]) -> Sequence[Any]:
+        """In eager PyTorch, where another piece has run this call compiled."""
+        if self._code.has_checkpoints:
+            raise UnsupportedError(
+                f"the piece that starts at {self._code.start} cannot be compiled for a recomputation, "
+                "and in eager PyTorch could not repeat the random draws of its checkpoints"
+            )
+        with same_draws(torch.empty_like(REHEARSAL_SEED).random_()):
+            return self._code(given)
+
+    def _compiled(self, given: Sequence[Any], is_hooked: bool, is_due: bool) -> Sequence[Any] | None:
+        """The results, or None to leave the call to eager PyTorch. One that `is_due` ignores the budget."""
+        if not is_due and (self._is_small or (self._has_given_up and not is_hooked)):
+            return None
+        args, cache = self._code.arguments(given), self._caches[is_hooked]
+        entry = cache.latest
         fits = entry and entry.has_same_layouts(*itertools.compress(args, self._is_tensor))
         values = entry.specialization.scalars.values(args) if entry and fits else None
         if entry is None or values is None:
-            if (entry := self._find(shelf, args)) is None:
+            if (entry := self._find(cache, args, is_due)) is None:
                 self._budget.note_eager_step()
-                return self._code(args)
-            shelf.latest, values = entry, entry.specialization.scalars.values(args) or ()
-        if (written := entry.specialization.recording.written) and _overlaps_another(args, written):
+                return None
+            cache.latest, values = entry, entry.specialization.scalars.values(args) or ()
+        if (written := entry.specialization.recording.written) and _overlaps_another(given, written):
             self._fall_back(UnsupportedError("it writes to an argument that shares memory with another"))
-            return self._code(args)
+            return None
         self._budget.eager_streak = 0
         return entry.specialization(args, values)
 
-    def _find(self, shelf: _Shelf, args: Sequence[Any]) -> _Entry | None:
-        is_hooked = shelf is self._shelves[True]
-        if (shelf.is_closed and not shelf.entries) or (not is_hooked and self._budget.is_resting()):
+    def _find(self, cache: _Cache, args: Sequence[Any], is_due: bool) -> _Entry | None:
+        is_hooked = cache is self._caches[True]
+        if (cache.has_failed and not cache.entries) or (
+            not (is_hooked or is_due) and self._budget.is_resting()
+        ):
             return None
         try:
             layouts = tuple(map(_layout_of, args))
         except UnsupportedError as error:
             self._fall_back(error)
-            shelf.is_closed = True
+            cache.has_failed = True
             return None
-        for entry in shelf.entries.get(layouts, ()):
+        for entry in cache.entries.get(layouts, ()):
             if entry.specialization.scalars.values(args) is not None:
                 return entry
-        if shelf.is_closed or not (self._strict or is_hooked or self._will_pay(shelf, layouts, args)):
+        if cache.has_failed or not (is_due or self._will_pay(cache, layouts, args)):
             return None
         if (specialization := self._compile(args)) is None:
-            shelf.is_closed = True
+            cache.has_failed = True
             return None
         self._is_tensor = [isinstance(x, Tensor) for x in args]
         entry = _Entry(layout_guard(list(itertools.compress(args, self._is_tensor))), specialization)
-        shelf.entries.setdefault(layouts, []).append(entry)
+        cache.entries.setdefault(layouts, []).append(entry)
         if not is_hooked:
             self._budget.charge(specialization.costs, specialization)
-        elif not self._strict and len(shelf.specializations()) >= _MOST_UNDER_HOOKS:
-            shelf.is_closed = True
         return entry
 
-    def _will_pay(self, shelf: _Shelf, layouts: Hashable, args: Sequence[Any]) -> bool:
+    def _will_pay(self, cache: _Cache, layouts: Hashable, args: Sequence[Any]) -> bool:
         """The budget needs the costs of one compilation to go by. Until then, sightings are counted here."""
-        if specializations := shelf.specializations():
+        specializations = cache.specializations()
+        if cache is self._caches[True]:
+            return len(specializations) < _MOST_UNDER_HOOKS
+        if specializations:
             numbers = tuple(x for x in args if is_number(x))
             if self._budget.allows((layouts, numbers), specializations):
                 return True
@@ -157,10 +214,9 @@ class DynamoPiece:
             self._code([x.clone() if isinstance(x, Tensor) else x for x in args])
 
     def _give_up(self, error: Exception) -> None:
-        """Calls under hooks may have yet to be recomputed, so they stay as they are."""
+        """What is compiled stays, for the calls that have yet to be recomputed."""
         self._fall_back(error)
-        shelf = self._shelves[False]
-        shelf.entries, shelf.latest, shelf.is_closed = {}, None, True
+        self._has_given_up = True
 
     def _fall_back(self, error: Exception) -> None:
         if self._has_warned:

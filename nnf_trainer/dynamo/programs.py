@@ -1,9 +1,9 @@
-"""The forward program of a recording, and a backward program for each set of outputs that gets gradients."""
+"""The forward program of a recording, and a backward program for each route that gradients take."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,26 +13,50 @@ from ..backends.base import Options
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
 from ..frontend.exporter import Output
-from ..frontend.tracing.captures import in_memory_order
 from ..frontend.tracing.fakes import memory_order
 from ..graph import autodiff, composites, ops
-from ..graph.ir import Graph, Node, substitute, toposort
+from ..graph.ir import Graph, Node, behind_views, substitute, toposort
 from ..graph.op_table import OPS
 from ..graph.outline import Census
 from ..graph.verify import verify_graph
 from ..pipeline import gradient_name, positions_name
-from .partition import values_to_save
+from .partition import partition
 from .recording import Recording, argument_name
 
-Used = tuple[bool, ...]  # for each differentiable output, whether it has a cotangent
+_CUT = "cut_{}"
+
+
+class Request(NamedTuple):
+    """What a backward program is to compute."""
+
+    used: tuple[int, ...]  # the places in `Recording.differentiable` of the outputs that have a cotangent
+    cut: tuple[int, ...] = ()  # the exposed tensors at which gradients stop, and whose own are wanted
+
+
+class _Saved(NamedTuple):
+    """How a backward program takes a tensor that was saved."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: list[int] | None = None  # of the axes of an argument, if it was not contiguous
+
+    def as_input(self, tensor: Tensor) -> Tensor:
+        """A hook may have unpacked it with other strides, and an argument may have been given other data."""
+        tensor = tensor if self.order is None else tensor.permute(self.order)
+        if tensor.shape != self.shape or tensor.dtype != self.dtype:
+            raise RuntimeError(
+                f"a tensor that was saved for the backward pass as {self.dtype} {list(self.shape)} "
+                f"is now {tensor.dtype} {list(tensor.shape)}"
+            )
+        return tensor.contiguous()
 
 
 class _Program:
-    """Takes a tensor for each of the graph's inputs, of which it reads only those that it needs."""
+    """Takes a tensor for each of the graph's inputs that is at one of `positions`. It needs no others."""
 
     def __init__(self, graph: Graph, device: torch.device, flags: Flags) -> None:
         needed = set(toposort(graph.roots))
-        self._positions = [i for i, x in enumerate(graph.inputs.values()) if x in needed]
+        self.positions = [i for i, x in enumerate(graph.inputs.values()) if x in needed]
         graph = replace(graph, inputs={name: x for name, x in graph.inputs.items() if x in needed})
         verify_graph(graph)
         options = Options(
@@ -46,8 +70,7 @@ class _Program:
         self._kind = device.type
         self._turn = threading.Lock()  # an executable has memory of its own
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        fed = [tensors[i] for i in self._positions]
+    def __call__(self, fed: Sequence[Tensor]) -> list[Tensor]:
         with self._turn:
             if not torch.is_autocast_enabled(self._kind):
                 return self.executable(fed)
@@ -56,10 +79,14 @@ class _Program:
 
 
 class BackwardPass:
-    """Gives a gradient, or None, for each of `Programs.trained`."""
+    """Gives a gradient, or None, for each of `Programs.trained`, and then for each tensor of the cut."""
 
-    def __init__(self, graph: Graph, likes: Mapping[str, Tensor], device: torch.device, flags: Flags) -> None:
-        self.program = _Program(graph, device, flags)
+    def __init__(
+        self, graph: Graph, program: _Program, saved: Sequence[_Saved], likes: Mapping[str, Tensor]
+    ) -> None:
+        self.program = program
+        self._saved = [(i, saved[i]) for i in program.positions if i < len(saved)]
+        self._cotangents = [i - len(saved) for i in program.positions if i >= len(saved)]
         positions = {name: i for i, name in enumerate(graph.outputs)}
         self._positions = [positions.get(gradient_name(name)) for name in likes]
         self._sparse, self._permuted = [], []
@@ -69,8 +96,10 @@ class BackwardPass:
             elif gradient_name(name) in positions and not like.is_contiguous():
                 self._permuted.append((i, ops.inverse(memory_order(like.stride()))))
 
-    def __call__(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
-        outputs = self.program([*map(_plain, saved), *(_plain(x) for x in cotangents if x is not None)])
+    def __call__(self, saved: Callable[[int], Tensor], cotangents: Sequence[Tensor]) -> list[Any]:
+        """It asks `saved` only for what it reads, since the rest may have been changed or freed."""
+        fed = [each.as_input(saved(i)) for i, each in self._saved]
+        outputs = self.program([*fed, *(cotangents[i].resolve_neg().contiguous() for i in self._cotangents)])
         gradients: list[Any] = [None if i is None else outputs[i] for i in self._positions]
         for i, order in self._permuted:
             gradients[i] = gradients[i].permute(order)
@@ -79,11 +108,6 @@ class BackwardPass:
             rows, values = outputs[position][counted], gradients[i][counted]
             gradients[i] = torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
         return gradients
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """A hook may unpack a saved tensor with other strides, and a cotangent may have any."""
-    return tensor.resolve_neg().contiguous()
 
 
 class Programs:
@@ -95,7 +119,7 @@ class Programs:
         self._activations = [graph.inputs[argument_name(i)] for i in recording.activations]
         # The tracer takes every argument for a weight, and so does not list it among a checkpoint's inputs.
         self._checkpoints = [replace(x, inputs=(*x.inputs, *self._activations)) for x in checkpoints]
-        self._inputs, self._sparse = graph.inputs, exported.sparse
+        self._recording, self._inputs, self._sparse = recording, graph.inputs, exported.sparse
         names = [x.name for x in exported.leaves[1:] if isinstance(x, Output)]  # the first is the loss
         self.overwritten = [i for i in recording.written if i not in recording.tracked]
         self._differentiable = [graph.outputs[names[i]] for i in recording.differentiable]
@@ -108,29 +132,59 @@ class Programs:
         }
 
         positions = {argument_name(i): i for i in range(recording.argument_count)}
-        gradients = self._gradients((True,) * len(self._differentiable), exported.trained)
+        gradients = self._gradients(Request(tuple(range(len(self._differentiable)))), exported.trained)
         trained = [name for name in exported.trained if gradient_name(name) in gradients]
         if self._differentiable and not trained:
             raise UnsupportedError("its results require grad, but none of its arguments would get one")
         self.trained = [positions[name] for name in trained]
         self._likes = {name: exported.captured[name].to("meta") for name in trained}
-        # The arguments from which the differentiable outputs are computed.
-        sources = set(toposort(self._differentiable))
-        self.sources = {i for name, i in positions.items() if graph.inputs.get(name) in sources}
+        # For each differentiable output, the arguments from which it is computed.
+        self.sources = [
+            {
+                positions[name]
+                for x in toposort([output])
+                if x.op == "input" and (name := x.attrs["name"]) in positions
+            }
+            for output in self._differentiable
+        ]
 
         joint = replace(graph, outputs={**graph.outputs, **gradients})
         self.census = Census.of(joint)
-        self._forward = _Program(self._saving(graph, joint, recording), self._device, flags)
         self._locate_inputs(recording, positions)
+        self._forward = _Program(self._saving(graph, joint, recording), self._device, flags)
+        self._fed = [self._places[i] for i in self._forward.positions]
 
-    def _gradients(self, used: Used, wrt: Sequence[str]) -> dict[str, Node]:
-        """As the outputs of a graph."""
-        pairs = zip(self._differentiable, self._cotangents.values(), used)
-        seeds = [(output, cotangent) for output, cotangent, is_used in pairs if is_used]
-        weights = [self._inputs[name] for name in wrt]
-        found = autodiff.gradients([x for x, _ in seeds], [g for _, g in seeds], weights, self._checkpoints)
-        gradients = {name: x for name, x in zip(wrt, found) if x is not None}
+    def _gradients(self, request: Request, wrt: Sequence[str]) -> dict[str, Node]:
+        """As the outputs of a graph. Meanwhile an input stands for each value of the cut."""
+        cut = {_CUT.format(i): self._exposed(i) for i in request.cut}
+        stops = {
+            x: ops.placeholder(name, x.shape, x.dtype)
+            for name, output in cut.items()
+            for x in [behind_views(output)]
+        }
+
+        def stopped(nodes: Sequence[Node]) -> tuple[Node, ...]:
+            return tuple(substitute(nodes, stops) if stops else nodes)
+
+        cotangents = list(self._cotangents.values())
+        found = autodiff.gradients(
+            stopped([self._differentiable[i] for i in request.used]),
+            [cotangents[i] for i in request.used],
+            [*(self._inputs[name] for name in wrt), *(stops[behind_views(x)] for x in cut.values())],
+            [replace(x, inputs=stopped(x.inputs), outputs=stopped(x.outputs)) for x in self._checkpoints],
+        )
+        gradients = {name: x for name, x in zip([*wrt, *cut], found) if x is not None}
+        if stops:
+            restored = substitute(list(gradients.values()), {stop: x for x, stop in stops.items()})
+            gradients = dict(zip(gradients, restored))
+        for name in cut.keys() & gradients.keys():
+            (gradients[name],) = substitute([cut[name]], {behind_views(cut[name]): gradients[name]})
         return pipeline.gradient_outputs(gradients, self._sparse)
+
+    def _exposed(self, position: int) -> Node:
+        if position not in self._recording.exposed_outputs:
+            raise UnsupportedError("it is a view of another tensor")
+        return self._differentiable[self._recording.exposed_outputs[position]]
 
     def _expanded(self, graph: Graph) -> Graph:
         """Inside a composite and its gradient are the values that the two have in common."""
@@ -140,18 +194,35 @@ class Programs:
 
     def _saving(self, graph: Graph, joint: Graph, recording: Recording) -> Graph:
         """The forward graph, with the values to store for the backward pass as further outputs."""
+        arguments = {
+            graph.inputs[argument_name(i)]: i for i in recording.tensors if argument_name(i) in graph.inputs
+        }
+        saved = {**recording.history.saved, **dict.fromkeys(recording.code.checkpointed, True)}
+        saved_by_eager = {x for x, i in arguments.items() if i in saved and i not in recording.written}
+        norms = [
+            x for x in toposort(graph.roots) if x.op == "normalize" and _is_among(x.inputs[0], saved_by_eager)
+        ]
+        redone = (
+            toposort(self._expanded(Graph({}, {str(i): x for i, x in enumerate(norms)})).roots)
+            if norms
+            else []
+        )
+
         joint = self._expanded(joint)
         forward = replace(joint, outputs={name: joint.outputs[name] for name in graph.outputs})
         gradients = [x for name, x in joint.outputs.items() if name not in graph.outputs]
-        weights = set(graph.inputs.values()).difference(self._activations)
-        written = {graph.inputs[argument_name(i)] for i in recording.written}
-        kept, stored = values_to_save(forward.roots, gradients, self._cotangents.values(), weights, written)
-        self._saved = [*kept, *stored]
-        positions = {x: i for i, x in enumerate(graph.inputs.values())}
-        self._kept = [positions[x] for x in kept]
-        return replace(
-            forward, outputs={**forward.outputs, **{f"saved_{i}": x for i, x in enumerate(stored)}}
+        constant = set(graph.inputs.values()).difference(arguments)
+        self._partition = parts = partition(
+            forward.roots, gradients, list(self._cotangents.values()), constant, saved_by_eager, set(redone)
         )
+        self.readers = parts.readers
+        places = dict(zip(graph.inputs.values(), self._places))
+        # Eager's view of an argument stays with the old memory if the argument gets another `.data`.
+        self._kept = [(places[x], x in arguments and not saved[arguments[x]]) for x in parts.kept]
+        self._saved = [_Saved(x.shape, x.dtype, self._orders.get(places[x])) for x in parts.kept]
+        self._saved += [_Saved(x.shape, x.dtype) for x in parts.stored]
+        stored = {f"saved_{i}": x for i, x in enumerate(parts.stored)}
+        return replace(forward, outputs={**forward.outputs, **stored})
 
     def _locate_inputs(self, recording: Recording, positions: Mapping[str, int]) -> None:
         """Inputs come from the arguments, and after those from `_constants`, the numbers and the seed."""
@@ -161,39 +232,46 @@ class Programs:
         order = [*positions, *constants, *exported.fed, exported.seed]
         places = {name: i for i, name in enumerate(order)}
         self._places = [places[name] for name in self._inputs]
-        self._strided = [
-            i
-            for i, name in enumerate(self._inputs)
-            if name in exported.captured and in_memory_order(x := exported.captured[name]) is not x
-        ]
+        self._orders = {
+            places[name]: memory_order(x.stride())
+            for name, x in exported.captured.items()
+            if not x.is_contiguous()
+        }
 
     def forward(self, args: Sequence[Any], scalars: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and then the next values of the `overwritten` arguments, and the saved tensors.
 
         `scalars` are the fed numbers and the seed. Call it with grad disabled.
         """
-        given = (*args, *self._constants, *scalars)
-        inputs = [given[i] for i in self._places]
-        for i in self._strided:
-            inputs[i] = in_memory_order(inputs[i]).contiguous()
-        outputs = self._forward(inputs)
+        given, orders = (*args, *self._constants, *scalars), self._orders
+        outputs = self._forward(
+            [given[i].permute(orders[i]).contiguous() if i in orders else given[i] for i in self._fed]
+        )
         count = self.output_count + len(self.overwritten)
-        return outputs[:count], [*(inputs[i] for i in self._kept), *outputs[count:]]
+        kept = [given[i].detach() if as_view else given[i] for i, as_view in self._kept]
+        return outputs[:count], [*kept, *outputs[count:]]
 
     def wait(self) -> None:
         """Raises any failure that the device has yet to report."""
         self._forward.executable.wait()
 
-    def backward(self, used: Used) -> BackwardPass:
+    def backward(self, request: Request) -> BackwardPass:
         """Compiles one. Zeros would not do for a missing cotangent: they give gradients, and maybe NaN."""
-        graph = self._expanded(Graph({}, self._gradients(used, list(self._likes))))
-        saved = {f"saved_{i}": x for i, x in enumerate(self._saved)}
-        inputs = {name: ops.placeholder(name, x.shape, x.dtype) for name, x in saved.items()}
-        graph = graph.with_roots(substitute(graph.roots, dict(zip(self._saved, inputs.values()))))
-        inputs |= {name: x for (name, x), is_used in zip(self._cotangents.items(), used) if is_used}
-        return BackwardPass(replace(graph, inputs=inputs), self._likes, self._device, self._flags)
+        graph = self._expanded(Graph({}, self._gradients(request, list(self._likes))))
+        inputs = {f"saved_{i}": ops.placeholder(f"saved_{i}", *x[:2]) for i, x in enumerate(self._saved)}
+        graph = graph.with_roots(self._partition.reading(graph.roots, list(inputs.values())))
+        cotangents = list(self._cotangents.items())
+        graph = replace(graph, inputs=inputs | dict(cotangents[i] for i in request.used))
+        likes = self._likes | {_CUT.format(i): torch.empty(0, device="meta") for i in request.cut}
+        return BackwardPass(graph, _Program(graph, self._device, self._flags), self._saved, likes)
 
-    def likely_use(self) -> Used:
+    def likely_request(self) -> Request:
         """Beside a loss, other outputs are mostly for metrics."""
-        scalars = tuple(x.rank == 0 for x in self._differentiable)
-        return scalars if any(scalars) else (True,) * len(scalars)
+        scalars = tuple(i for i, x in enumerate(self._differentiable) if x.rank == 0)
+        return Request(scalars or tuple(range(len(self._differentiable))))
+
+
+def _is_among(x: Node, inputs: Container[Node]) -> bool:
+    """Whether `x` is one of them, but for its shape and its precision."""
+    x = behind_views(x)
+    return (behind_views(x.inputs[0]) if x.op == "cast" else x) in inputs

@@ -1,7 +1,8 @@
 """Traces a piece for one kind of call, as a pure function from its arguments to outputs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
 from ..frontend.tracing.fakes import Layout
 from ..frontend.tracing.floats import RunningNumbers, is_number
+from ..graph.ops import inverse
 from ..guards.settings import Settings
 from ..support.private.autograd import version_of
 from ..support.private.dispatch import UNSAFE_VIEW, without_function_modes
+from .copies import DistinctCopies
 from .fx_code import FxCode
+from .history import EagerHistory, edge_of
 from .wiring import Wiring
 
 
@@ -26,13 +30,15 @@ def argument_name(position: int) -> str:
 class Recording:
     """The outputs are those that `wiring` picks, and then the last values of the `tracked` arguments.
 
-    Each tensor argument is an input of `exported`, with its axes in memory order.
+    Each tensor argument is an input of `exported`, with its axes in memory order. Exposed tensors are
+    numbered by their positions among the results, which the `tracked` arguments follow.
     """
 
     wiring: Wiring
     tracked: list[int]  # the arguments that it writes to in a way that becomes their history
     counted: set[int]  # those whose writes autograd counts. Batch norm's to its statistics are not
     differentiable: list[int]  # the outputs that require grad
+    history: EagerHistory
 
     def __init__(self, code: FxCode, args: Sequence[Any]) -> None:
         if code.leaves_autocast_open:
@@ -40,6 +46,7 @@ class Recording:
         self.code, self.argument_count = code, len(args)
         tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
         self.device = next((x.device for x in tensors.values() if not x.is_cpu), torch.device("cpu"))
+        self.tensors = list(tensors)
         self.activations = [i for i, x in tensors.items() if not isinstance(x, nn.Parameter)]  # and buffers
         self._grad_enabled = torch.is_grad_enabled()
         self._autocast = (
@@ -48,6 +55,7 @@ class Recording:
         )
         with torch.inference_mode(False):
             stand_ins = {i: _stand_in(x) for i, x in tensors.items()}
+            self._true = torch.ones((), dtype=torch.bool, device=self.device)
         self.exported = self._export(args, stand_ins)
         self.written = [i for i in tensors if argument_name(i) in self.exported.updates]
         self._refuse_what_programs_lack(stand_ins)
@@ -67,9 +75,11 @@ class Recording:
         tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
         with without_function_modes():
             before = {i: (x.grad_fn, version_of(x), _outside_of(x)) for i, x in tensors.items()}
+            edges = {i: edge_of(x) for i, x in tensors.items() if x.requires_grad}
         with torch.set_grad_enabled(self._grad_enabled):
             settings = Settings(self.device)
-            results = self.code(args)
+            with DistinctCopies(args, self._true) if edges and self._grad_enabled else nullcontext():
+                results = self.code(args)
             if settings.obstacle() or torch.is_grad_enabled() != self._grad_enabled:
                 raise UnsupportedError("it changes a global setting of torch for the code that follows")
         with without_function_modes():
@@ -78,10 +88,17 @@ class Recording:
             if any(_outside_of(x) != before[i][2] for i, x in tensors.items() if i not in self.tracked):
                 raise UnsupportedError("it changes the shape or the requires_grad of an argument in place")
             self.wiring = Wiring.of(args, results)
-        outputs = self._outputs(args, results)
+        owners = self._owners(args, results)
+        outputs = [self.as_output(i, x) for i, x in enumerate(owners)]
         self.differentiable = [i for i, x in enumerate(outputs) if x.requires_grad]
         others = [x for x in results if not isinstance(x, Tensor)]
-        self._refuse_results(outputs, others)
+        self._refuse_results(owners, others)
+        with without_function_modes():
+            exposed = self._exposed(args, results)
+            self.history = EagerHistory.of(args, edges, [owners[i] for i in self.differentiable], exposed)
+        # For each exposed tensor that is the owner of an output, that output's place in `differentiable`.
+        places = {id(owners[i]): place for place, i in enumerate(self.differentiable)}
+        self.exposed_outputs = {i: places[id(x)] for i, x in exposed.items() if id(x) in places}
         # The tracer follows custom gradients and checkpoints back from a loss. Its value is never used.
         loss = sum((outputs[i].sum() for i in self.differentiable), torch.zeros((), device=self.device))
         return {"loss": loss, "outputs": outputs, "others": others}
@@ -91,8 +108,36 @@ class Recording:
         aliases = {i: UNSAFE_VIEW(args[i], args[i].shape) for i in self.activations if args[i].requires_grad}
         return [aliases.get(i, x) for i, x in enumerate(args)]
 
-    def _outputs(self, args: Sequence[Any], results: Sequence[Any]) -> list[Tensor]:
-        return [*(pick.among(results) for pick in self.wiring.picks), *(args[i] for i in self.tracked)]
+    def _owners(self, args: Sequence[Any], results: Sequence[Any]) -> list[Tensor]:
+        """The tensor that each output stands for."""
+        return [*(pick.owner_among(results) for pick in self.wiring.picks), *(args[i] for i in self.tracked)]
+
+    def as_output(self, position: int, tensor: Tensor) -> Tensor:
+        """The owner of an output, or its cotangent, with the axes that the programs have."""
+        picks = self.wiring.picks
+        return picks[position].as_output(tensor) if position < len(picks) else tensor
+
+    def as_owner(self, position: int, output: Tensor) -> Tensor:
+        """The reverse of `as_output`."""
+        picks = self.wiring.picks
+        return output.permute(inverse(picks[position].order)) if position < len(picks) else output
+
+    def with_owners_axes(self, gradients: list[Any], cut: Sequence[int]) -> list[Any]:
+        """A backward program's gradients, of which those of the `cut` have the axes of outputs."""
+        for i, exposed in enumerate(cut, len(gradients) - len(cut)):
+            if gradients[i] is not None:
+                gradients[i] = self.as_owner(self.differentiable[self.exposed_outputs[exposed]], gradients[i])
+        return gradients
+
+    def _exposed(self, args: Sequence[Any], results: Sequence[Any]) -> dict[int, Tensor]:
+        """Each tensor is listed once. An argument that is returned as it came has its own history."""
+        seen = {id(x) for i, x in enumerate(args) if i not in self.tracked}
+        exposed = {}
+        for i, x in enumerate([*results, *(args[i] for i in self.tracked)]):
+            if isinstance(x, Tensor) and x.grad_fn is not None and id(x) not in seen:
+                seen.add(id(x))
+                exposed[i] = x
+        return exposed
 
     def _refuse_results(self, outputs: Sequence[Tensor], others: Sequence[Any]) -> None:
         if any(x.requires_grad and x.is_leaf for x in outputs):
@@ -125,12 +170,42 @@ class Recording:
         with torch.autocast(self.device.type, *self._autocast, cache_enabled=False):
             yield
 
-    def in_eager(self, args: Sequence[Any]) -> list[Tensor]:
-        """The outputs, by eager PyTorch, which writes to the arguments. Call it with grad enabled."""
-        args = self._writable(args)
+    def in_eager(
+        self,
+        args: Sequence[Any],
+        trained: Sequence[int],
+        cotangents: Mapping[int, Tensor],
+        cut: Sequence[int],
+        create_graph: bool = False,
+    ) -> tuple[list[Tensor], list[Any]]:
+        """The outputs and gradients by eager PyTorch, which writes to the arguments. Enable grad first.
+
+        Cotangents are those of owners, by place in `differentiable`. The gradients are those of the `trained`
+        arguments, and then those of the exposed tensors in `cut`, past which none flows.
+        """
+        wrt, args = [args[i] for i in trained], self._writable(args)
         with self.as_when_traced(), torch.set_grad_enabled(self._grad_enabled):
             results = self.code(args)
-        return self._outputs(args, results)
+        owners, exposed = self._owners(args, results), self._exposed(args, results)
+        outputs = [self.as_output(i, x) for i, x in enumerate(owners)]
+        if not cotangents:
+            return outputs, []
+        with ExitStack() as hooks:
+            for tensor in (exposed[i] for i in cut):
+                assert tensor.grad_fn is not None
+                hooks.enter_context(tensor.grad_fn.register_prehook(partial(_without, tensor.output_nr)))
+            gradients = torch.autograd.grad(
+                [owners[self.differentiable[place]] for place in cotangents],
+                [*wrt, *(exposed[i] for i in cut)],
+                list(cotangents.values()),
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+        return outputs, list(gradients)
+
+
+def _without(position: int, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(None if i == position else x for i, x in enumerate(cotangents))
 
 
 def running_positions(args: Sequence[Any]) -> list[int]:

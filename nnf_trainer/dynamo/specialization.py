@@ -1,13 +1,14 @@
-"""A piece, compiled for one layout of its arguments, and the autograd node that runs it."""
+"""A piece, compiled for one layout of its arguments, and how it runs in both passes."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
@@ -18,15 +19,19 @@ from ..runtime import REHEARSAL_SEED
 from ..step.costs import Costs
 from ..support.interrupts import collector_paused
 from ..support.notices import announced_if_slow
-from ..support.private.autograd import keeps_graph, version_of, without_saved_tensor_hooks
+from ..support.private.autograd import version_of, without_saved_tensor_hooks
 from ..support.private.dispatch import UNSAFE_VIEW
+from ..support.private.engine import is_in_forward_mode, is_transformed
 from .fx_code import FxCode
-from .programs import BackwardPass, Programs, Used
+from .nodes import Junction, Topology, Unpack, Whole
+from .programs import BackwardPass, Programs, Request
 from .recording import Recording
 from .scalars import Scalars
 from .verification import verify
+from .wiring import Pick
 
 _MOST_BACKWARDS = 8
+_MOST_WATCHED = 3  # each exposed tensor whose gradient is wanted takes a backward program of its own
 _compiler = threading.RLock()
 
 
@@ -45,7 +50,16 @@ class _Call:
     specialization: "Specialization"
     args: Sequence[Any]
     scalars: Sequence[Tensor]
-    watched: Sequence[tuple[Tensor, int]] = ()  # arguments that must not change, with their versions
+    # For each argument that it holds no copy of: a tensor that counts the writes to it, and the count.
+    versions: Mapping[int, tuple[Tensor, int]]
+
+    def has_changed(self, position: int) -> bool:
+        return (
+            position in self.versions and version_of(self.versions[position][0]) != self.versions[position][1]
+        )
+
+    def gradients(self, saved: Unpack, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]) -> list[Any]:
+        return self.specialization.gradients(self, saved, cotangents, cut)
 
 
 class Specialization:
@@ -60,145 +74,160 @@ class Specialization:
         with torch.inference_mode(False):
             with torch.autocast(recording.device.type, enabled=False):
                 self.programs = programs = Programs(recording, flags)
-            self._backwards: dict[Used, BackwardPass | None] = {}
-            self._add_backward(programs.likely_use(), args, self.scalars.inputs(self.scalars.values(args)))
+            self._backwards: dict[Request, BackwardPass | None] = {}
+            self._add_backward(
+                programs.likely_request(), args, self.scalars.inputs(self.scalars.values(args))
+            )
         exported = recording.exported
         self.costs = Costs.of_step(len(exported.model.graph.node), programs.census, recording.device)
         self.runs = 0
-        self._draws = exported.seed is not None
+        self.draws = exported.seed is not None
         self._others = [x for x in exported.leaves if not isinstance(x, Output)]
         recording.exported = replace(exported, captured={})  # the stand-ins take memory
-        self._copied = [i for i in recording.written if i in programs.sources or i in recording.tracked]
-        unwritten = sorted(set(recording.activations).difference(recording.written))
-        self._watched = [i for i in unwritten if not args[i].is_inference()]
+        sources = set().union(*programs.sources)
+        self._copied = [i for i in recording.written if i in sources or i in recording.tracked]
+        self._watched = [i for i in sources.difference(recording.written) if not args[i].is_inference()]
+        self._aliased = sorted(set(recording.activations).difference(recording.written))
+        history = recording.history
+        is_whole = len(recording.differentiable) <= 1 and not any(history.upstream)
+        self._topology = None if is_whole else Topology(history, programs.trained, programs.readers)
+        # Whatever is upstream of an output has less upstream of itself.
+        self._gate_order = sorted(range(len(history.upstream)), key=lambda j: len(history.upstream[j]))
 
-    def _add_backward(self, used: Used, args: Sequence[Any], numbers: Sequence[Tensor]) -> None:
+    def _add_backward(self, request: Request, args: Sequence[Any], numbers: Sequence[Tensor]) -> None:
         with torch.autocast(self.recording.device.type, enabled=False):
-            backward = self.programs.backward(used) if used else None
-            verify(self.recording, self.programs, backward, used, args, numbers)
-        self._backwards[used] = backward
+            backward = self.programs.backward(request) if request.used else None
+            verify(self.recording, self.programs, backward, request, args, numbers)
+        self._backwards[request] = backward
 
     # The forward pass
 
     def __call__(self, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
         """`values` are what `scalars` makes of the arguments."""
         self.runs += 1
-        recording, programs = self.recording, self.programs
+        wiring = self.recording.wiring
         scalars = self.scalars.inputs(values) if values else []
-        if self._draws:
+        if self.draws:
             scalars.append(torch.empty_like(REHEARSAL_SEED).random_())
-        if not programs.trained:
-            with torch.no_grad():
-                outputs = programs.forward(args, scalars)[0]
+        with torch.no_grad():
+            outputs, saved = self.programs.forward(args, scalars)
+            outputs[: len(wiring.picks)] = map(Pick.laid_out, wiring.picks, outputs[: len(wiring.picks)])
+        made: dict[int, Tensor] = {}
+        if not self.programs.trained:
+            self._overwrite(args, outputs)
         elif torch.is_grad_enabled():
-            outputs = self._with_history(args, scalars)
+            self._add_history(args, scalars, outputs, saved, made)
         else:  # the piece turns it on for itself
             with torch.enable_grad():
-                outputs = self._with_history(args, scalars)
-        if recording.written:
-            self._write(args, outputs)
-        others = [values[x.position] if isinstance(x, HostNumber) else x for x in self._others]
-        return recording.wiring.results(args, outputs, others)
+                self._add_history(args, scalars, outputs, saved, made)
+        others = (values[x.position] if isinstance(x, HostNumber) else x for x in self._others)
+        return [
+            wiring.result(i, args, outputs, made) if x else next(others) for i, x in enumerate(wiring.wires)
+        ]
 
-    def _with_history(self, args: Sequence[Any], scalars: Sequence[Tensor]) -> list[Tensor]:
-        outputs: list[Tensor] = []
-        trained = [args[i] for i in self.programs.trained]
-        attached = _Compiled.apply(self._remembered(args, scalars), args, outputs, *trained)
-        for position, output in zip(self.recording.differentiable, attached):
-            outputs[position] = output
-        return outputs
+    def _add_history(
+        self,
+        args: Sequence[Any],
+        scalars: Sequence[Tensor],
+        outputs: list[Tensor],
+        saved: Sequence[Tensor],
+        made: dict[int, Tensor],
+    ) -> None:
+        """Gives it to `outputs`, and writes to the arguments. `made` gets the results that this takes."""
+        recording, wiring, history = self.recording, self.recording.wiring, self.recording.history
+        call, trained = self._remembered(args, scalars), [args[i] for i in self.programs.trained]
+        if self._topology is None:
+            (position,) = recording.differentiable
+            outputs[position] = Whole.apply(
+                call, [outputs[position], *saved], bool(history.spent[0]), *trained
+            )
+            self._overwrite(args, outputs)
+            self._track(args, outputs, position)
+            return
+
+        def exposed(i: int) -> Tensor:
+            count = len(wiring.wires)
+            return wiring.result(i, args, outputs, made) if i < count else args[recording.tracked[i - count]]
+
+        gate = Junction(self._topology).connect(call, saved, trained)
+        self._overwrite(args, outputs)
+        for j in self._gate_order:
+            position = recording.differentiable[j]
+            outputs[position] = gate(j, outputs[position], {i: exposed(i) for i in history.upstream[j]})
+            self._track(args, outputs, position)
 
     def _remembered(self, args: Sequence[Any], scalars: Sequence[Tensor]) -> _Call:
         """The node must not hold an argument itself, since after `x += piece(x)` that holds the node."""
-        held, watched = list(args), []
-        for i in self._watched:
-            held[i] = alias = args[i].detach()
-            watched.append((alias, version_of(alias)))
-            if args[i].requires_grad:
-                held[i] = UNSAFE_VIEW(args[i], alias.shape)
+        held = list(args)
+        for i in self._aliased:
+            held[i] = UNSAFE_VIEW(args[i], args[i].shape) if args[i].requires_grad else args[i].detach()
         for i in self._copied:
             held[i] = args[i].clone()
-        return _Call(self, held, scalars, watched)
+        counters = {i: args[i] if held[i] is args[i] else args[i].detach() for i in self._watched}
+        return _Call(self, held, scalars, {i: (x, version_of(x)) for i, x in counters.items()})
 
-    def _write(self, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        recording, programs = self.recording, self.programs
-        with torch.no_grad():
-            for i, value in zip(programs.overwritten, outputs[programs.output_count :]):
-                in_memory_order(args[i] if i in recording.counted else args[i].data).copy_(value)
-        with torch.enable_grad():
-            for i, value in zip(recording.tracked, outputs[len(recording.wiring.picks) :]):
-                args[i].copy_(value)
+    def _overwrite(self, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        """Makes the writes to arguments that do not become their history."""
+        if overwritten := self.programs.overwritten:
+            with torch.no_grad():
+                for i, value in zip(overwritten, outputs[self.programs.output_count :]):
+                    in_memory_order(args[i] if i in self.recording.counted else args[i].data).copy_(value)
+
+    def _track(self, args: Sequence[Any], outputs: Sequence[Tensor], position: int) -> None:
+        """If the output is the last value of an argument, writes it there."""
+        if (index := position - len(self.recording.wiring.picks)) >= 0:
+            args[self.recording.tracked[index]].copy_(outputs[position])
 
     # The backward pass
 
     def gradients(
-        self, call: _Call, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]
-    ) -> Sequence[Tensor | None]:
-        used = tuple([x is not None for x in cotangents])
-        if not any(used):
-            return [None] * len(self.programs.trained)
+        self, call: _Call, saved: Unpack, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
+    ) -> list[Any]:
+        recording, request = self.recording, Request(tuple(cotangents), cut)
         if torch.is_grad_enabled():
             self._give_up(UnsupportedError("its gradient is differentiated again (create_graph=True)"))
-        elif backward := self._backwards.get(used) or self._first_backward(used, call):
-            return backward(saved, cotangents)
-        return self._eager_gradients(call, cotangents)
+        elif any(map(is_transformed, cotangents.values())) or has_tangent(cotangents.values()):
+            self._give_up(UnsupportedError("its backward pass runs under vmap or in forward mode"))
+        elif backward := self._backwards.get(request) or self._first_backward(request, call):
+            given = [recording.as_output(recording.differentiable[j], x) for j, x in cotangents.items()]
+            return recording.with_owners_axes(backward(saved, given), cut)
+        return self._eager_gradients(call, cotangents, cut)
 
-    def _first_backward(self, used: Used, call: _Call) -> BackwardPass | None:
-        if used in self._backwards:
+    def _first_backward(self, request: Request, call: _Call) -> BackwardPass | None:
+        if request in self._backwards:
             return None
         try:
             if len(self._backwards) >= _MOST_BACKWARDS:
                 raise UnsupportedError("gradients keep coming back through other sets of its results")
+            if len(request.cut) > _MOST_WATCHED:
+                raise UnsupportedError(f"there are more than {_MOST_WATCHED} of them")
             with compiling():
-                self._add_backward(used, call.args, call.scalars[: len(call.scalars) - self._draws])
+                self._add_backward(request, call.args, call.scalars[: len(call.scalars) - self.draws])
         except Exception as error:
-            self._give_up(error)
-            self._backwards[used] = None
-        return self._backwards[used]
+            cause = f"the gradient of a result from which another is computed may be read, and {error}"
+            self._give_up(UnsupportedError(cause) if request.cut else error)
+            self._backwards[request] = None
+        return self._backwards[request]
 
-    def _eager_gradients(self, call: _Call, cotangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def _eager_gradients(
+        self, call: _Call, cotangents: Mapping[int, Tensor], cut: Sequence[int]
+    ) -> list[Any]:
         """Runs the forward pass again in eager PyTorch, with the same draws, and differentiates that."""
-        recording, create_graph = self.recording, torch.is_grad_enabled()
+        recording, trained, create_graph = self.recording, self.programs.trained, torch.is_grad_enabled()
         problem = f"the piece that starts at {recording.code.start} must run again for this backward pass"
-        if any(version_of(tensor) != version for tensor, version in call.watched):
+        if any(call.has_changed(i) for j in cotangents for i in self.programs.sources[j]):
             raise UnsupportedError(f"{problem}, but one of its arguments has since been changed in place")
-        if create_graph and self._draws and recording.code.has_checkpoints:
+        if create_graph and self.draws and recording.code.has_checkpoints:
             raise UnsupportedError(f"{problem}, but could not repeat the random draws of its checkpoints")
-        with torch.enable_grad(), same_draws(call.scalars[-1]) if self._draws else contextlib.nullcontext():
+        draws = same_draws(call.scalars[-1]) if self.draws else contextlib.nullcontext()
+        with torch.enable_grad(), without_saved_tensor_hooks(), draws:
             args = list(call.args)
-            for i in {*self.programs.trained, *recording.written}:
+            for i in {*trained, *recording.written}:
                 # With a node of its own, an argument gets no gradient by way of another that derives from it.
                 args[i] = args[i].clone() if i in recording.written else args[i].view_as(args[i])
-            outputs = recording.in_eager(args)
-            seeds = {i: g for i, g in zip(recording.differentiable, cotangents) if g is not None}
-            return torch.autograd.grad(
-                [outputs[i] for i in seeds],
-                [args[i] for i in self.programs.trained],
-                list(seeds.values()),
-                create_graph=create_graph,
-                allow_unused=True,
-            )
+            return recording.in_eager(args, trained, cotangents, cut, create_graph)[1]
 
 
-class _Compiled(torch.autograd.Function):
-    """Saved values belong to the call, so a piece may run twice before one backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, args: Sequence[Any], outputs: list[Tensor], *trained: Tensor) -> Any:
-        """Puts all outputs in `outputs`, and returns those that are to have a history."""
-        specialization = call.specialization
-        outputs[:], saved = specialization.programs.forward(args, call.scalars)
-        ctx.call = call
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
-        return tuple([outputs[i] for i in specialization.recording.differentiable])
-
-    @staticmethod
-    @torch.compiler.disable  # the backward pass may be called from compiled code
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        saved, call = ctx.saved_tensors, ctx.call
-        if call is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True")
-        if not keeps_graph():
-            ctx.call = None
-        return None, None, None, *call.specialization.gradients(call, saved, cotangents)
+def has_tangent(values: Iterable[Any]) -> bool:
+    tensors = (x for x in values if isinstance(x, Tensor))
+    return is_in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)

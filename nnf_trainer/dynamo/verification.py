@@ -15,7 +15,7 @@ from ..runtime import REHEARSAL_SEED
 from ..step.rehearsal import Outcome
 from ..step.verification import Gap, Nudge, gaps, judge, precision_for
 from ..support.notices import log
-from .programs import BackwardPass, Programs, Used
+from .programs import BackwardPass, Programs, Request
 from .recording import Recording, argument_name
 
 
@@ -23,7 +23,7 @@ def verify(
     recording: Recording,
     programs: Programs,
     backward: BackwardPass | None,
-    used: Used,
+    request: Request,
     args: Sequence[Any],
     numbers: Sequence[Tensor],
 ) -> None:
@@ -32,12 +32,13 @@ def verify(
         outputs, saved = programs.forward(args, [*numbers, REHEARSAL_SEED])
         programs.wait()  # before eager CUDA meets a bad index, which is fatal to it
         generator = torch.Generator().manual_seed(0)
-        chosen = [i for i, is_used in zip(recording.differentiable, used) if is_used]
+        chosen = {i: outputs[recording.differentiable[i]] for i in request.used}
         cotangents = {
-            i: torch.randn(outputs[i].shape, generator=generator, device="cpu").to(outputs[i]) for i in chosen
+            i: torch.randn(x.shape, generator=generator, device="cpu").to(x) for i, x in chosen.items()
         }
-        gradients = backward(saved, list(cotangents.values())) if backward else []
-    ours = _outcome(programs, outputs, gradients)
+        gradients = backward(saved.__getitem__, list(cotangents.values())) if backward else []
+        seeds = {i: recording.as_owner(recording.differentiable[i], x) for i, x in cotangents.items()}
+    ours = _outcome(programs, outputs, recording.with_owners_axes(gradients, request.cut))
     del saved
 
     def in_eager(nudged: Nudge) -> Outcome:
@@ -46,9 +47,7 @@ def verify(
             copies[i] = copies[i].detach().clone().requires_grad_(args[i].requires_grad)
         draws = same_draws(REHEARSAL_SEED) if recording.exported.seed else contextlib.nullcontext()
         with torch.enable_grad(), draws:
-            outputs = recording.in_eager(copies)
-            wrt, seeds = [copies[i] for i in programs.trained], list(cotangents.values())
-            found = wrt and torch.autograd.grad([outputs[i] for i in chosen], wrt, seeds, allow_unused=True)
+            outputs, found = recording.in_eager(copies, programs.trained, seeds, request.cut)
         return _outcome(
             programs, [*outputs, *(in_memory_order(copies[i]) for i in programs.overwritten)], found
         )
@@ -70,5 +69,6 @@ def verify(
 def _outcome(programs: Programs, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Outcome:
     values = [x.detach() for x in outputs]
     written = dict(zip(map(argument_name, programs.overwritten), values[programs.output_count :]))
-    dense = {argument_name(i): x.to_dense() for i, x in zip(programs.trained, gradients) if x is not None}
+    names = [*map(argument_name, programs.trained), *(f"result_{i}" for i in range(len(gradients)))]
+    dense = {name: x.to_dense() for name, x in zip(names, gradients) if x is not None}
     return Outcome(values[: programs.output_count], written, dense)
