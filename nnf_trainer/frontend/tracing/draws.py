@@ -23,19 +23,29 @@ Uniform = Callable[[Sequence[int]], Tensor]  # float32 multiples of 2 ** -24 in 
 Given = Mapping[str, Any]
 Sampler = Callable[[Uniform, Tensor, Given], Tensor | Sequence[Tensor]]
 
+_RARE = 2**-12  # 24 bits would give a smaller chance with an error of more than that share of it
+
+
+def _doubles(uniform: Uniform, shape: Sequence[int], count: int = 1) -> Tensor:
+    """[count, *shape] multiples of 2 ** -53 in [0, 1). The first begin with the bits of `uniform(shape)`."""
+    high, middle, low = uniform((3 * count, *shape)).double().chunk(3)
+    return high + middle * 2**-24 + (low * 2**5).floor() * 2**-53
+
 
 def _uniform(uniform: Uniform, like: Tensor, given: Given) -> Tensor:
-    draws = uniform(like.shape)
+    draws = _doubles(uniform, like.shape)[0] if like.dtype == torch.float64 else uniform(like.shape)
     low, high = given.get("from", 0), given.get("to", 1)
-    if like.element_size() < 4:  # round down, since rounding to the nearest half-precision number may give 1
-        steps = 2 / torch.finfo(like.dtype).eps
-        draws = (draws * steps).floor() / steps
-    return draws if (low, high) == (0, 1) else draws.to(_precision(like)) * (high - low) + low
+    if (low, high) == (0, 1) and draws.dtype == like.dtype:
+        return draws
+    rounded = (draws * (high - low) + low).to(like.dtype)
+    return rounded.masked_fill(rounded == high, low)  # as in torch, which keeps the upper end open
 
 
 def _normal(uniform: Uniform, like: Tensor, given: Given) -> Tensor:
     """The Box-Muller transform."""
-    radius, angle = uniform((2, *like.shape)).to(_precision(like))
+    radius, angle = (
+        _doubles(uniform, like.shape, 2) if like.dtype == torch.float64 else uniform((2, *like.shape))
+    )
     mean, deviation = given.get("mean", 0), given.get("std", 1)
     if isinstance(deviation, Tensor):
         assert_later((deviation >= 0).all(), "normal expects all elements of std >= 0.0")
@@ -46,7 +56,10 @@ def _bernoulli(uniform: Uniform, like: Tensor, given: Given) -> Tensor:
     chance = given.get("p", 0.5)
     if isinstance(chance, Tensor):
         assert_later(((chance >= 0) & (chance <= 1)).all(), "bernoulli expects chances from 0 to 1")
-    return uniform(like.shape) < chance
+        is_fine = chance.dtype == torch.float64 and chance.dim() > 0
+    else:
+        is_fine = 0 < min(chance, 1 - chance) < _RARE
+    return (_doubles(uniform, like.shape)[0] if is_fine else uniform(like.shape)) < chance
 
 
 def _bernoulli_of_self(uniform: Uniform, like: Tensor, given: Given) -> Tensor:
@@ -60,7 +73,13 @@ def _dropout(uniform: Uniform, like: Tensor, given: Given) -> list[Tensor]:
 
 
 def _exponential(uniform: Uniform, like: Tensor, given: Given) -> Tensor:
-    draws = uniform(like.shape).clamp(min=2**-25).to(_precision(like))  # a result of zero would have no log
+    """Small results keep their precision, for their logarithm is the upper tail of Gumbel's distribution."""
+    if like.dtype == torch.float64:
+        draws = _doubles(uniform, like.shape)[0]
+    else:
+        high, low = uniform((2, *like.shape))
+        draws = (high + low * 2**-24).clamp(max=1 - 2**-24)
+    draws = draws.clamp(min=2**-54)  # a result of zero would have no logarithm
     return -(-draws).log1p() / given.get("lambd", 1)
 
 
@@ -77,10 +96,6 @@ def _category(uniform: Uniform, like: Tensor, given: Given) -> Tensor:
     valid = ((rates >= 0) & (rates < math.inf)).all() & (rates.sum(-1) > 0).all()
     assert_later(valid, "probability tensor contains either inf, nan or element < 0, or sums to 0")
     return (rates / _exponential(uniform, rates, {})).argmax(-1, keepdim=True)
-
-
-def _precision(like: Tensor) -> torch.dtype:
-    return torch.float64 if like.dtype == torch.float64 else torch.float32
 
 
 _SAMPLERS: dict[str, Sampler] = {
@@ -102,7 +117,9 @@ def find(op: OpOverload, given: Given, like: Tensor) -> Sampler | None:
         return _bernoulli if "p" in given else _bernoulli_of_self
     if name == "multinomial":
         return _category if given["num_samples"] == 1 else None
-    if name.startswith("randint") and (isinstance(given["high"], Tensor) or given["high"] > 2**32):
+    if name.startswith("randint") and (
+        isinstance(given["high"], Tensor) or given["high"] - given.get("low", 0) > 2**32
+    ):
         return None
     return _SAMPLERS.get(name)
 

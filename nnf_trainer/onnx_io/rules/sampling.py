@@ -7,8 +7,16 @@ import torch
 from onnx import TensorProto
 
 from ...graph import ops
-from ...graph.ir import HALVES, Node, apply, full, reshape
+from ...graph.ir import Node, apply, full, reshape
 from .context import Context, known, onnx_dtype, torch_dtype
+
+
+def _uniform(ctx: Context, shape: Sequence[int], dtype: torch.dtype) -> Node:
+    """Draws from [0, 1): multiples of 2 ** -53 for float64, and else of 2 ** -24 in float32."""
+    if dtype != torch.float64:
+        return ctx.uniform(tuple(shape))
+    high, middle, low = (ops.cast(ctx.uniform(tuple(shape)), dtype) for _ in range(3))
+    return high + middle * 2.0**-24 + apply("floor", low * 2**5) * 2.0**-53
 
 
 def Dropout(
@@ -29,7 +37,7 @@ def Dropout(
 
 
 def Bernoulli(ctx: Context, p: Node, *, dtype: int | None = None, seed: float = 0) -> Node:
-    hit = ctx.uniform(p.shape) < ops.cast(p, torch.float32)
+    hit = _uniform(ctx, p.shape, p.dtype) < ops.widened(p)
     return ops.cast(hit, p.dtype if dtype is None else torch_dtype(dtype))
 
 
@@ -42,11 +50,8 @@ def RandomUniform(
     high: float = 1.0,
     seed: float = 0,
 ) -> Node:
-    draws = ctx.uniform(tuple(shape))
-    if torch_dtype(dtype) in HALVES:  # they keep only the bits that they can hold, or a draw could round to 1
-        levels = 2 / torch.finfo(torch_dtype(dtype)).eps
-        draws = apply("floor", draws * levels) / levels
-    return ops.cast(draws * (high - low) + low, torch_dtype(dtype))
+    draws = ops.cast(_uniform(ctx, shape, torch_dtype(dtype)) * (high - low) + low, torch_dtype(dtype))
+    return ops.where(apply("eq", draws, high), low, draws)  # rounding may have reached the open end
 
 
 def RandomUniformLike(
@@ -65,8 +70,8 @@ def RandomNormal(
     seed: float = 0,
 ) -> Node:
     """By the Box-Muller transform."""
-    radius = apply("sqrt", apply("log", 1 - ctx.uniform(tuple(shape))) * -2)
-    draws = radius * apply("cos", ctx.uniform(tuple(shape)) * math.tau)
+    radius = apply("sqrt", apply("log", 1 - _uniform(ctx, shape, torch_dtype(dtype))) * -2)
+    draws = radius * apply("cos", _uniform(ctx, shape, torch_dtype(dtype)) * math.tau)
     return ops.cast(draws * scale + mean, torch_dtype(dtype))
 
 
