@@ -12,11 +12,18 @@ from torch import Tensor
 
 from ..graph import ops
 from ..graph.convolution import Geometry
-from ..graph.ir import Node, Shape, Slot
+from ..graph.ir import Node, Rewrite, Shape, Slot, behind_broadcast, behind_views
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a, b)
+
+
+def addmm(bias: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+    """`bias` has the shape of the result, or is one row of it."""
+    if a.dim() == 2:
+        return torch.addmm(bias, a, b, alpha=alpha, beta=beta)
+    return torch.baddbmm(bias, a, b, alpha=alpha, beta=beta)
 
 
 def _settings(geometry: Geometry) -> tuple[Any, ...]:
@@ -33,8 +40,8 @@ def _filters(w: Tensor, geometry: Geometry) -> Tensor:
     return w.view(_channels_last(geometry.weight)).movedim(-1, 1)
 
 
-def conv(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
-    y = torch.convolution(x.movedim(-1, 1), _filters(w, geometry), None, *_settings(geometry))
+def conv(x: Tensor, w: Tensor, geometry: Geometry, bias: Tensor | None = None) -> Tensor:
+    y = torch.convolution(x.movedim(-1, 1), _filters(w, geometry), bias, *_settings(geometry))
     return y.movedim(1, -1)
 
 
@@ -59,7 +66,7 @@ def library_call(
     return ops.call(function, inputs, [(shape, inputs[0].dtype) for shape in shapes], args, fallible=False)
 
 
-def for_convolution(node: Node) -> Node | None:
+def for_convolution(node: Node, bias: Node | None = None) -> Node | None:
     geometry: Geometry = node.attrs["geometry"]
     if not 1 <= len(geometry.taps) <= 3 or not node.dtype.is_floating_point:
         return None
@@ -84,6 +91,8 @@ def for_convolution(node: Node) -> Node | None:
         )
         return ops.move_axis(result, -1, 1)
     filters = ops.reshape(ops.move_axis(b, 1, -1), (b.size,))  # so that one copy serves both directions
+    if bias:
+        return library_call(conv, [padded(a, 1), filters, bias], [node.shape], *arguments, Slot(2))[0]
     if node.op == "conv":
         return library_call(conv, [padded(a, 1), filters], [node.shape], *arguments)[0]
     return padded(library_call(conv_input_grad, [a, filters], [source], *arguments)[0], -1)
@@ -91,3 +100,22 @@ def for_convolution(node: Node) -> Node | None:
 
 def for_matmul(node: Node) -> Node:
     return library_call(matmul, node.inputs, [node.shape], Slot(0), Slot(1))[0]
+
+
+def for_biased(node: Node, library: Rewrite) -> Node | None:
+    """One call for a product and its bias, if `library` would take the product by itself."""
+    view, bias = node.inputs[0], behind_broadcast(node.inputs[1])
+    product = behind_views(view)
+    if product.op not in ("matmul", "conv") or not library(product):
+        return None
+    if product.op == "conv":
+        is_by_channel = view is ops.move_axis(product, -1, 1) and bias.size == bias.shape[1] == view.shape[1]
+        y = for_convolution(product, ops.reshape(bias, (bias.size,))) if is_by_channel else None
+        return y and ops.under_views(view, y)
+    if ops.reshape(view, product.shape) is not product or product.rank > 3:
+        return None
+    is_one_row = bias.size == bias.shape[-1] == product.shape[-1]  # which cuBLAS adds in its epilogue
+    bias = ops.reshape(bias, (bias.size,)) if is_one_row else ops.reshape(node.inputs[1], product.shape)
+    arguments = (Slot(0), Slot(1), Slot(2), node.attrs["alpha"], node.attrs["beta"])
+    (y,) = library_call(addmm, [bias, *product.inputs], [product.shape], *arguments)
+    return ops.reshape(y, node.shape)

@@ -64,7 +64,15 @@ def _normalize(node: Node, x: Tensor, axes: tuple[int, ...], eps: float) -> Tens
 
 
 def _attention(
-    node: Node, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float, causal: bool
+    node: Node,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    fused: bool,
 ) -> Tensor:
     if causal and bias is not None:
         visible = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
@@ -101,6 +109,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "stop_gradient": lambda node, x: x.detach(),
     "relu": lambda node, x: x.relu(),
     "gelu": lambda node, x: F.gelu(x),
+    "biased": lambda node, product, bias, alpha, beta: product * alpha + bias * beta,
     "softmax": lambda node, x, axis: x.softmax(axis),
     "log_softmax": lambda node, x, axis: x.log_softmax(axis),
     "first_max": lambda node, x, axis: x.max(axis, keepdim=True).values,

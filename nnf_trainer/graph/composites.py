@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from . import convolution, ops
-from .ir import Node, Shape, apply, make, rewrite
+from .ir import HALVES, Node, Shape, apply, behind_views, make, rewrite
+from .op_table import OPS
 
 # The attribute `of` of an `attention_grad`: whose gradient it is.
 OF_QUERY, OF_KEY, OF_VALUE, OF_SCORES = range(4)
@@ -31,11 +32,38 @@ def gelu(x: Node) -> Node:
 
 
 def softmax(x: Node, axis: int) -> Node:
-    return _like("softmax", x, axis=axis % x.rank)
+    return make("softmax", (x,), x.shape, x.dtype, axis=axis % x.rank) if x.size else x
 
 
 def log_softmax(x: Node, axis: int) -> Node:
-    return _like("log_softmax", x, axis=axis % x.rank)
+    return make("log_softmax", (x,), x.shape, x.dtype, axis=axis % x.rank) if x.size else x
+
+
+def biased(product: Node, bias: Node, alpha: float = 1, beta: float = 1) -> Node:
+    """alpha * product + beta * bias. In half precision the matmul or convolution is not rounded before."""
+    if product.dtype not in HALVES:
+        return _expand_biased(product, bias, alpha, beta)
+    inputs = (product, ops.broadcast(bias, product.shape))
+    return make("biased", inputs, product.shape, product.dtype, alpha=float(alpha), beta=float(beta))
+
+
+def scaled(x: Node, factor: float) -> Node:
+    """The factor is not rounded to half precision."""
+    return x if factor == 1 else ops.cast(ops.widened(x) * factor, x.dtype)
+
+
+def _unrounded(product: Node) -> Node:
+    """The float32 sums from which a half-precision matmul, or an expanded convolution, is rounded."""
+    source = behind_views(product)
+    if product.dtype in HALVES and source.op == "matmul":
+        return ops.under_views(product, ops.matmul(*map(ops.widened, source.inputs)))
+    if product.dtype in HALVES and source.op == "cast" and source.inputs[0].dtype == torch.float32:
+        return ops.under_views(product, source.inputs[0])
+    return ops.widened(product)
+
+
+def _expand_biased(product: Node, bias: Node, alpha: float, beta: float) -> Node:
+    return ops.cast(scaled(_unrounded(product), alpha) + scaled(ops.widened(bias), beta), product.dtype)
 
 
 def normalize(x: Node, axes: Sequence[int], eps: float) -> Node:
@@ -65,8 +93,14 @@ def _parts_of_last_axis(x: Node) -> Shape | None:
 
 def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     """The mean and biased variance. Beside a `normalize` of the same axes they cost nothing."""
-    mean = ops.mean(x, axes)
-    return mean, ops.mean((x - mean) * (x - mean), axes)
+    estimate = ops.mean(x, axes)
+    # The second pass also finds the first one's rounding error. So equal values have exactly their own mean,
+    # where noise would be scaled up by the norm, and again by Adam.
+    spread = x - estimate
+    error = ops.mean(spread, axes)
+    excess = apply("minimum", error * error, torch.finfo(x.dtype).max)  # an infinite variance stays so
+    variance = ops.mean(spread * spread, axes) - excess
+    return estimate + error, ops.where(variance < 0, 0, variance)
 
 
 def inverse_deviation(x: Node, axes: Sequence[int], eps: float) -> Node:
@@ -85,11 +119,17 @@ def arg_extreme(op: str, x: Node, axis: int, last: bool = False) -> Node:
     return ops.cast(position_of_extreme(op, x, axis, last), torch.int64)
 
 
-def attention(q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: bool) -> Node:
-    """softmax(q k' * scale + bias) v, over equal batch axes. A row that is wholly masked gives zeros."""
+def attention(
+    q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: bool, fused: bool = True
+) -> Node:
+    """softmax(q k' * scale + bias) v, over equal batch axes. A row that is wholly masked gives zeros.
+
+    `fused` says that eager PyTorch runs it as one kernel. Only then may a back end call that kernel, whose
+    gradient is wrong for a row with a huge bias.
+    """
     inputs = (q, k, v) if bias is None else (q, k, v, bias)
     shape = (*q.shape[:-1], v.shape[-1])
-    return make("attention", inputs, shape, q.dtype, scale=scale, causal=bool(causal))
+    return make("attention", inputs, shape, q.dtype, scale=scale, causal=bool(causal), fused=bool(fused))
 
 
 def attention_operands(node: Node) -> tuple[Node, ...]:
@@ -98,34 +138,43 @@ def attention_operands(node: Node) -> tuple[Node, ...]:
 
 
 def attention_weights(q: Node, k: Node, bias: Node | None, scale: float, causal: bool) -> Node:
-    scores = ops.widened(ops.matmul(q, ops.transpose(k))) * scale
+    scores = ops.matmul(q, ops.transpose(k)) * scale
     if causal:
         square = scores.shape[-2:]
         scores = ops.where(ops.positions(square, 1) <= ops.positions(square, 0), scores, -math.inf)
-    if bias is None:
-        return softmax(scores, -1)
-    scores = scores + ops.widened(bias)
-    wholly_masked = apply("eq", ops.reduce("max", scores, [-1]), -math.inf)
-    return ops.where(wholly_masked, 0, softmax(scores, -1))
+    scores = scores if bias is None else scores + bias
+    peak = ops.reduce("max", scores, [-1])
+    wholly_masked = apply("eq", peak, -math.inf)
+    powers = apply("exp", scores - ops.where(wholly_masked, 0, peak))
+    return powers * ops.where(wholly_masked, 0, 1 / ops.reduce("sum", powers, [-1]))
 
 
 def _expand_attention(
-    q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: bool
+    q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: bool, fused: bool
 ) -> Node:
-    return ops.matmul(ops.cast(attention_weights(q, k, bias, scale, causal), v.dtype), v)
+    return ops.matmul(attention_weights(q, k, bias, scale, causal), v)
 
 
 def _expand_attention_grad(
-    g: Node, q: Node, k: Node, v: Node, bias: Node | None = None, *, of: int, scale: float, causal: bool
+    g: Node,
+    q: Node,
+    k: Node,
+    v: Node,
+    bias: Node | None = None,
+    *,
+    of: int,
+    scale: float,
+    causal: bool,
+    fused: bool,
 ) -> Node:
     weights = attention_weights(q, k, bias, scale, causal)
     if of == OF_VALUE:
-        return ops.matmul(ops.transpose(ops.cast(weights, g.dtype)), g)
-    of_weights = ops.widened(ops.matmul(g, ops.transpose(v)))
+        return ops.matmul(ops.transpose(weights), g)
+    of_weights = ops.matmul(g, ops.transpose(v))
     of_scores = weights * (of_weights - ops.reduce("sum", of_weights * weights, [-1]))
     if of == OF_SCORES:
-        return ops.cast(of_scores, g.dtype)
-    of_products = ops.cast(of_scores * scale, g.dtype)
+        return of_scores
+    of_products = of_scores * scale
     return ops.matmul(of_products, k) if of == OF_QUERY else ops.matmul(ops.transpose(of_products), q)
 
 
@@ -148,9 +197,10 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "stop_gradient": lambda x: x,
     "relu": lambda x: apply("maximum", x, 0),
     "gelu": lambda x: x * normal_cdf(x),
+    "biased": _expand_biased,
     "softmax": _expand_softmax,
     "log_softmax": _expand_log_softmax,
-    "normalize": lambda x, axes, eps: (x - ops.mean(x, axes)) * inverse_deviation(x, axes, eps),
+    "normalize": lambda x, axes, eps: (x - moments(x, axes)[0]) * inverse_deviation(x, axes, eps),
     "attention": _expand_attention,
     "attention_grad": _expand_attention_grad,
     **convolution.EXPANSIONS,
@@ -163,7 +213,11 @@ def expand(node: Node) -> Node | None:
         return node.inputs[0].inputs[node.attrs["position"]]
     if node.op not in EXPANSIONS:
         return None
-    expansion = EXPANSIONS[node.op](*node.inputs, **node.attrs)  # may use other composites
-    # The inputs are expanded already. A view of one of them may have been built on that view's own input.
-    sources = {*node.inputs, *(x for view in node.inputs for x in view.inputs)}
+    # On half precision a composite computes in float32, and rounds only its result.
+    operands = (
+        node.inputs if OPS[node.op].pointwise or OPS[node.op].selects else map(ops.widened, node.inputs)
+    )
+    expansion = ops.cast(EXPANSIONS[node.op](*operands, **node.attrs), node.dtype)  # may use other composites
+    # The inputs are expanded already. An expansion may also build on what they were made from.
+    sources = {*node.inputs, *(x for view in node.inputs for x in (*view.inputs, *behind_views(view).inputs))}
     return rewrite([expansion], expand, stop=sources)[0]

@@ -210,8 +210,8 @@ def _expand_conv(x: Node, w: Node, geometry: Geometry) -> Node:
     w, geometry = _trimmed(w, geometry)
     patches, filters = _patches(x, geometry), _filters(w, geometry.groups)
     if geometry.depthwise:
-        products = ops.widened(patches) * ops.widened(ops.permute(filters, [2, 3, 0, 1]))
-        return ops.reshape(ops.cast(ops.reduce("sum", products, [1]), x.dtype), geometry.result)
+        products = patches * ops.permute(filters, [2, 3, 0, 1])
+        return ops.reshape(ops.reduce("sum", products, [1]), geometry.result)
     # The activations have channels innermost, and the weight has taps. So the matmul's depth runs over a few
     # channels, then the taps, then the other channels, which keeps the reads of both close together.
     pixels, taps, groups, channels = patches.shape
@@ -229,10 +229,10 @@ def _expand_weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
     pixels, taps, groups, channels = patches.shape
     outputs = live.weight[0]
     if live.depthwise:
-        products = ops.widened(patches) * ops.widened(ops.reshape(g, (pixels, 1, groups, outputs // groups)))
+        products = patches * ops.reshape(g, (pixels, 1, groups, outputs // groups))
         by_image = ops.reshape(products, (*g.shape[:-1], *products.shape[1:]))
         dw = ops.reduce("sum", ops.reduce("sum", by_image, range(1, g.rank - 1), keepdims=False), [0])
-        dw = ops.permute(ops.cast(dw, g.dtype), [2, 3, 0, 1])
+        dw = ops.permute(dw, [2, 3, 0, 1])
     elif pixels >= 2 * outputs:  # channels and taps must swap places: do that to the smaller matrix
         dw = ops.matmul(ops.transpose(_by_group(g, groups)), _matrices(patches, [2, 0, 1, 3]))
         dw = ops.transpose(ops.reshape(dw, (outputs, taps, channels)))
@@ -299,7 +299,7 @@ def phase_by_phase(
 
 def _depthwise_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
     rank, channels = len(geometry.taps), geometry.groups
-    by_tap = ops.reshape(ops.move_axis(ops.widened(w), 0, -1), (w.size,))
+    by_tap = ops.reshape(ops.move_axis(w, 0, -1), (w.size,))
 
     def phase(padded: Node, counts: Shape, readers: Sequence[Readers]) -> Node:
         spans = [size - count + 1 for size, count in zip(padded.shape[1:], counts)]
@@ -315,7 +315,7 @@ def _depthwise_input_gradient(g: Node, w: Node, geometry: Geometry) -> Node:
             return ops.narrow(nearby, -1, window * channels, channels) * factor
 
         zero = ops.full((g.shape[0], *counts, channels), 0, nearby.dtype)
-        return ops.cast(sum(map(product, itertools.product(*readers)), zero), g.dtype)
+        return sum(map(product, itertools.product(*readers)), zero)
 
     return phase_by_phase(ops.widened(g), geometry, phase)
 

@@ -1,7 +1,7 @@
 """One derivative rule for each op. Ties and edges follow PyTorch.
 
 A rule takes the cotangent `g`, the node `y` and its inputs, and gives one cotangent for each input,
-or `None` where nothing flows.
+or `None` where nothing flows. In half precision it sees `g`, `y` and the inputs as they were rounded.
 """
 
 import functools
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from . import composites, convolution, ops
 from .batching import summands
 from .ir import Node, apply, make
+from .op_table import FLOAT_MAPS
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,9 @@ def _larger(g: Node, a: Node, b: Node) -> Cotangents:
 
 
 def _extreme(g: Node, y: Node, x: Node) -> Cotangents:
-    hit = ops.cast(apply("eq", x, y), g.dtype)
-    return (g / ops.reduce("sum", hit, y.attrs["axes"]) * hit,)
+    hit, wide = apply("eq", x, y) | apply("ne", x, x), ops.widened(g)
+    share = wide / ops.reduce("sum", ops.cast(hit, wide.dtype), y.attrs["axes"])
+    return (ops.where(hit, ops.cast(share, g.dtype), 0),)
 
 
 def _permute(g: Node, y: Node, x: Node) -> Cotangents:
@@ -123,13 +125,26 @@ def _normalize(g: Node, y: Node, x: Node) -> Cotangents:
     return ((g - ops.mean(g, axes) - y * ops.mean(g * y, axes)) * scale,)
 
 
+def _softmax(g: Node, y: Node, x: Node) -> Cotangents:
+    axis, g, y = y.attrs["axis"], ops.widened(g), ops.widened(y)
+    return (ops.cast(y * (g - ops.reduce("sum", g * y, [axis])), x.dtype),)
+
+
+def _log_softmax(g: Node, y: Node, x: Node) -> Cotangents:
+    axis, g, y = y.attrs["axis"], ops.widened(g), ops.widened(y)
+    return (ops.cast(g - apply("exp", y) * ops.reduce("sum", g, [axis]), x.dtype),)
+
+
 def _attention(g: Node, y: Node, *inputs: Node) -> Cotangents:
     q, k, v = inputs[:3]
     scores_shape = (*q.shape[:-1], k.shape[-2])  # a bias was broadcast to it
     shapes = (q.shape, k.shape, v.shape, scores_shape)
     parts = []
     for position, (x, shape) in enumerate(zip(inputs, shapes)):
-        part = make("attention_grad", (g, *inputs), shape, g.dtype, of=position, **y.attrs)
+        dtype = (
+            ops.widened(g).dtype if position == composites.OF_SCORES else g.dtype
+        )  # it is yet to be summed
+        part = make("attention_grad", (g, *inputs), shape, dtype, of=position, **y.attrs)
         parts.append(ops.cast(_sum_to(part, x.shape), x.dtype))
     return parts
 
@@ -181,11 +196,20 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "scatter_add": lambda g, y, base, index, values: (g, None, ops.gather(g, index, y.attrs["axis"])),
     "relu": lambda g, y, x: (ops.where(y <= 0, 0, g),),
     "gelu": _gelu,
-    "softmax": lambda g, y, x: (y * (g - ops.reduce("sum", g * y, [y.attrs["axis"]])),),
-    "log_softmax": lambda g, y, x: (g - apply("exp", y) * ops.reduce("sum", g, [y.attrs["axis"]]),),
+    "biased": lambda g, y, product, bias: [composites.scaled(g, y.attrs[key]) for key in ("alpha", "beta")],
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
     "normalize": _normalize,
     "first_max": _first_max,
     "attention": _attention,
     "conv": _conv,
     "conv_input_grad": _conv_transpose,
 }
+
+
+def _rounded_once(rule: Callable[..., Sequence[Node]]) -> Callable[..., Cotangents]:
+    """A map's rule, computed on half precision in float32."""
+    return lambda g, *values: [ops.cast(x, g.dtype) for x in rule(*map(ops.widened, (g, *values)))]
+
+
+RULES |= {op: _rounded_once(RULES[op]) for op in (*FLOAT_MAPS, "div")}  # type: ignore[arg-type]

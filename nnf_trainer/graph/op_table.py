@@ -77,7 +77,8 @@ _AXIS = {"axis": AttrType.AXIS}
 _AXES = {"axes": AttrType.AXES}
 _TYPES = {"types": AttrType.TYPES}
 _GEOMETRY = {"geometry": AttrType.GEOMETRY}
-_ATTENTION = {"scale": AttrType.NUMBER, "causal": AttrType.BOOL}
+_ATTENTION = {"scale": AttrType.NUMBER, "causal": AttrType.BOOL, "fused": AttrType.BOOL}
+_FACTORS = {"alpha": AttrType.NUMBER, "beta": AttrType.NUMBER}
 _CALL = {
     "target": AttrType.TARGET,
     "args": AttrType.TUPLE,
@@ -154,10 +155,12 @@ OPS: Mapping[str, OpSpec] = {
     "stop_gradient": OpSpec(COMPOSITE, 1, pointwise=True, differentiable=False),
     "relu": OpSpec(COMPOSITE, 1, pointwise=True, gradient_needs_no_input=True),
     "gelu": OpSpec(COMPOSITE, 1, pointwise=True),
+    "biased": OpSpec(COMPOSITE, 2, _FACTORS, pointwise=True, gradient_needs_no_input=True, library="product"),
     "softmax": OpSpec(COMPOSITE, 1, _AXIS),
     "log_softmax": OpSpec(COMPOSITE, 1, _AXIS),
     "normalize": OpSpec(COMPOSITE, 1, {**_AXES, "eps": AttrType.NUMBER}),
-    "first_max": OpSpec(COMPOSITE, 1, _AXIS),  # a maximum whose gradient goes to the first of any ties
+    # A maximum whose gradient goes to the first of any ties.
+    "first_max": OpSpec(COMPOSITE, 1, _AXIS, selects=True),
     "attention": OpSpec(COMPOSITE, range(3, 5), _ATTENTION, library="attention"),
     "attention_grad": OpSpec(
         COMPOSITE, range(4, 6), {**_ATTENTION, "of": AttrType.INT}, differentiable=False, library="attention"

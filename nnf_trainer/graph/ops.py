@@ -77,6 +77,16 @@ def widened(x: Node) -> Node:
     return cast(x, torch.float32) if x.dtype in HALVES else x
 
 
+def under_views(view: Node, source: Node) -> Node:
+    """`view`, with `source` in place of the value behind its views. The two may differ in dtype."""
+    if view.op not in VIEWS:
+        return source
+    inner = under_views(view.inputs[0], source)
+    if view.op == "reshape":
+        return reshape(inner, view.shape)
+    return make(view.op, (inner,), view.shape, source.dtype, **view.attrs)
+
+
 def where(condition: Node, a: Operand, b: Operand) -> Node:
     if condition.dtype != torch.bool:
         raise TypeError(f"a condition must be bool, not {condition.dtype}")

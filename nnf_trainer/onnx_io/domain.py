@@ -79,9 +79,17 @@ def Uniform(ctx: Context, seed: Node, shape: Node, counters: Node | None = None,
 
 
 def Attention(
-    ctx: Context, q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: int
+    ctx: Context,
+    q: Node,
+    k: Node,
+    v: Node,
+    bias: Node | None = None,
+    *,
+    scale: float,
+    causal: int,
+    fused: int = 1,
 ) -> Node:
-    return composites.attention(q, k, v, bias, scale, bool(causal))
+    return composites.attention(q, k, v, bias, scale, bool(causal), bool(fused))
 
 
 def SparseGather(ctx: Context, table: Node, index: Node, counted: Node) -> Node:

@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from ..graph import ops
 from ..graph.ir import Graph, Node, behind_views, make, originating, toposort, users_of
-from ..graph.op_table import MAPS, VIEWS
+from ..graph.op_table import MAPS
 from ..graph.traversal import postorder
 from . import views
 from .index import ravel
@@ -81,23 +81,13 @@ def _nonzero_depths(product: Node) -> Node | None:
         zeros = [_is_zero(x) for x in source.inputs[1:]] if source.op == "where" else []
         if not any(zeros) or outer in views.resolve(source.inputs[0], at)[1].variables:
             return None
-        masks.append(_at_first(_viewed_as(factor, source.inputs[0]), axis, zeros[1], factor.shape))
+        masks.append(_at_first(ops.under_views(factor, source.inputs[0]), axis, zeros[1], factor.shape))
     return _union(masks)
 
 
 def _is_zero(x: Node) -> bool:
     source = behind_views(x)
     return source.op == "full" and source.attrs["value"] == 0
-
-
-def _viewed_as(view: Node, x: Node) -> Node:
-    """`x`, through the views that lead to `view`."""
-    if view.op not in VIEWS:
-        return x
-    inner = _viewed_as(view.inputs[0], x)
-    if view.op == "reshape":
-        return ops.reshape(inner, view.shape)
-    return make(view.op, (inner,), view.shape, x.dtype, **view.attrs)
 
 
 def _at_first(condition: Node, axis: int, wanted: bool, shape: Sequence[int]) -> Node:

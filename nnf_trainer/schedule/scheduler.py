@@ -32,7 +32,8 @@ Edit = Callable[[Sequence[Statement]], list[Statement]]
 
 def to_primitives(graph: Graph, library: Rewrite = lambda node: None) -> Graph:
     """Expands and simplifies. `library` may replace a composite or a matmul outside loops with a call."""
-    graph = simplify(_offered(graph, library, COMPOSITES).rewritten(composites.expand))
+    graph = _offered(graph, library, ["biased"])  # first, as a library must take it with its product
+    graph = simplify(_offered(graph, library, COMPOSITES - {"biased"}).rewritten(composites.expand))
     return _offered(graph, library, ["matmul"]).rewritten(split_long)
 
 

@@ -28,6 +28,7 @@ from .rewrites import for_vector_loops, in_single_precision, pack_loop_weights
 from .winograd import by_winograd
 
 storable(aten_calls.matmul)
+storable(aten_calls.addmm)
 storable(flash_attention)
 storable(flash_attention_grad)
 

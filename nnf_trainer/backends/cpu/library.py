@@ -24,6 +24,8 @@ def library_call(node: Node, products: bool, bfloat16: bool) -> Node | None:
 
     `bfloat16` says whether it has dot products of that type, which oneDNN uses and generated code does not.
     """
+    if node.op == "biased":
+        return aten_calls.for_biased(node, lambda product: library_call(product, products, bfloat16))
     if bfloat16 and node.dtype == torch.bfloat16 and (call := _in_bfloat16(node)):
         return call
     if node.op in ATTENTIONS:
@@ -68,7 +70,7 @@ def _has_window(x: Node) -> bool:
 def _attention(node: Node) -> Node | None:
     q, k, v, *bias = composites.attention_operands(node)
     shapes_fit = q.rank == 4 and q.shape[:2] == k.shape[:2] and k.shape == v.shape
-    if not shapes_fit or q.shape[2] * k.shape[2] < _LARGE_ATTENTION:
+    if not node.attrs["fused"] or not shapes_fit or q.shape[2] * k.shape[2] < _LARGE_ATTENTION:
         return None
     # The kernels give no gradient for a bias, and take none of another dtype.
     if node.attrs.get("of") == composites.OF_SCORES or any(x.dtype != q.dtype for x in bias):

@@ -17,9 +17,11 @@ from ...graph.ir import Graph, Node, Rewrite, Shape, Slot, toposort
 from ...graph.op_table import ATTENTIONS, CONVOLUTIONS
 from ...graph.scan import Scan
 from ..aten_calls import (
+    addmm,
     conv,
     conv_input_grad,
     conv_weight_grad,
+    for_biased,
     for_convolution,
     for_matmul,
     library_call,
@@ -66,7 +68,7 @@ def attention_grad(g: Tensor, receipt: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in gradients]
 
 
-FUNCTIONS = (matmul, conv, conv_input_grad, conv_weight_grad, attention, attention_grad)
+FUNCTIONS = (matmul, addmm, conv, conv_input_grad, conv_weight_grad, attention, attention_grad)
 
 
 def _attention(node: Node, records: bool) -> Node | None:
@@ -74,7 +76,7 @@ def _attention(node: Node, records: bool) -> Node | None:
     which, causal = node.attrs.get("of"), node.attrs["causal"]
     shapes_fit = q.rank == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
     heads_are_aligned = all(x.shape[-1] % _HEAD_ALIGNMENT == 0 for x in (q, v))
-    if not shapes_fit or not heads_are_aligned or q.dtype == torch.float64:
+    if not node.attrs["fused"] or not shapes_fit or not heads_are_aligned or q.dtype == torch.float64:
         return None
     # The kernels give no gradient for a bias, and take none that has another dtype or joins a causal mask.
     if which == composites.OF_SCORES or any(causal or x.dtype != q.dtype for x in bias):
@@ -130,6 +132,8 @@ def library_calls(graph: Graph, largest_matmul: int, fused_attention: bool, wave
     def replace(node: Node) -> Node | None:
         if node.size == 0 or any(x.size == 0 for x in node.inputs):
             return None
+        if node.op == "biased":
+            return for_biased(node, replace)
         if node.op in CONVOLUTIONS:
             return for_convolution(node)
         if node.op in ATTENTIONS:

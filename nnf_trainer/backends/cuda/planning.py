@@ -16,7 +16,7 @@ from .capturing import is_capturable
 from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of
 from .persistent import persistent
 from .render import KernelText, render
-from .rewrites import with_wide_atomics
+from .rewrites import with_half_operands, with_wide_atomics
 from .sharing import into_launches
 from .tiling import tiled
 from .wavefront import Runnable, Wavefront
@@ -59,7 +59,8 @@ def lay_out(graph: Graph, options: Options, plan: Plan) -> LaunchOrder:
     merges = options.block_fusion  # whether one launch may do the work of several kernels
     overlaps_loops = merges and plan.wavefront
     calls = library.library_calls(graph, plan.largest_matmul, plan.fused_attention, overlaps_loops)
-    program = schedule(to_primitives(graph, calls).rewritten(with_wide_atomics), options.fusion_level)
+    graph = to_primitives(graph, calls).rewritten(with_half_operands).rewritten(with_wide_atomics)
+    program = schedule(graph, options.fusion_level)
     runnables: list[Runnable] = []
     for statement in program.steps:
         if isinstance(statement, Loop):

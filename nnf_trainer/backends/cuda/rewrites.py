@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from ...graph import ops
-from ...graph.ir import Check, Graph, Node, apply, full, originating
+from ...graph.ir import HALVES, Check, Graph, Node, apply, behind_views, full, make, originating
 from ...schedule.lowering import register_type
 
 # int64 state: failed steps * the number of checks + the number of the check that failed last.
@@ -60,6 +60,18 @@ def failure(checks: Sequence[Check], status: int) -> Exception:
     return check.error(
         f"{check.message} (on a GPU this is reported late; the step that met it changed nothing)"
     )
+
+
+def with_half_operands(node: Node) -> Node | None:
+    """A rewrite: a float32 matmul of widened operands reads the narrow ones, as tensor cores need."""
+    if node.op != "matmul" or node.dtype != torch.float32:
+        return None
+    casts = [behind_views(x) for x in node.inputs]
+    dtypes = {x.inputs[0].dtype if x.op == "cast" else x.dtype for x in casts}
+    if len(dtypes) > 1 or dtypes.isdisjoint(HALVES):
+        return None
+    operands = [ops.under_views(view, x.inputs[0]) for view, x in zip(node.inputs, casts)]
+    return make("matmul", operands, node.shape, node.dtype)
 
 
 def with_wide_atomics(node: Node) -> Node | None:

@@ -45,14 +45,27 @@ def _direct(op: str, site: Site, *operands: ValueLike) -> Value:
     return apply(op, *operands)
 
 
+def _reading_its_result(op: str, site: Site, x: Value) -> Value:
+    """An op whose derivative reads its result. It is not widened, so that this is the rounded result.
+
+    Where a sigmoid rounds to 1 its slope must be 0, since the loss's own slope there may be huge.
+    """
+    return apply(op, cast(x, site.dtype))
+
+
+for _op in ("Exp", "Expm1", "Sqrt", "Tanh", "Sigmoid", "Reciprocal"):
+    rule(_op.lower())(functools.partial(_reading_its_result, _op))
+
 _DIRECT = {
-    **{op.lower(): op for op in ("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Tanh", "Sigmoid", "Erf", "Sin")},
-    **{op.lower(): op for op in ("Cos", "Abs", "Relu", "Mul", "Reciprocal", "Tan", "Sinh", "Cosh", "Atanh")},
+    **{op.lower(): op for op in ("Log", "Log1p", "Erf", "Sin", "Cos", "Tan", "Sinh")},
+    **{op.lower(): op for op in ("Abs", "Relu", "Mul")},
     "maximum": "Max",
     "minimum": "Min",
 }
 for _name, _op in _DIRECT.items():
     arithmetic(_name)(functools.partial(_direct, _op))
+for _op in ("Cosh", "Atanh"):  # the gradients of their formulas' two terms would cancel
+    arithmetic(_op.lower(), differentiable=False)(functools.partial(_direct, _op))
 
 
 def _scaled(x: ValueLike, factor: Scalar) -> ValueLike:
@@ -101,7 +114,7 @@ def addcmul(site: Site, x: Value, a: Value, b: Value, value: Scalar = 1) -> Valu
     return _multiply_add(x, _scaled(a, value), b)
 
 
-@arithmetic("addcdiv")
+@arithmetic("addcdiv", differentiable=False)
 def addcdiv(site: Site, x: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
     return x + _scaled(a, value) / b
 
@@ -130,11 +143,15 @@ def _signs_differ(rest: Value, divisor: Value) -> Value:
 
 @arithmetic("div")
 def div(site: Site, a: Value, b: ValueLike, rounding_mode: str | None = None) -> Value:
-    if rounding_mode == "floor":
-        return floor_divide(site, a, b)
-    quotient = a / _divisor(site, a, b)
     if rounding_mode is None:
-        return quotient
+        return a / _divisor(site, a, b)
+    whole = stopped((floor_divide if rounding_mode == "floor" else _truncated_quotient)(site, a, b))
+    # The gradients are zero, even where the quotient's own are infinite.
+    return overwritten(a, overwritten(b, whole) if isinstance(b, Value) else whole)
+
+
+def _truncated_quotient(site: Site, a: Value, b: ValueLike) -> Value:
+    quotient = a / _divisor(site, a, b)
     by_scalar = not isinstance(b, Value) or math.prod(b.shape) == 1
     # In half precision, eager rounds the quotient first, unless the divisor is a scalar.
     return trunc(site, quotient if by_scalar else cast(cast(quotient, site.dtype), a.dtype))
@@ -269,7 +286,8 @@ def threshold(site: Site, x: Value, limit: Scalar, value: Scalar) -> Value:
 
 @arithmetic("leaky_relu", "_prelu_kernel")
 def leaky_relu(site: Site, x: Value, slope: ValueLike = 0.01) -> Value:
-    return where(x > 0, x, x * slope)
+    is_trained = isinstance(slope, Value) and slope.live  # its gradient must not read an infinite `x`
+    return where(x > 0, x, (where(x > 0, 0, x) if is_trained else x) * slope)
 
 
 @arithmetic("silu")

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ...graph.ir import Scalar
+from ...graph.ir import HALVES, Scalar
+from ...onnx_io.notes import Note
 from ...onnx_io.values import (
     OnnxNode,
     Value,
@@ -64,10 +65,13 @@ def var_mean(
     freedom = count(x, axes) - (1 if correction is None else correction)
     if freedom <= 0 or not x.size:
         return NotImplemented
-    x = widened(x)
+    is_widened = x.dtype != torch.float64
+    x = cast(x, torch.float64)  # as in torch, so that no square overflows or vanishes
     centre = average(x, axes)
     spread = x - centre
     variance = reduce("ReduceSum", spread * spread, axes) / freedom
+    if is_widened:  # a sum of equal values is then exact
+        return [variance, centre]
     # torch's running mean is exact for equal values. A sum rounds, and their spread is then just its error.
     are_equal = _all_equal(x, axes)
     return [where(are_equal, 0, variance), centre + where(are_equal, average(spread, axes), 0)]
@@ -76,6 +80,18 @@ def var_mean(
 @rule("var.correction")
 def var(site: Site, *args: Any, **kwargs: Any) -> Value:
     moments = var_mean(site, *args, **kwargs)
+    return NotImplemented if moments is NotImplemented else moments[0]
+
+
+@rule("std_mean.correction", differentiable=False)
+def std_mean(site: Site, *args: Any, **kwargs: Any) -> list[Value]:
+    moments = var_mean(site, *args, **kwargs)
+    return NotImplemented if moments is NotImplemented else [apply("Sqrt", moments[0]), moments[1]]
+
+
+@rule("std.correction", differentiable=False)
+def std(site: Site, *args: Any, **kwargs: Any) -> Value:
+    moments = std_mean(site, *args, **kwargs)
     return NotImplemented if moments is NotImplemented else moments[0]
 
 
@@ -176,7 +192,10 @@ def matmul(site: Site, a: Value, b: Value) -> Value:
 @rule("addmm.default", "baddbmm.default", "addmv")
 def addmm(site: Site, bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     product = matmul(site, a, b)
-    product = product if alpha == 1 else product * alpha
+    bias = cast(bias, product.dtype)
     if beta == 0:  # not even a NaN in the bias counts
-        return overwritten(bias, product)
-    return product + (bias if beta == 1 else bias * beta)
+        bias, beta = overwritten(bias, scalar(0, bias.dtype)), 1
+    terms = [x if factor == 1 else x * factor for x, factor in ((product, alpha), (bias, beta))]
+    if product.dtype not in HALVES:
+        return terms[0] + terms[1]
+    return apply("Add", *terms, biased=Note([product, bias, alpha, beta]))

@@ -34,7 +34,7 @@ _CELLS = {
 
 
 def attention(
-    q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool
+    q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool, fused: bool
 ) -> Value:
     batch = broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
     inputs = [expand(x, batch + x.shape[-2:]) for x in (q, k, v)]
@@ -42,7 +42,7 @@ def attention(
         bias = where(mask, scalar(0, q.dtype), -math.inf) if mask.dtype == torch.bool else mask
         inputs.append(reshape(bias, (1,) * (len(batch) + 2 - bias.rank) + bias.shape))
     shape = (*batch, q.shape[-2], v.shape[-1])
-    return emit("Attention", inputs, shape, scale=float(scale), causal=int(causal))
+    return emit("Attention", inputs, shape, scale=float(scale), causal=int(causal), fused=int(fused))
 
 
 def _reordered(packed: Value, order: Sequence[int], width: int) -> Value:

@@ -17,6 +17,7 @@ from ..padding import sequences as padded_sequences
 from ..padding.mode import Padder
 from ..padding.padded import NeedsExactSizes
 from . import layers
+from .kernel_choice import KernelChoice
 from .trace import Trace
 
 
@@ -61,10 +62,12 @@ class WholeLayers(layers.Layers):
             return plain(*tensors)
         with trace.recording(), without_dispatch_modes(), trace.memory.fakes.mode, torch.no_grad():
             # This raises torch's errors, and gives the strides on which a later `view` may count.
-            like = super().attend(*map(trace.captures.fake, tensors), scale=scale, causal=causal)
+            fakes = list(map(trace.captures.fake, tensors))
+            with KernelChoice() as choice:
+                like = super().attend(*fakes, scale=scale, causal=causal)
 
         def rule(*operands: Value) -> list[Value]:
-            return [sequences.attention(*operands, scale=scale, causal=causal)]
+            return [sequences.attention(*operands, scale=scale, causal=causal, fused=choice.fused)]
 
         return self._whole(rule, plain, tensors, like.stride())[0]
 

@@ -33,7 +33,7 @@ def LeakyRelu(ctx: Context, x: Node, *, alpha: float = 0.01) -> Node:
 
 
 def PRelu(ctx: Context, x: Node, slope: Node) -> Node:
-    return ops.where(x > 0, x, x * slope)
+    return ops.where(x > 0, x, ops.where(x > 0, 0, x) * slope)
 
 
 def ThresholdedRelu(ctx: Context, x: Node, *, alpha: float = 1.0) -> Node:

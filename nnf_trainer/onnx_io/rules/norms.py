@@ -80,7 +80,11 @@ def LayerNormalization(
     wide, axes = ops.widened(x), range(normalized_axis(axis, x.rank), x.rank)
     y = composites.normalize(wide, axes, epsilon) * ops.widened(scale)
     y = y if bias is None else y + ops.widened(bias)
-    return [ops.cast(y, x.dtype), ops.mean(wide, axes), composites.inverse_deviation(wide, axes, epsilon)]
+    return [
+        ops.cast(y, x.dtype),
+        composites.moments(wide, axes)[0],
+        composites.inverse_deviation(wide, axes, epsilon),
+    ]
 
 
 def RMSNormalization(

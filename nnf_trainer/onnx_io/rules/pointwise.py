@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...graph import ops
+from ...graph import composites, ops
 from ...graph.ir import Node, Slot, apply, broadcast, broadcast_shapes, full
 from .context import Context, is_static, known, rounded_once, torch_dtype, with_gradient_of
 
@@ -35,8 +35,9 @@ def _in_double(rule: Callable[[Context, Node], Node]) -> Callable[[Context, Node
     return widened
 
 
-def Add(ctx: Context, a: Node, b: Node) -> Node:
-    return a + b
+def Add(ctx: Context, a: Node, b: Node, *, biased: tuple[Node, Node, float, float] | None = None) -> Node:
+    """`biased` is a note of our own exporter: the sum ends an `addmm` or its like, which rounds only once."""
+    return a + b if biased is None else composites.biased(*biased)
 
 
 def Sub(ctx: Context, a: Node, b: Node) -> Node:
@@ -70,6 +71,8 @@ def Pow(ctx: Context, x: Node, y: Node) -> Node:
             return ops.cast(root if exponent > 0 else 1 / root, x.dtype)
     if not x.dtype.is_floating_point and not y.dtype.is_floating_point:
         return _call("aten.pow.Tensor_Tensor", x, ops.cast(y, x.dtype))
+    if x.dtype == y.dtype:
+        return apply("pow", x, y)
     dtype = ops.widened(x).dtype if x.dtype.is_floating_point else torch.float64
     return ops.cast(apply("pow", ops.cast(x, dtype), ops.cast(y, dtype)), x.dtype)
 
@@ -101,19 +104,17 @@ def _clamp_passes_gradient_at_bounds() -> bool:
 def _bounded(op: str, x: Node, bound: Node) -> Node:
     """The "maximum" or "minimum" of `x` and a bound, with the gradient that `torch.clamp` has at a tie."""
     value = apply(op, x, bound)
-    excess = (x, bound) if op == "maximum" else (bound, x)  # `x` is out of bounds if the first is less
+    lower, upper = (bound, x) if op == "maximum" else (x, bound)
     is_number = bound.op == "full"
     if _clamp_passes_gradient_at_bounds():
-        takes_bound = apply("lt", *excess)
+        is_within = lower <= upper
     elif is_number:
-        takes_bound = apply("le", *excess)
+        is_within = lower < upper
     else:
         return value  # whose gradient is shared at a tie
-    selected = ops.where(takes_bound, bound, x)
-    # The selection has the right value too, unless the bound is NaN.
-    if is_number and not math.isnan(bound.attrs["value"]):
-        return selected
-    return with_gradient_of(value, selected)
+    if is_number:
+        return ops.where(is_within, x, ops.stop_gradient(value))  # a NaN stays, and gets no gradient
+    return with_gradient_of(value, ops.where(is_within, x, bound))
 
 
 def Clip(ctx: Context, x: Node, low: Node | None = None, high: Node | None = None) -> Node:

@@ -32,10 +32,9 @@ def Gemm(
     a = ops.transpose(a) if transA and a.rank > 1 else a
     b = ops.transpose(b) if transB and b.rank > 1 else b
     y = ops.matmul(a, b)
-    y = y if alpha == 1 else y * alpha
-    if c is None or beta == 0:
-        return y
-    return y + (c if beta == 1 else c * beta)
+    if c is not None and beta != 0:
+        return composites.biased(y, c, alpha, beta)
+    return y if alpha == 1 else composites.biased(y, ops.zeros_like(y), alpha)
 
 
 def _labels(term: str, hidden: int) -> Labels:

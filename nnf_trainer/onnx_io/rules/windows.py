@@ -88,7 +88,7 @@ def _sliding(
 def Conv(ctx: Context, x: Node, w: Node, bias: Node | None = None, *, group: int = 1, **window: Any) -> Node:
     sliding = _sliding(x, **{**window, "kernel_shape": w.shape[2:]})
     y = convolution.conv(x, w, sliding.strides, sliding.padding, sliding.dilations, group)
-    return y if bias is None else y + per_channel(bias, y)
+    return y if bias is None else composites.biased(y, per_channel(bias, y))
 
 
 def ConvTranspose(
@@ -115,7 +115,7 @@ def ConvTranspose(
         padding = _halves([max(surplus, 0) for surplus in surpluses], auto_pad)
         extras = [extra + max(-surplus, 0) for extra, surplus in zip(extras, surpluses)]
     y = convolution.conv_transpose(x, w, sliding.strides, padding, sliding.dilations, group, extras)
-    return y if bias is None else y + per_channel(bias, y)
+    return y if bias is None else composites.biased(y, per_channel(bias, y))
 
 
 def _numbered(plane: Shape, column_major: bool) -> Node:
