@@ -7,6 +7,7 @@ from operator import attrgetter, call, itemgetter
 from types import FunctionType
 from typing import Any
 
+import numpy
 import torch
 
 from ..graph.ir import Node
@@ -141,6 +142,12 @@ def _number(key: str, value: Any) -> Any:
     return value
 
 
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return value is None or isinstance(value, int | float | numpy.number | numpy.bool_)
+
+
 def _reader(rule: Algorithm) -> Callable[[Mapping[str, Any]], Any]:
     """A function that gives all that the rule uses of a group."""
     keys = ["betas" if key in _BETAS else key for key in (*rule.scalars, *rule.options)]
@@ -189,7 +196,7 @@ class Hyperparameters:
             self._buffer.copy_(torch.tensor(numbers, dtype=torch.float64, device="cpu"), non_blocking=True)
         for i, tensor in tensors.items():
             self._buffer[i] = tensor.detach().reshape(())
-        mutable = tensors or any(isinstance(group.get("betas"), list) for group in groups)
+        mutable = not all(map(_is_immutable, seen))
         self._seen = None if mutable else seen  # what can change in place is uploaded every time
         return True
 
