@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import costs, jobs, libraries, speed, startup, threads
+from . import costs, jobs, libraries, peak_memory, speed, startup, threads
 from .field import FIELD, MODELS
 from .workloads import WORKLOADS
 
@@ -35,6 +35,7 @@ def main() -> None:
         "scaling": costs.scaling,
         "memory": lambda: costs.memory(args.only or list(MODELS)),
         "job-memory": lambda: costs.memory_of_jobs(args.only or RANGED),
+        "peak-memory": lambda: peak_memory.against_eager(args.only or list(FIELD)),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))

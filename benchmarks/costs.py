@@ -8,7 +8,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ from nnf_trainer import Trainer
 
 from . import contenders, varying
 from .field import MODELS
+from .peak_memory import peak_resident_bytes
 from .timing import Step, duration, print_table
 from .torch_steps import objective
 from .workloads import CharModel, GatedCell, RowReader, Workload, next_token_loss
@@ -26,19 +26,14 @@ Build = Callable[[], Workload]
 _BATCHES = 600
 
 
-def _peak_resident_bytes() -> int:
-    """Of this process alone: `getrusage` would count its parent's peak too."""
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
 def _first_step(build: Build, contender: Callable[[Workload], Step], caches: str) -> tuple[float, int]:
     for variable in ("NNF_TRAINER_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"):
         os.environ[variable] = caches
     tempfile.tempdir = caches
     workload = build()
-    before, start = _peak_resident_bytes(), time.perf_counter()
+    before, start = peak_resident_bytes(), time.perf_counter()
     contender(workload)()
-    return time.perf_counter() - start, _peak_resident_bytes() - before
+    return time.perf_counter() - start, peak_resident_bytes() - before
 
 
 def _in_new_process(build: Build, contender: Callable[[Workload], Step], caches: str) -> tuple[float, int]:
