@@ -1,11 +1,12 @@
 """The order of the stages, from an objective to a program. Nothing here knows of a Trainer or runs a step."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -86,30 +87,46 @@ def positions_name(weight: str) -> str:
     return f"{weight}.grad.positions"
 
 
-def compile_objective(
+def trace_objective(
     objective: Objective,
     arguments: Arguments,
-    goal: Goal,
-    toolchain: Toolchain,
     moving: Collection[Any] = (),
     on_module: Callable[[torch.nn.Module], None] = lambda module: None,
-) -> tuple[Traced, Compiled | Exception]:
-    """The trace, whose facts say for how long the answer stands, and a program or the reason for none.
+) -> Traced:
+    """The trace, whose facts say for how long its outcome stands.
 
     `moving` lists the numbers to take as inputs, and `on_module` is told of each module that is reached.
     """
+    with _compiling():
+        return trace(objective, arguments, on_module, moving)
+
+
+def compile_trace(
+    traced: Traced, device: torch.device, goal: Goal, toolchain: Toolchain
+) -> Compiled | Exception:
+    """A program, or the reason for none."""
+    if isinstance(traced.outcome, Exception):
+        return traced.outcome
+    try:
+        with _compiling(), torch.autocast(device.type, enabled=False):
+            return _compile(traced.outcome, device, goal, toolchain, bool(traced.effects))
+    except Exception as error:
+        return error
+
+
+def compile_objective(
+    objective: Objective, arguments: Arguments, goal: Goal, toolchain: Toolchain
+) -> tuple[Traced, Compiled | Exception]:
+    """Both stages."""
+    traced = trace_objective(objective, arguments)
+    return traced, compile_trace(traced, objective.device, goal, toolchain)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
     # Compiling makes many small objects, and each full collection that they set off walks all of torch.
     with collector_paused(), torch.inference_mode(False):
-        traced = trace(objective, arguments, on_module, moving)
-        if isinstance(traced.outcome, Exception):
-            return traced, traced.outcome
-        try:
-            with torch.autocast(objective.device.type, enabled=False):
-                return traced, _compile(
-                    traced.outcome, objective.device, goal, toolchain, bool(traced.effects)
-                )
-        except Exception as error:
-            return traced, error
+        yield
 
 
 def _compile(
@@ -130,7 +147,7 @@ def _compile(
 
     graph, plan = _step_graph(exported, goal, wanted, toolchain, staged)
     if toolchain.engine == "onnxruntime" and goal.differentiate:
-        objective = (exported.model, exported.loss, exported.trained, exported.updates)
+        objective = (exported.model, exported.loss, _differentiated(exported), exported.updates)
         executable = backend(toolchain.engine).build(*objective, plan, graph, options)
     else:
         executable = _backend_for(toolchain.engine, device).build(graph, options)
@@ -141,7 +158,8 @@ def _compile(
 
 
 def _plan(exported: Exported, goal: Goal) -> UpdatePlan | None:
-    plan = goal.planner(exported.captured) if goal.planner else None
+    # A history that the gradient flows on to may reach the weights, read their old values, or raise.
+    plan = goal.planner(exported.captured) if goal.planner and not exported.outflows else None
     # An average over ranks is dense, and has to wait until each rank has found the step that it needs.
     if plan is None or (goal.averager and (exported.sparse or exported.guesses)):
         return None
@@ -206,7 +224,7 @@ def _cache_key(
         return None
     model = hashlib.sha256(exported.model.SerializeToString(deterministic=True)).hexdigest()
     results = [leaf.name for leaf in exported.leaves if isinstance(leaf, Output)]
-    roles = results, exported.loss, exported.trained, exported.updates, list(exported.fed)
+    roles = results, exported.loss, _differentiated(exported), exported.updates, list(exported.fed)
     backward = exported.sparse, exported.checkpoints
     settings = torch.__version__, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     parts = roles, backward, goal.differentiate, goal.scaled, plan, options, settings
@@ -309,9 +327,13 @@ def _differentiate(
         scale = ops.placeholder(LOSS_SCALE, (), torch.float64)
         graph = replace(graph, inputs={**graph.inputs, LOSS_SCALE: scale})
         cotangent = ops.reshape(ops.cast(scale, loss.dtype), loss.shape)
-    weights = [graph.inputs[name] for name in exported.trained]
-    found = autodiff.gradients([loss], [cotangent], weights, checkpoints)
-    return graph, {name: x for name, x in zip(exported.trained, found) if x is not None}
+    names = _differentiated(exported)
+    found = autodiff.gradients([loss], [cotangent], [graph.inputs[name] for name in names], checkpoints)
+    return graph, {name: x for name, x in zip(names, found) if x is not None}
+
+
+def _differentiated(exported: Exported) -> list[str]:
+    return [*exported.trained, *exported.outflows]
 
 
 def _with_gradients(graph: Graph, gradients: Mapping[str, Node], sparse: Collection[str]) -> Graph:

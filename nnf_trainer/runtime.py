@@ -1,9 +1,8 @@
 """A compiled step: a program, the guards that say when it applies, and the work around each run."""
 
 from bisect import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,23 +10,26 @@ import torch
 from .binding.batches import Batch
 from .binding.config import Config, Mode
 from .binding.gradients import Gradients
-from .binding.numbers import Numbers, changed_integers
+from .binding.numbers import changed_integers
 from .binding.optimizer import PlainCounts, plainly_counted
 from .binding.state import State, address
+from .binding.variants import Variant
 from .frontend.leeway import WRONG_GUESS
-from .frontend.results import Output, Reckoner
+from .frontend.results import Output, Reckoner, cropped
 from .frontend.tracing.batch import padded
 from .frontend.tracing.captures import in_memory_order
+from .frontend.tracing.fakes import memory_order
 from .graph.ir import Graph
-from .guards.facts import Guard, layout_guard
+from .graph.ops import inverse
+from .guards.facts import layout_guard
 from .guards.settings import Settings
-from .guards.tracing import Traced
 from .onnx_io import collectives
 from .pipeline import Compiled, gradient_name, positions_name
 from .support import trees
 from .support.interrupts import Uninterrupted
 from .support.private.autograd import is_profiling, mark_written
 
+MOST_VARIANTS = 8  # of one step. Past this, the one that was used longest ago is dropped
 REHEARSAL_SEED = torch.tensor([0x2545F491, 0x4F6CDD1D], dtype=torch.int32, device="cpu")
 
 
@@ -56,36 +58,40 @@ class Step:
     """
 
     def __init__(
-        self, config: Config, mode: Mode, grads: Gradients, batch: Batch, traced: Traced, compiled: Compiled
+        self, config: Config, mode: Mode, grads: Gradients, variant: Variant, compiled: Compiled
     ) -> None:
         self.config, self.mode, self._grads = config, mode, grads
-        self.facts, self.effects, self.carried = traced.facts, traced.effects, traced.carried
-        # The state has the captured tensors, and follows replacements.
-        self.exported = replace(compiled.exported, captured={})
-        self.guesses = self.exported.guesses
+        self._graph_of = compiled.graph_of
+        self.outline, self.executable, self.plan = compiled.outline, compiled.executable, compiled.plan
+        self.options, self.device = compiled.options, compiled.options.device
+        self.state = State(config, mode, compiled, variant)
+        self._variants = [variant]  # the one that was used last comes first
+        self._use(variant)
         self.ranges = self.exported.leeway.ranges if self.exported.leeway else ()
         ranged = {position for each in self.ranges for position, _ in each.axes}
         inputs = compiled.outline.inputs
         self._capacities = {i: inputs[name].shape for name, i in self.exported.fed.items() if i in ranged}
-        self._graph_of = compiled.graph_of
-        self.outline, self.executable, self.plan = compiled.outline, compiled.executable, compiled.plan
-        self.options, self.device = compiled.options, compiled.options.device
-        self.state = State(config, mode, compiled)
-        self._numbers = Numbers(self.exported, traced.places, batch)
-        self._guard, self._settings = Guard(traced.facts), Settings(self.device)
+        self._settings = Settings(self.device)
         self._seed = torch.zeros_like(REHEARSAL_SEED) if self.exported.seed else None
         self._counts = PlainCounts(config, self.plan) if self.plan and plainly_counted(self.plan) else None
         self._needs_shield = self.executable.interruptible or self._settings.autocasts or bool(self._counts)
-        self._locate_outputs()
-        self._numbers.refresh(batch)
-        self._argument_count = -1
         self.runs = 0
+
+    def _use(self, variant: Variant) -> None:
+        """The hot path reads the variant's parts from attributes of the step."""
+        self.variant, self.exported, traced = variant, variant.exported, variant.traced
+        self.facts, self.effects, self.carried = traced.facts, traced.effects, traced.carried
+        self.guesses, self._guard, self._numbers = self.exported.guesses, variant.guard, variant.numbers
+        self.state.follow(variant)
+        self._locate_outputs()
+        self._argument_count = -1
 
     def _locate_outputs(self) -> None:
         """Finds the outputs that are not results, which `apply` delivers."""
         exported, positions = self.exported, {name: i for i, name in enumerate(self.outline.outputs)}
-        gradients = {name: gradient_name(name) for name in exported.trained}
+        gradients = {name: gradient_name(name) for name in (*exported.trained, *exported.outflows)}
         self.gradients = {name: positions[x] for name, x in gradients.items() if x in positions}
+        self.outflows = [name for name in exported.outflows if name in self.gradients]
         self.sparse = {x: positions[positions_name(x)] for x in exported.sparse if x in self.gradients}
         self.resized = {name: positions[x] for name, x in exported.resized.items()}
         written = {name: x for name, x in exported.updates.items() if name in exported.fed}
@@ -128,6 +134,32 @@ class Step:
 
     def obstacle(self, batch: Batch) -> str | None:
         """Why this step cannot serve a batch of its signature. If it can, it is now ready to."""
+        obstacle = self._obstacle(batch)
+        if obstacle is None or len(self._variants) == 1:
+            return obstacle
+        is_served = any(self._switch(x, lambda: self._obstacle(batch)) for x in self._variants[1:])
+        return None if is_served else obstacle
+
+    def can_adopt(self) -> bool:
+        """Whether a new trace might be found to have this program. Frozen weights are not in its model."""
+        return self.config.flags.training_mode and self._settings.obstacle() is None
+
+    def adopt(self, variant: Variant) -> bool:
+        """Serves a new trace too, if that has the same program."""
+        return variant.has_the_program_of(self.variant) and self._switch(variant, self.state.obstacle)
+
+    def _switch(self, variant: Variant, obstacle: Callable[[], str | None]) -> bool:
+        """Goes over to `variant`, unless there is then an obstacle."""
+        try:
+            self._use(variant)
+            if obstacle() is None:
+                self._variants = [variant, *(x for x in self._variants if x is not variant)][:MOST_VARIANTS]
+        finally:
+            if self._variants[0] is not variant:
+                self._use(self._variants[0])
+        return self.variant is variant
+
+    def _obstacle(self, batch: Batch) -> str | None:
         if fact := self._guard.broken(self.state.replace):
             return fact.change()
         for position, strides in self.exported.strides.items():
@@ -267,7 +299,8 @@ class Step:
                 self._grads.discard()
         if state.rebound:
             state.unshare_rebound()
-        mark_written(state.written)
+        if not self.outflows:
+            mark_written(state.written)
 
     def _shielded(self, function: Callable[..., list[torch.Tensor]], *arguments: Any) -> list[torch.Tensor]:
         """Keeps Ctrl-C and autocast from the executable, and shows it to the profiler."""
@@ -284,28 +317,51 @@ class Step:
 
     def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor], evaluate: Reckoner) -> None:
         captured = self.state.captured
-        if self.resized or self.effects:
+        if self.resized or self.effects or self.outflows:
             self.executable.wait()  # a step that failed on the device must leave these alone
         for position, output in self.written_leaves.items():
             if leaves[position].device == self.device:  # eager would write to a moved copy
                 leaves[position].copy_(outputs[output])
         for name, output in self.resized.items():
             captured[name].resize_(outputs[output].shape).copy_(outputs[output])
-        for name in self.gradients:
-            _accumulate(captured[name], self.gradient(name, outputs))
         for effect in self.effects:
             effect.make(evaluate)
+        if self.outflows:
+            self._let_out(leaves, outputs)
+        for name in self.gradients:
+            if name not in self.outflows:
+                _accumulate(captured[name], self.gradient(name, leaves, outputs))
 
-    def gradient(self, name: str, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _let_out(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        """Has autograd take the gradients of the inputs on, through their histories."""
+        tensors = [self.tensor(name, leaves) for name in self.outflows]
+        gradients = [
+            self.gradient(name, leaves, outputs).to(x.device) for name, x in zip(self.outflows, tensors)
+        ]
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                torch.autograd.backward(tensors, gradients)
+        finally:  # only now: a batch norm in those histories has saved statistics that the step may share
+            mark_written(self.state.written)
+
+    def tensor(self, name: str, leaves: Sequence[Any]) -> torch.Tensor:
+        """The user's tensor behind an input."""
+        return leaves[self.exported.fed[name]] if name in self.exported.fed else self.state.captured[name]
+
+    def gradient(self, name: str, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
         """One of `gradients`, as eager PyTorch lays it out."""
-        weight, values = self.state.captured[name], outputs[self.gradients[name]]
-        if name not in self.sparse:
-            is_laid_out = values.shape == weight.shape and values.stride() == weight.stride()
-            return values if is_laid_out else values.as_strided(weight.shape, weight.stride())
-        positions = outputs[self.sparse[name]]
-        if positions.min() < 0:
-            positions, values = positions[positions >= 0], values[positions >= 0]
-        return torch.sparse_coo_tensor(positions[None], values, weight.shape, check_invariants=False)
+        tensor, values = self.tensor(name, leaves), outputs[self.gradients[name]]
+        if name in self.sparse:
+            positions = outputs[self.sparse[name]]
+            if positions.min() < 0:
+                positions, values = positions[positions >= 0], values[positions >= 0]
+            return torch.sparse_coo_tensor(positions[None], values, tensor.shape, check_invariants=False)
+        if name in self.exported.fed:
+            return cropped(values, *tensor.shape)
+        if name in self.state.staged and not tensor.is_contiguous():
+            return values.permute(inverse(memory_order(tensor.stride())))
+        is_laid_out = values.shape == tensor.shape and values.stride() == tensor.stride()
+        return values if is_laid_out else values.as_strided(tensor.shape, tensor.stride())
 
     # Rehearsing
 
@@ -320,16 +376,6 @@ class Step:
         """Inside, neither this step nor its eager twin needs another rank."""
         communicates = self.exported.communicates or self.config.is_replicated
         return collectives.alone() if communicates else nullcontext()
-
-    @contextmanager
-    def on_scratch(self, overrides: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-        """Inside, the executable writes to copies of the state, or to `overrides`."""
-        bound = self.state.bound
-        with Uninterrupted(), self.alone(), torch.autocast(self.device.type, enabled=False):
-            copies = {name: bound[name].clone() for name in self.outline.updates if name not in overrides}
-            scratch = bound | copies | {name: x for name, x in overrides.items() if name in bound}
-            with self.executable.rehearsing(scratch, bound):
-                yield scratch
 
 
 def _accumulate(weight: torch.Tensor, gradient: torch.Tensor) -> None:

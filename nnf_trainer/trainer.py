@@ -230,7 +230,7 @@ class Trainer:
         with self._turn:
             case = self._main.finder.lookup(arguments)
             if isinstance(case, Step):
-                return compare(case, arguments)
+                return compare(case, arguments).parity
         if case.parity is None:
             raise case.refuse()
         return case.parity

@@ -232,17 +232,6 @@ def test_the_loss_module_trains_too():
     assert trainer.loss_func.scale != 1
 
 
-def test_no_gradient_leaves_through_an_input():
-    pair, (x, y) = Twins(mlp(5, 5), F.cross_entropy, engine="reference", strict=False), labelled()
-    pair.trainer(x.requires_grad_(), y)
-    assert x.grad is None
-    pair.eager_step(x, y)
-    with pytest.warns(FallbackWarning, match="history"):
-        pair.trainer(pair.model(x), y)
-    pair.eager_step(pair.twin(x), y)
-    pair.assert_same_state()
-
-
 def test_a_write_to_the_batch_reaches_the_caller():
     trainer, (x, y) = (
         Trainer(nn.Sequential(nn.ReLU(inplace=True), mlp()), F.cross_entropy, **QUICK),

@@ -10,6 +10,7 @@ from ..frontend.leeway import SMALLEST, LeafAxis
 from ..runtime import Step
 from ..step.cases import Cases
 from ..step.fallback import Fallback
+from ..step.rehearsal import on_scratch
 from ..support.reports import Printable, table
 
 SHOWN = 20  # steps, so that the text fits one screen
@@ -43,16 +44,19 @@ def explain(cases: Cases, batch: Batch) -> Explanation:
     if isinstance(case, Fallback):
         causes = tuple(dict.fromkeys([*record.fallbacks, case.cause]))
         return Explanation("This step runs in eager PyTorch.", (), tuple(record.compilations), causes)
-    with case.on_scratch({}):
-        fed = case.rehearsal_inputs(batch)
-        reports = [case.executable.report(fed) for _ in range(TIMINGS)]
-    report = min(reports, key=lambda report: _seconds(report.steps))
+    report = min((_timed(case, batch) for _ in range(TIMINGS)), key=lambda report: _seconds(report.steps))
     return Explanation(
         _summary(case, report, cases.updater.describe()),
         report.steps,
         tuple(record.compilations),
         tuple(record.fallbacks),
     )
+
+
+def _timed(step: Step, batch: Batch) -> Report:
+    """From the present state, which may be the only one for which the step's guesses hold."""
+    with on_scratch(step, {}):
+        return step.executable.report(step.rehearsal_inputs(batch))
 
 
 def _seconds(steps: Sequence[StepReport]) -> float:
@@ -70,6 +74,8 @@ def _summary(step: Step, report: Report, own_update: str) -> str:
     if step.mode.differentiates:
         where = "is part of the compiled step" if step.plan else own_update
         lines.append(f"{config.optimizer_names()} {where}.")
+    if step.outflows:
+        lines.append(f"Autograd takes on the gradient of {', '.join(step.outflows)}.")
     lines += _leeway(step)
     if total := _seconds(report.steps):
         lines.append(f"Time: {_duration(total)}, with each part timed alone.")

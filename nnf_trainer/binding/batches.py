@@ -93,14 +93,8 @@ class Batch:
     def _moved(self, device: torch.device | None, copy: bool) -> list[Any]:
         return _mapped(lambda x: x.to(device, copy=copy), torch.Tensor, self.leaves)
 
-    def requires_grad(self) -> bool:
-        return any(isinstance(x, torch.Tensor) and x.requires_grad for x in self.leaves)
-
-    def derives_from(self, parameters: Sequence[torch.Tensor]) -> bool:
-        """Whether a gradient of the batch would flow on to one of `parameters`."""
-        roots = [x for x in self.leaves if isinstance(x, torch.Tensor) and x.requires_grad]
-        leaves = [getattr(node, "variable", None) for node in history(roots)]
-        return not set(map(id, parameters)).isdisjoint(map(id, [*roots, *leaves]))
+    def requiring_grad(self) -> list[torch.Tensor]:
+        return [x for x in self.leaves if isinstance(x, torch.Tensor) and x.requires_grad]
 
     def is_shared(self, position: int) -> bool:
         """Whether another leaf has the same storage as the one at `position`."""
@@ -148,7 +142,7 @@ def _from_numpy(array: np.ndarray | np.floating) -> torch.Tensor | float:
 
 def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        return type(leaf), leaf.layout, None if leaf.is_nested else leaf.shape, leaf.dtype, leaf.requires_grad
+        return type(leaf), leaf.layout, None if leaf.is_nested else leaf.shape, leaf.dtype, _role(leaf)
     if isinstance(leaf, float):
         return float
     if type(leaf) is int:
@@ -158,12 +152,17 @@ def _leaf_key(leaf: Any) -> Any:
     return Identity(leaf)
 
 
+def _role(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """In autograd's graph."""
+    return tensor.requires_grad, tensor.is_leaf
+
+
 def _is_dense(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
 
 
 def _key_without_sizes(leaf: Any) -> Any:
-    return (type(leaf), leaf.dim(), leaf.dtype, leaf.requires_grad) if _is_dense(leaf) else _leaf_key(leaf)
+    return (type(leaf), leaf.dim(), leaf.dtype, _role(leaf)) if _is_dense(leaf) else _leaf_key(leaf)
 
 
 def _leaf_text(leaf: Any) -> str:

@@ -73,6 +73,7 @@ class Config:
             roots={**self.roots, **others},
             lends_gradients=isinstance(self.model, OwnStep),
             leeway=None if self.standalone else leeway,
+            lets_gradients_out=mode.differentiates and not self.standalone,
         )
 
     @property

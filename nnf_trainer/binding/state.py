@@ -9,11 +9,13 @@ from ..errors import UnsupportedError
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.optimizers import NORM, UpdatePlan
 from ..guards.facts import Fact, Guard, Unhooked, layout_guard, layout_of
+from ..guards.plain import are_identical
 from ..pipeline import Compiled
 from ..support.private.objects import mark_stepped, storage_users
 from .batches import has_memory
 from .config import Config, Mode
 from .optimizer import Hyperparameters, Moments, parameter_facts, plan_update, trained_among
+from .variants import Variant
 
 address = torch.Tensor.data_ptr
 # A tensor whose storage was freed has its offset as its address. No memory is ever this low.
@@ -27,14 +29,17 @@ class NoMemoryError(UnsupportedError):
 class State:
     """Keeps an executable pointed at the user's own tensors, wherever they move."""
 
-    def __init__(self, config: Config, mode: Mode, compiled: Compiled) -> None:
+    def __init__(self, config: Config, mode: Mode, compiled: Compiled, variant: Variant) -> None:
         self._config, self._mode = config, mode
         self._outline, self._executable, self.staged = compiled.outline, compiled.executable, compiled.staged
-        self.captured = dict(compiled.exported.captured)
+        self.captured = variant.captured
         self._aliases, self._premises = compiled.exported.aliases, compiled.exported.premises
         self.rebound = compiled.exported.rebound
         self._sharers: list[int] | None = None  # of each of those tensors' memory, while only we hold it
-        self._differentiated = compiled.exported.trained
+        self._differentiated = [
+            *compiled.exported.trained,
+            *self.captured.keys() & compiled.exported.outflows,
+        ]
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
         self._training = self._current_training()
         self.held: dict[str, torch.Tensor] = {}  # the user's tensors, by input
@@ -140,6 +145,12 @@ class State:
             return str(error)
         fact = self._guard.broken()
         return fact.change() if fact else None
+
+    def follow(self, variant: Variant) -> None:
+        """Takes the tensors of another trace of the program. `obstacle` then says whether they fit."""
+        if not are_identical(self.captured.values(), variant.captured.values()):
+            self._addresses = None
+        self.captured, self._premises = variant.captured, variant.exported.premises
 
     def replace(self, old: torch.Tensor, new: torch.Tensor) -> bool:
         """Takes `new` for `old`, unless that would change which tensors share memory."""

@@ -4,10 +4,13 @@ Compiling spends from a balance. That starts with an allowance, and earns a shar
 and all that compiled steps save. While the allowance lasts, every case is compiled at once. After that a case
 must have come back often enough, and the balance must not be overdrawn. So a job loses at most the allowance,
 that share, and one compilation.
+
+A trace alone costs much less, and may show that a change has left the program as it was. Traces have an
+account of their own, so that a debt for compilations does not keep a step that exists from running.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from .costs import Costs
 
@@ -15,6 +18,8 @@ ALLOWANCE = 2.5  # seconds, as `Costs` counts them
 SHARE = 0.05
 # A case has come back often enough once its eager steps have cost this share of a compilation.
 EVIDENCE = 0.5
+FREE_TRACES = 4
+_SAVINGS_FOR_TRACES = 0.5  # the share of what compiled steps save that traces may spend
 _FEWEST_SIGHTINGS = 3
 _MOST_REMEMBERED = 1024
 # After this many eager steps in a row, only one call in `STRIDE` looks for a compiled step. The stride is a
@@ -40,6 +45,8 @@ class Budget:
         self._last: Earner | None = None
         self._is_asked_for = True  # the first step is, even if it takes a second try after a cache is filled
         self.eager_streak = 0
+        self._free_traces, self._trace_balance = FREE_TRACES, 0.0
+        self._new_programs: dict[Hashable, None] = {}  # the cases that a trace has shown to need compiling
 
     def is_resting(self) -> bool:
         """Whether this call should run eagerly without even looking."""
@@ -47,7 +54,8 @@ class Budget:
 
     def note_eager_step(self) -> None:
         self.eager_streak += 1
-        self._balance += SHARE * self._costs.eager_step if self._costs else 0.0
+        earned = SHARE * self._costs.eager_step if self._costs else 0.0
+        self._balance, self._trace_balance = self._balance + earned, self._trace_balance + earned
 
     def allows(self, case: Hashable, steps: Sequence[Earner]) -> bool:
         """Counts a sighting of `case`, and says whether to compile it. `steps` are those compiled so far."""
@@ -55,8 +63,7 @@ class Budget:
             return True
         calls = STRIDE if self.eager_streak >= PATIENCE else 1  # for which this sighting stands
         sightings = self._sightings[case] = self._sightings.pop(case, 0) + 1
-        if len(self._sightings) > _MOST_REMEMBERED:
-            del self._sightings[next(iter(self._sightings))]
+        _forget_oldest(self._sightings)
         wasted = self._wasted + 1 if self._last is None or self._last.runs <= 1 else 0
         wanted = EVIDENCE * self._costs.compiling / self._costs.eager_step * 2 ** max(0, wasted - 1)
         if sightings >= _FEWEST_SIGHTINGS and sightings * calls >= wanted and self._is_solvent(steps):
@@ -67,19 +74,52 @@ class Budget:
         return False
 
     def _is_solvent(self, steps: Sequence[Earner]) -> bool:
-        saved = sum(step.runs * (step.costs.eager_step - step.costs.compiled_step) for step in steps)
-        return self._balance + saved >= 0
+        return self._balance + _saved_by(steps) >= 0
+
+    def allows_trace(self, case: Hashable, steps: Sequence[Earner]) -> bool:
+        """Whether to trace a case that may not be compiled, in the hope that it has one of these programs."""
+        return case not in self._new_programs and self._can_pay_for_trace(steps)
+
+    def _can_pay_for_trace(self, steps: Sequence[Earner]) -> bool:
+        return self._free_traces > 0 or self._trace_balance + _SAVINGS_FOR_TRACES * _saved_by(steps) >= 0
+
+    def charge_trace(self, case: Hashable, costs: Costs, steps: Sequence[Earner], is_new: bool) -> None:
+        """For a trace after which nothing was compiled. `is_new` says that no step has its program."""
+        if self._free_traces:
+            self._free_traces -= 1
+        elif self._can_pay_for_trace(steps):
+            self._trace_balance -= costs.tracing
+        else:  # it was allowed as the start of a compilation
+            self._pay(costs.tracing)
+        if is_new:
+            self._new_programs[case] = None
+            _forget_oldest(self._new_programs)
+        else:
+            self._sightings.pop(case, None)
 
     def charge(self, costs: Costs, step: Earner | None) -> None:
         """For a compilation, which gave `step`. One that the user asked for leaves no debt."""
-        if self._is_asked_for or self._allowance >= costs.compiling:
-            self._allowance -= costs.compiling
-        else:
-            self._allowance, self._balance = 0.0, self._balance - costs.compiling
+        self._pay(costs.compiling)
         self._is_asked_for = step is None and self._costs is None
         self._costs, self._last = costs, step
+        self._new_programs.clear()
+
+    def _pay(self, seconds: float) -> None:
+        if self._is_asked_for or self._allowance >= seconds:
+            self._allowance -= seconds
+        else:
+            self._allowance, self._balance = 0.0, self._balance - seconds
 
     def has_given_up(self, steps: Sequence[Earner]) -> bool:
         """Whether cases keep changing. A short last batch, or one new phase of training, is not that."""
         keeps_changing = len(self._sightings) >= 4 or self._wasted >= 2
         return keeps_changing and self._waited * 4 >= sum(step.runs for step in steps)
+
+
+def _saved_by(steps: Sequence[Earner]) -> float:
+    return sum(step.runs * (step.costs.eager_step - step.costs.compiled_step) for step in steps)
+
+
+def _forget_oldest(cases: dict[Hashable, Any]) -> None:
+    if len(cases) > _MOST_REMEMBERED:
+        del cases[next(iter(cases))]

@@ -17,6 +17,7 @@ from ..support import trees
 from ..support.interrupts import Uninterrupted
 from . import eager
 from .checked import CheckedStep
+from .double_steps import DoubleStepCheck
 from .finding import Finder, Record
 from .updating import Updater
 
@@ -27,6 +28,7 @@ class Cases:
         self.finder = Finder(config, mode, record, averager)
         self.updater = Updater(config, record.gradients, Cases)
         self._forward = functools.partial(eager.forward, config, mode)
+        self._refusing_double_steps = DoubleStepCheck(config)
         self._differentiate = eager.Differentiator(config)
         self._loss_position: int | None = None  # among the leaves of the last result
         self._recent: CheckedStep | None = None  # the last step, if it took its arguments as they were
@@ -123,12 +125,15 @@ class Cases:
             self._loss_position = step.loss_position
             return step.apply(batch, 1.0 if scale is None else scale)
         with nullcontext() if torch.is_grad_enabled() else torch.enable_grad(), _draws_for(batch):
-            result = batch.call(self._forward, self.config.current_device())
-            if self.mode.differentiates:
-                loss = eager.loss_of(result)
-                if loss is not result:
-                    self._loss_position = [leaf is loss for leaf in trees.flatten(result)[0]].index(True)
-                self._differentiate(loss if scale is None else loss * scale, batch)
+            objective = functools.partial(batch.call, self._forward, self.config.current_device())
+            if not self.mode.differentiates:
+                return eager.detached(objective())
+            start = self._differentiate.now()
+            result = self._refusing_double_steps(objective)
+            loss = eager.loss_of(result)
+            if loss is not result:
+                self._loss_position = [leaf is loss for leaf in trees.flatten(result)[0]].index(True)
+            self._differentiate(loss if scale is None else loss * scale, batch, start)
         return eager.detached(result)
 
     def _update(self, step: Step | None) -> None:
@@ -148,7 +153,7 @@ class Cases:
 
     def repeatable(self, batch: Batch) -> CheckedStep | None:
         """A step that can run batches like this one in a single call, until its next spot check."""
-        step = None if batch.requires_grad() else self.finder.ready(batch)
+        step = None if batch.requiring_grad() else self.finder.ready(batch)
         return step if step is not None and step.is_repeatable() else None
 
     def wait(self) -> None:

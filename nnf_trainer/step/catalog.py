@@ -25,6 +25,7 @@ class Miss:
     new_inputs: bool  # whether the batch is the reason
     envelope: Envelope | None = None  # the sizes that the new case should take, if not only the batch's
     is_paid_for: bool = False  # whether the padding that it will save has already cost a compilation
+    similar: tuple[CheckedStep, ...] = ()  # the steps whose program a new trace might turn out to have
 
 
 class _Obstacles:
@@ -111,7 +112,10 @@ class Catalog:
         moved = case.moved_numbers(batch) if isinstance(case, CheckedStep) else []
         self.moving.update(dict.fromkeys(moved))
         # Whatever values these numbers take next, a step that has them as inputs will serve.
-        return Miss(obstacle, (key, tuple(moved) or obstacle), new_inputs=False, envelope=envelope)
+        key = key, tuple(moved) or obstacle
+        steps = [x for x, _ in obstacles.found if isinstance(x, CheckedStep) and x not in batch.missed]
+        similar = tuple(step for step in steps if step.can_adopt())
+        return Miss(obstacle, key, new_inputs=False, envelope=envelope, similar=similar)
 
     def family(self, batch: Batch) -> Family:
         kind = batch.signature(with_sizes=False)

@@ -1,37 +1,64 @@
 """A step, and when it is to be compared with eager PyTorch."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..runtime import Step
 from .costs import Costs
 from .families import Envelope
+from .verification import Parity
 
 CHECKING_SHARE = 0.005  # of a run's time, as `Costs` counts it
 _WIDENING = 4
+_RETRY_WIDENING = 8  # of the intervals between verifications that could not tell
+_PROMPT_RETRIES = 8  # on the very next batches, after one that overflowed
 
 
 class CheckedStep(Step):
     """It is verified before its first run, and spot-checked whenever `runs` reaches `next_check`."""
 
-    def __init__(self, *arguments: Any, reason: str, moving: Collection[Any], suspect: bool) -> None:
+    def __init__(self, *arguments: Any, reason: str, suspect: bool) -> None:
         """`suspect` says that it replaces a step that went stale, and so needs watching from the start."""
         super().__init__(*arguments)
-        self.reason, self.moving = reason, moving  # why it was compiled, and with which numbers as inputs
+        self.reason = reason  # why it was compiled
         self.costs = Costs.of_step(len(self.exported.model.graph.node), self.outline.census, self.device)
         self.seconds = 0.0  # that compiling took, for the log alone
         self.envelope: Envelope | None = None  # the sizes that it takes, if it has ranges
         self.verified = False
-        self.rounding = 0.0  # the largest error, as a share of the tight bound, that was found to be harmless
+        # The largest errors that were found to be harmless, as shares of the tight bound.
+        self.value_rounding, self.gradient_rounding = 0.0, 0.0
+        self.unconfirmed: set[str] | None = None  # the rows that no batch so far could tell to be right
+        self._retries, self._prompt_retries = 0, 0
         self.unchecked_runs, self._checked_at = 0, 0  # between the last two checks, and at the last one
         is_watched = self.config.verify and self.config.flags.training_mode  # frozen weights must stay
         self._checks = _check_times(self.costs, suspect)
-        self.next_check: float = next(self._checks) if is_watched else math.inf
+        self._next_spot_check: float = next(self._checks) if is_watched else math.inf
+        self.next_check = self._next_spot_check
 
-    def note_check(self) -> None:
+    def note_check(self, parity: Parity | None) -> None:
+        """Plans the next one. `parity` is what this one found, unless there was no memory for it."""
         self.unchecked_runs, self._checked_at = self.runs - self._checked_at, self.runs
-        self.next_check = next(self._checks)
+        while self._next_spot_check <= self.runs:
+            self._next_spot_check = next(self._checks)
+        self.next_check = self._next_spot_check
+        if parity is not None and math.isfinite(self.next_check):
+            self.next_check = min(self.next_check, self.runs + self._wait_for_retry(parity))
+
+    def _wait_for_retry(self, parity: Parity) -> float:
+        """An overflow is usually one batch's, while rounding that hides an error lasts for many steps."""
+        untold = {row.name for row in parity.rows if not row.conclusive}
+        self.unconfirmed = untold if self.unconfirmed is None else self.unconfirmed & untold
+        if not self.unconfirmed:
+            return math.inf
+        has_overflowed = not all(
+            math.isfinite(row.size) for row in parity.rows if row.name in self.unconfirmed
+        )
+        if has_overflowed and self._prompt_retries < _PROMPT_RETRIES:
+            self._prompt_retries += 1
+            return 1
+        self._retries += 1
+        return _RETRY_WIDENING ** (self._retries - 1)
 
 
 def _check_times(costs: Costs, suspect: bool) -> Iterator[int]:

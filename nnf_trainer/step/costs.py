@@ -31,10 +31,11 @@ class Costs:
     eager_step: float
     compiled_step: float
     skipping_padding: float = 0.0  # the part of `compiled_step` that would spend no time on padding
+    tracing: float = _REFUSING  # the part of `compiling` that gives the ONNX model
 
     @property
     def spot_check(self) -> float:
-        """One compiled step on copies of the state, and an eager forward pass."""
+        """One compiled step on copies of the state, and one in eager PyTorch."""
         return _CHECK_START + 2 * self.compiled_step + self.eager_step
 
     @staticmethod
@@ -48,6 +49,7 @@ class Costs:
             eager_step=_EAGER_START + _EAGER_OPERATOR * operators + products + traffic,
             compiled_step=_COMPILED_START + products + traffic / 4,
             skipping_padding=_MULTIPLY_ADD[kind] * census.dense_multiply_adds if kind == "cpu" else 0.0,
+            tracing=_REFUSING + _TRACING_AN_OPERATOR * operators,
         )
 
     @staticmethod

@@ -17,6 +17,7 @@ from ..guards.plain import is_atom
 from ..guards.tracing import Arguments
 from ..guards.watch import Watch
 from ..support import trees
+from ..support.private.autograd import clock, made_at
 from ..support.private.objects import buffers_of
 from . import on_host
 
@@ -37,6 +38,11 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     )
 
 
+def same_generators(device: torch.device) -> AbstractContextManager[Any]:
+    """Afterwards torch's random generators are as before."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 def detached(result: Any) -> Any:
     """`result` as a compiled step would return it."""
     if isinstance(result, torch.Tensor):
@@ -53,19 +59,32 @@ def loss_of(result: Any) -> torch.Tensor:
     return loss
 
 
-def backward(loss: torch.Tensor, parameters: Sequence[torch.Tensor]) -> bool:
-    """Adds the gradient of `loss` to `parameters`, and to nothing else. Says whether it has other leaves."""
-    nodes = list(history([loss]))
-    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    has_others = not leaves <= set(map(id, parameters))
+def backward(loss: torch.Tensor, receivers: Sequence[torch.Tensor], batch: Batch, start: int | None) -> bool:
+    """Adds the gradient of `loss` to `receivers`, and lets it out through the batch and older histories.
+
+    `start` is autograd's clock from before the objective ran. Says whether the loss has other leaves.
+    """
+    nodes, given = list(history([loss])), batch.requiring_grad()
+    older = [] if start is None else _made_outside(nodes, range(start, clock()))
+    behind = [*(source for node in older for source, _ in node.next_functions), *history(given)]
+    wanted = {id(x): x for x in (*receivers, *(x for x in given if x.is_leaf), *_leaves_among(behind))}
+    has_others = not all(id(leaf) in wanted for leaf in _leaves_among(nodes))
     # Reentrant checkpointing refuses `inputs`, and hides the leaves that it reaches.
     is_reentrant = any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes)
     with without_autocast(loss.device):
         if is_reentrant or not (has_others or loss.is_leaf):
             loss.backward()
-        elif parameters:
-            loss.backward(inputs=list(parameters))
+        elif wanted:
+            loss.backward(inputs=list(wanted.values()))
     return has_others
+
+
+def _made_outside(nodes: Sequence[Any], times: range) -> list[Any]:
+    return [node for node in nodes if not hasattr(node, "variable") and made_at(node) not in times]
+
+
+def _leaves_among(nodes: Sequence[Any]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 class Differentiator:
@@ -77,14 +96,19 @@ class Differentiator:
 
     def __init__(self, config: Config) -> None:
         self._config, self._plain_steps_left = config, 0
+        self._has_clock = config.unsupported_torch() is None
 
-    def __call__(self, loss: torch.Tensor, batch: Batch) -> None:
-        if self._plain_steps_left and not batch.requires_grad():
+    def now(self) -> int | None:
+        """Autograd's clock, if this torch lets us read it."""
+        return clock() if self._has_clock else None
+
+    def __call__(self, loss: torch.Tensor, batch: Batch, start: int | None) -> None:
+        if self._plain_steps_left:
             self._plain_steps_left -= 1
             with without_autocast(loss.device):
                 loss.backward()
         else:
-            has_others = backward(loss, self._config.trained())
+            has_others = backward(loss, self._config.trained(), batch, start)
             self._plain_steps_left = 0 if has_others else _STEPS_BETWEEN_WALKS
 
 
@@ -127,7 +151,7 @@ def scratch_buffers(config: Config) -> Iterator[None]:
 
     device = config.current_device()
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(same_generators(device))
         stack.callback(lambda: [buffers.update(before) for buffers, before in originals])
         if isinstance(config.model, nn.Module):
             for module in config.modules().modules():

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,22 +16,23 @@ from ..binding.config import Config, Mode
 from ..binding.gradients import Gradients
 from ..binding.optimizer import plan_update
 from ..binding.state import NoMemoryError
+from ..binding.variants import Variant
 from ..errors import FallbackWarning, UnsupportedError
 from ..frontend.exporter import Exported
 from ..frontend.leeway import Leeway
 from ..guards.places import Place
-from ..guards.watch import Watch
-from ..onnx_io import collectives
+from ..guards.tracing import Traced
 from ..runtime import WrongGuessError, next_seed
 from ..support.notices import announced_if_slow, log, warn
-from . import eager, rehearsal, spot_checks
+from . import rehearsal, spot_checks
 from .budget import Budget
 from .catalog import Case, Catalog, Miss
 from .checked import CheckedStep
 from .costs import Costs
+from .dry_runs import raise_users_error
 from .fallback import Fallback, LastingFallback
 from .families import Envelope
-from .verification import compare
+from .verification import Parity, compare_if_it_fits
 
 MOST_STALE = 3  # a mode whose steps have gone stale this often is left to eager PyTorch
 FEWEST_TRIES = 2  # of steps that guess wrong. More are tried only while that costs less than an eager step
@@ -83,7 +84,7 @@ class Finder:
 
     def note_miss(self, error: WrongGuessError, batch: Batch) -> None:
         if error.may_be_users:
-            self._raise_users_error(batch)
+            raise_users_error(self._config, self._mode, batch)
         batch.missed.append(error.step)
 
     def find(self, batch: Batch) -> CheckedStep | None:
@@ -111,7 +112,7 @@ class Finder:
 
         def attempt() -> CheckedStep | Fallback:
             case = self._search(batch)
-            case = self._compile(batch, case.reason, case.envelope) if isinstance(case, Miss) else case
+            case = self._compile(batch, case) if isinstance(case, Miss) else case
             if isinstance(case, CheckedStep) and case.guesses:
                 rehearsal.compiled(case, batch, differentiate=False)
             return case
@@ -124,9 +125,12 @@ class Finder:
     def _within_budget(self, batch: Batch) -> CheckedStep | Fallback | None:
         case, strict = self._search(batch), self._config.strict
         if isinstance(case, Miss):
-            if not (strict or case.is_paid_for or self._budget.allows(case.key, self.steps())):
+            if strict or case.is_paid_for or self._budget.allows(case.key, self.steps()):
+                case = self._compile(batch, case)
+            elif step := self._retraced(batch, case):
+                case = _applied_to(step, batch)
+            else:
                 return self._complaint(case)
-            case = self._compile(batch, case.reason, case.envelope)
         elif not strict and isinstance(case, CheckedStep) and _has_tried_enough(case, batch):
             return None
         return self._verify(case, batch)
@@ -138,8 +142,6 @@ class Finder:
             return Fallback("Python's branch depends on how a tensor's value is rounded")
         if batch.lacks_memory():
             return Fallback("the storage of an input has been freed")
-        if self._mode.differentiates and batch.requires_grad() and batch.derives_from(self._config.trained()):
-            return Fallback("an input has a history that reaches a trained parameter; detach it")
         try:
             case = self._catalog.search(batch)
         except NoMemoryError as error:
@@ -175,12 +177,14 @@ class Finder:
 
     # Compiling
 
-    def _compile(self, batch: Batch, reason: str, envelope: Envelope | None) -> CheckedStep | Fallback:
+    def _compile(self, batch: Batch, miss: Miss) -> CheckedStep | Fallback:
         start = time.perf_counter()
         with announced_if_slow("nnf_trainer: compiling the step. Later runs will find it in the cache."):
-            case = batch.compiled = self._build_for(envelope, batch, reason)
+            case = batch.compiled = self._build(batch, miss, self._leeway_for(batch, miss))
+        if case in miss.similar:
+            return _applied_to(case, batch)
         self._catalog.add(batch, case)
-        self._record.compilations.append(f"{self._mode.value}: {reason}")
+        self._record.compilations.append(f"{self._mode.value}: {miss.reason}")
         if isinstance(case, CheckedStep):
             self._budget.charge(case.costs, case)
             case.seconds = time.perf_counter() - start
@@ -189,63 +193,82 @@ class Finder:
             log.info("left %s to eager PyTorch", self._record.compilations[-1])
         return _applied_to(case, batch)
 
-    def _build_for(self, envelope: Envelope | None, batch: Batch, reason: str) -> Case:
-        """A step that takes as much of the envelope as the objective lets it."""
-        family = self._catalog.family(batch)
-        leeway = replace(self._leeway, seed=next_seed(), ranges=family.ranges(envelope))
-        case = self._build(batch, reason, family.heeding_refusal(leeway))
-        if isinstance(case, CheckedStep) and (left := case.exported.leeway) is not None:
-            self._leeway = replace(self._leeway, amounts=left.amounts, converting=left.converting)
-            case.envelope = family.note_compiled(left, tuple(batch.sizes().values()))
-        return case
+    def _retraced(self, batch: Batch, miss: Miss) -> CheckedStep | None:
+        """A step that a new trace shows to serve the batch, if a trace is worth trying."""
+        if not (miss.similar and self._budget.allows_trace(miss.key, self.steps())):
+            return None
+        step = batch.compiled = self._adopting(self._trace(batch, self._leeway_for(batch, miss)), batch, miss)
+        if step is None:
+            self._budget.charge_trace(miss.key, miss.similar[0].costs, self.steps(), is_new=True)
+        return step
 
-    def _build(self, batch: Batch, reason: str, leeway: Leeway) -> Case:
-        config, mode, moving = self._config, self._mode, tuple(self._catalog.moving)
-        workdir, earlier = config.workdir, len(self._record.compilations)
-        if workdir is not None and earlier:
-            workdir = workdir / f"{earlier + 1}_{mode.value}"
-        objective = config.objective(mode, batch.objects(), leeway)
-        toolchain = pipeline.Toolchain(config.engine, config.flags, workdir)
+    def _leeway_for(self, batch: Batch, miss: Miss) -> Leeway:
+        family = self._catalog.family(batch)
+        leeway = replace(self._leeway, seed=next_seed(), ranges=family.ranges(miss.envelope))
+        return family.heeding_refusal(leeway)
+
+    def _moving(self, batch: Batch) -> tuple[Any, ...]:
+        """The numbers that a trace is to take as inputs."""
         integers = batch.integers()
-        moving = tuple(number for number in moving if not isinstance(number, int) or number in integers)
-        traced, outcome = pipeline.compile_objective(
-            objective, batch.arguments(), self._goal, toolchain, moving, self.modules.add
-        )
+        return tuple(x for x in self._catalog.moving if not isinstance(x, int) or x in integers)
+
+    def _trace(self, batch: Batch, leeway: Leeway) -> Traced:
+        objective = self._config.objective(self._mode, batch.objects(), leeway)
+        return pipeline.trace_objective(objective, batch.arguments(), self._moving(batch), self.modules.add)
+
+    def _adopting(self, traced: Traced, batch: Batch, miss: Miss) -> CheckedStep | None:
+        """The step that has the trace's program already, and from now on its facts too."""
+        if not (miss.similar and isinstance(traced.outcome, Exported)):
+            return None
+        variant = Variant(traced, batch, self._moving(batch))
+        step = next((step for step in miss.similar if step.adopt(variant)), None)
+        if step is not None:
+            self._budget.charge_trace(miss.key, step.costs, self.steps(), is_new=False)
+            log.debug("kept the program of %s, though %s", self._mode.value, miss.reason)
+        return step
+
+    def _build(self, batch: Batch, miss: Miss, leeway: Leeway) -> Case:
+        """A step that takes as much of the leeway as the objective lets it."""
+        config, device = self._config, self._config.current_device()
+        traced = self._trace(batch, leeway)
+        if step := self._adopting(traced, batch, miss):
+            return step
+        outcome = pipeline.compile_trace(traced, device, self._goal, self._toolchain())
         if isinstance(outcome, pipeline.Compiled):
-            parts = (config, mode, self._record.gradients, batch, traced, outcome)
+            variant = Variant(traced, batch, self._moving(batch))
+            parts = (config, self._mode, self._record.gradients, variant, outcome)
             try:
-                return CheckedStep(*parts, reason=reason, moving=moving, suspect=self._times_stale > 0)
+                step = CheckedStep(*parts, reason=miss.reason, suspect=self._times_stale > 0)
             except UnsupportedError as error:
                 outcome = error
+            else:
+                self._learn_from(step, batch)
+                return step
         if isinstance(traced.outcome, Exported) and (left := traced.outcome.leeway) and left.ranges:
-            return self._build(batch, reason, left.narrowed(left.ranges, str(outcome)))
-        return LastingFallback(self._explained(outcome, batch), traced.facts, batch, objective.device)
+            return self._build(batch, miss, left.narrowed(left.ranges, str(outcome)))
+        return LastingFallback(self._explained(outcome, batch), traced.facts, batch, device)
+
+    def _toolchain(self) -> pipeline.Toolchain:
+        workdir, earlier = self._config.workdir, len(self._record.compilations)
+        if workdir is not None and earlier:
+            workdir = workdir / f"{earlier + 1}_{self._mode.value}"
+        return pipeline.Toolchain(self._config.engine, self._config.flags, workdir)
+
+    def _learn_from(self, step: CheckedStep, batch: Batch) -> None:
+        if (left := step.exported.leeway) is not None:
+            self._leeway = replace(self._leeway, amounts=left.amounts, converting=left.converting)
+            step.envelope = self._catalog.family(batch).note_compiled(left, tuple(batch.sizes().values()))
 
     def _explained(self, error: Exception, batch: Batch) -> Fallback:
         if isinstance(error, UnsupportedError):
             if error.__cause__ is not None:  # the objective raised, too
-                self._raise_users_error(batch)
+                raise_users_error(self._config, self._mode, batch)
             return Fallback(str(error))
         if isinstance(error, OSError | ImportError):
             raise error
-        self._raise_users_error(batch)
+        raise_users_error(self._config, self._mode, batch)
         cause = f"the compiler failed, on torch {torch.__version__}, with {type(error).__name__}: {error}"
         return Fallback(cause, error=error)
-
-    def _raise_users_error(self, batch: Batch) -> None:
-        """If eager PyTorch fails too, then the input is at fault, and eager's error is the clearer one."""
-        config = self._config
-        weights = [x for x in config.parameters() if not torch.nn.parameter.is_lazy(x)]
-        arguments = batch.arguments(config.current_device(), copy=True)
-        with eager.scratch_buffers(config), rehearsal.preserved(weights, weights):
-            watch = Watch(config.roots)
-            try:
-                with torch.enable_grad(), collectives.alone(), watch:
-                    result = eager.forward(config, self._mode, arguments)
-            finally:
-                watch.journal.undo()
-        if self._mode.differentiates:
-            eager.loss_of(result)
 
     # Comparing with eager PyTorch
 
@@ -255,37 +278,50 @@ class Finder:
         self.latest = case
         if case.verified:
             return case
-        if self._config.verify and (replacement := self._mismatch(case, batch)):
-            return replacement
+        if self._config.verify:
+            comparison = compare_if_it_fits(case, batch)
+            if comparison is None:
+                self.latest = batch.compiled = None  # the eager step needs the memory of its new moments
+                return self._given_up(case, batch, Fallback("there is not enough memory to verify it"))
+            if not comparison.parity.ok:
+                return self._in_place_of(case, batch, comparison.parity)
+            spot_checks.note_rounding(case, comparison)
+            case.note_check(comparison.parity)
         case.verified = True
         log.info("compiled %s: %s in %.2f s", self._mode.value, case.reason, case.seconds)
         if case.trains_nothing:
             warn("the loss depends on none of the optimizer's parameters, so nothing will be trained")
         return case
 
-    def _mismatch(self, step: CheckedStep, batch: Batch) -> CheckedStep | Fallback | None:
-        """If the step differs from eager PyTorch, one with exact sizes takes its place, or a fallback."""
-        parity = compare(step, batch)
-        if parity.ok:
-            return None
+    def _in_place_of(self, step: CheckedStep, batch: Batch, parity: Parity) -> CheckedStep | Fallback:
+        """For a step that differs from eager PyTorch: one with exact sizes, or a fallback."""
         log.info("verification failed:\n%s", parity)
         names = textwrap.shorten(", ".join(row.name for row in parity.rows if not row.ok), 200)
         fallback = Fallback(f"compiled, it differs from eager PyTorch in {names}", parity=parity)
+        if not step.ranges:
+            return self._given_up(step, batch, fallback)
         self._catalog.remove(step)
-        if step.ranges:
-            self._catalog.family(batch).refusal = fallback.cause
-            return self._verify(self._compile(batch, f"with ranges of sizes, {fallback.cause}", None), batch)
+        self._catalog.family(batch).refusal = fallback.cause
+        return self._replacement(batch, f"with ranges of sizes, {fallback.cause}", None)
+
+    def _given_up(self, step: CheckedStep, batch: Batch, fallback: Fallback) -> Fallback:
+        self._catalog.remove(step)
         self._catalog.add(batch, LastingFallback(fallback, step.facts, batch, step.device))
         return fallback
 
+    def _replacement(self, batch: Batch, reason: str, envelope: Envelope | None) -> CheckedStep | Fallback:
+        return self._verify(self._compile(batch, Miss(reason, None, False, envelope)), batch)
+
     def _spot_checked(self, step: CheckedStep, batch: Batch) -> CheckedStep | Fallback:
-        disagrees = spot_checks.disagrees(step, batch)
-        step.note_check()
-        if not disagrees:
+        comparison = compare_if_it_fits(step, batch)
+        step.note_check(comparison.parity if comparison else None)
+        if comparison is None:
             return step
-        change = spot_checks.what_went_stale(step, batch)
+        parity = comparison.parity
+        is_suspicious = spot_checks.is_suspicious(step, comparison) or not parity.ok
+        change = spot_checks.what_went_stale(step, batch) if is_suspicious else None
         if change is None:
-            return self._mismatch(step, batch) or step
+            return step if parity.ok else self._in_place_of(step, batch, parity)
         self._times_stale += 1
         for stale in self.steps():
             self._catalog.remove(stale)
@@ -296,7 +332,7 @@ class Finder:
             f"The objective changed in a way that guards cannot see: {change}. Up to {step.unchecked_runs} "
             "steps may have used the old value. It is being compiled again. Keep such a value in an attribute"
         )
-        return self._verify(self._compile(batch, f"a spot check found that {change}", step.envelope), batch)
+        return self._replacement(batch, f"a spot check found that {change}", step.envelope)
 
 
 def _has_tried_enough(step: CheckedStep, batch: Batch) -> bool:

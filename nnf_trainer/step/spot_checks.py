@@ -1,7 +1,7 @@
-"""Looks, now and then, for a stale value that the guards have missed.
+"""Looks, now and then, for a fault of ours: a stale value that the guards have missed, or a wrong kernel.
 
-The step's forward results are compared with eager's. A difference may be only rounding, so a second trace
-decides: the model comes out the same unless something that the objective reads has changed.
+The step's results and gradients are compared with eager's. A small difference may be only rounding, so a
+second trace decides: the model comes out the same unless something that the objective reads has changed.
 """
 
 import itertools
@@ -15,30 +15,35 @@ from ..binding.batches import Batch
 from ..frontend.exporter import Exported
 from ..guards.tracing import trace
 from ..onnx_io.element_types import to_torch
-from . import rehearsal, verification
 from .checked import CheckedStep
+from .verification import Comparison
 
-_TIGHTER = 0.02  # than verification, since here a false alarm costs only a trace
+# The shares of verification's tight bound past which a difference gets a trace. A false alarm costs no more.
+_SUSPICIOUS_VALUE = 0.02
+_SUSPICIOUS_GRADIENT = 0.25
+_GROWTH = 4  # over a difference that was harmless
 
 
-def disagrees(step: CheckedStep, batch: Batch) -> bool:
+def is_suspicious(step: CheckedStep, comparison: Comparison) -> bool:
     """Whether the step is further from eager on this batch than it has ever been found to be harmlessly."""
-    ours = rehearsal.compiled(step, batch, differentiate=False)
-    expected = rehearsal.in_eager(step, batch, differentiate=False)
-    bound = verification.precision_of(step).tight
-    errors = [gap.error / gap.allowed(bound) for _, gap in verification.gaps(ours, expected) if gap.error]
-    worst = math.inf if any(map(math.isnan, errors)) else max(errors, default=0.0)
-    if worst <= max(_TIGHTER, 4 * step.rounding):
-        return False
-    if math.isfinite(worst):
-        step.rounding = worst
-    return True
+    values, gradients = comparison.worst_shares()
+    is_further = values > max(_SUSPICIOUS_VALUE, _GROWTH * step.value_rounding)
+    is_further |= gradients > max(_SUSPICIOUS_GRADIENT, _GROWTH * step.gradient_rounding)
+    if is_further:
+        note_rounding(step, comparison)
+    return is_further
+
+
+def note_rounding(step: CheckedStep, comparison: Comparison) -> None:
+    values, gradients = (x if math.isfinite(x) else 0.0 for x in comparison.worst_shares())
+    step.value_rounding = max(step.value_rounding, values)
+    step.gradient_rounding = max(step.gradient_rounding, gradients)
 
 
 def what_went_stale(step: CheckedStep, batch: Batch) -> str | None:
     leeway = step.exported.leeway and replace(step.exported.leeway, seed=step.rehearsal_seed())
     objective = step.config.objective(step.mode, batch.objects(), leeway)
-    fresh = trace(objective, batch.arguments(), lambda module: None, step.moving).outcome
+    fresh = trace(objective, batch.arguments(), lambda module: None, step.variant.moving).outcome
     if not isinstance(fresh, Exported):
         return f"it can no longer be traced: {fresh}"
     if not _takes_the_same_way(step.exported, fresh):

@@ -2,8 +2,12 @@
 
 Most steps meet a tight bound. A deep network can miss it by rounding alone, and by how much depends on the
 batch. So eager PyTorch is then asked how far its own values move when its inputs change in their last bits.
+
+Some batches cannot tell a right step from a wrong one: eager overflows, gives zeros, or moves as far by
+itself as we are from it. Such a row is no mismatch, and no confirmation. The caller tries another batch.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -12,13 +16,17 @@ from typing import Any
 
 import torch
 
+from ..backends.cpu import workspace
 from ..binding.batches import Batch
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.outline import Census
 from ..runtime import Step
+from ..support import memory
+from ..support.interrupts import Uninterrupted
 from ..support.reports import Printable, table
-from . import rehearsal
+from . import dry_runs, eager, rehearsal
 from .rehearsal import Outcome
+from .sketches import sketch
 
 
 @dataclass(frozen=True)
@@ -38,12 +46,10 @@ class Precision:
 FULL_PRECISION = Precision(Bound(2.5e-4, 1e-6, 2e-6), Bound(0.05, 1e-5, 1e-4), nudge=2.0**-19)
 HALF_PRECISION = Precision(Bound(0.02, 1e-3, 2e-3), Bound(0.25, 1e-2, 3e-2), nudge=2.0**-6)
 NOISE_MULTIPLE = 8
-_HOPELESS = (
-    0.5  # of a norm. If rounding accounts for more, this batch cannot tell a right step from a wrong one
-)
 _CHUNK = 1 << 18  # elements. Differences are taken in pieces, whose memory the allocator can use again
 # Seeds and signs. A unit so near a kink that rounding takes it across is taken across by one of each pair.
-_NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))
+_NUDGES = tuple((seed, sign) for seed in range(4) for sign in (1, -1))
+_WORTH_TRIMMING = 1 << 22  # elements in a step. With fewer, giving memory back takes longer than a check
 
 
 Nudge = Callable[[torch.Tensor], torch.Tensor]  # gives a copy that differs as if by rounding
@@ -55,6 +61,11 @@ class Row:
     size: float  # the norm of eager's value
     error: float  # the norm of the difference
     ok: bool
+    conclusive: bool = True  # if not, this batch could not have shown a small error
+
+    @property
+    def verdict(self) -> str:
+        return "MISMATCH" if not self.ok else "ok" if self.conclusive else "inconclusive"
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,14 +78,19 @@ class Parity(Printable):
     def ok(self) -> bool:
         return all(row.ok for row in self.rows)
 
+    @property
+    def conclusive(self) -> bool:
+        return all(row.conclusive for row in self.rows)
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        cells = [(x.name, f"{x.size:.4g}", f"{x.error:.2e}", "ok" if x.ok else "MISMATCH") for x in self.rows]
+        cells = [(x.name, f"{x.size:.4g}", f"{x.error:.2e}", x.verdict) for x in self.rows]
         verdict = "matches" if self.ok else "DIFFERS from"
+        doubt = ", as far as this batch can tell" if self.ok and not self.conclusive else ""
         body = table(("tensor", "eager norm", "error", ""), cells, "<>><")
-        return f"{body}\nThe step {verdict} eager PyTorch."
+        return f"{body}\nThe step {verdict} eager PyTorch{doubt}."
 
 
 @dataclass(frozen=True)
@@ -83,44 +99,114 @@ class Gap:
 
     size: float
     error: float
-    count: int = 0  # of its elements, unless it is a gradient
-    all_gradients: float = 0.0  # their joint norm, if it is one
+    count: int = 1  # of its elements
+    drift: float = 0.0  # the difference of the two norms
+    all_gradients: float | None = None  # their joint norm, if it is one
     blur: float = 0.0  # the error of our own measurement
+    is_blind: bool = False  # whether eager's value is one that a wrong step would give too
 
     def allowed(self, bound: Bound) -> float:
-        floor = bound.per_element * math.sqrt(self.count) + bound.of_all_gradients * self.all_gradients
+        if self.all_gradients is None:
+            floor = bound.per_element * math.sqrt(self.count)
+        else:
+            floor = bound.of_all_gradients * self.all_gradients
         return bound.relative * self.size + floor + self.blur
 
 
-def compare(step: Step, batch: Batch) -> Parity:
+@dataclass(frozen=True)
+class Comparison:
+    parity: Parity
+    gaps: Mapping[str, Gap]
+    precision: Precision
+
+    def worst_shares(self) -> tuple[float, float]:
+        """The largest errors of a value and of a gradient, as shares of the tight bound."""
+        worst = [0.0, 0.0]
+        for gap in (gap for gap in self.gaps.values() if gap.error):
+            share, kind = gap.error / gap.allowed(self.precision.tight), gap.all_gradients is not None
+            worst[kind] = math.inf if math.isnan(share) else max(worst[kind], share)
+        return worst[0], worst[1]
+
+
+def compare(step: Step, batch: Batch) -> Comparison:
     differentiate, precision = step.mode.differentiates, precision_of(step)
-    ours = rehearsal.compiled(step, batch, differentiate)  # first, since a bad index is fatal to eager CUDA
-    expected = rehearsal.in_eager(step, batch, differentiate)
-    found = dict(gaps(_with_gradients_read(step, ours, expected), expected, _blurs(step, ours)))
-    del ours
-    return judge(found, precision, lambda nudged: gaps(_nudged_run(step, batch, expected, nudged), expected))
+    with _in_the_same_memory(step):  # ours comes first, since a bad index is fatal to eager CUDA
+        ours = rehearsal.compiled(step, batch, differentiate)
+    with _in_the_same_memory(step):
+        expected = rehearsal.in_eager(step, batch, differentiate)
+        found = dict(gaps(_with_gradients_read(step, ours, expected), expected))
+        found |= _as_measured(step, ours, found)
+        parity = judge(found, precision, lambda x: gaps(_nudged_run(step, batch, expected, x), expected))
+    return Comparison(parity, found, precision)
+
+
+def compare_if_it_fits(step: Step, batch: Batch) -> Comparison | None:
+    try:
+        return compare(step, batch)
+    except Exception as error:
+        if memory.is_exhausted(error):
+            return None
+        raise
+
+
+@contextlib.contextmanager
+def _in_the_same_memory(step: Step) -> Iterator[None]:
+    """The step's arena and eager's heap cannot use each other's free memory, so each gives its own back."""
+    is_large = step.outline.census.elements >= _WORTH_TRIMMING
+    if is_large:
+        memory.trim_heap()
+    yield
+    if is_large:
+        workspace.release_idle()
+        memory.trim_heap()
+
+
+@dataclass
+class _Noise:
+    """How far one of eager's values has moved under nudges."""
+
+    error: float = 0.0
+    drift: float = 0.0
+    has_overflowed: bool = False
+
+    def note(self, gap: Gap) -> None:
+        self.has_overflowed |= gap.error == math.inf
+        if math.isfinite(gap.error):
+            self.error, self.drift = max(self.error, gap.error), max(self.drift, gap.drift)
 
 
 def judge(
     found: Mapping[str, Gap], precision: Precision, eagers_own: Callable[[Nudge], Iterator[tuple[str, Gap]]]
 ) -> Parity:
     """`eagers_own` says how far eager's values move when its inputs are nudged."""
-    noise = dict.fromkeys(found, 0.0)
-
-    def is_ok(name: str) -> bool:
-        gap = found[name]
-        likely = gap.allowed(precision.tight) + NOISE_MULTIPLE * noise[name]
-        credible = max(gap.allowed(precision.wide), min(2 * noise[name], _HOPELESS * gap.size))
-        return gap.error <= min(likely, credible)
-
+    noise = {name: _Noise() for name in found}
     for seed, sign in _NUDGES:
-        if all(map(is_ok, found)):
+        if all(_is_explained(gap, noise[name], precision) for name, gap in found.items()):
             break
         generator = torch.Generator().manual_seed(seed)
         for name, gap in eagers_own(functools.partial(_nudged, generator, sign * precision.nudge)):
-            if name in noise and gap.error > noise[name]:
-                noise[name] = gap.error
-    return Parity(tuple(Row(name, gap.size, gap.error, is_ok(name)) for name, gap in found.items()))
+            if name in noise:
+                noise[name].note(gap)
+
+    def row(name: str, gap: Gap) -> Row:
+        ok = _is_explained(gap, noise[name], precision)
+        is_near = not gap.is_blind and gap.error <= gap.allowed(precision.wide)
+        return Row(name, gap.size, gap.error, ok, conclusive=is_near or not ok)
+
+    return Parity(tuple(row(name, gap) for name, gap in found.items()))
+
+
+def _is_explained(gap: Gap, noise: _Noise, precision: Precision) -> bool:
+    """Whether rounding accounts for the error."""
+    if gap.error == 0 or (gap.error == math.inf and noise.has_overflowed):
+        return True
+    wide = gap.allowed(precision.wide)
+    if gap.error <= wide:
+        return gap.error <= gap.allowed(precision.tight) + NOISE_MULTIPLE * noise.error
+    # The norm of a few random numbers varies more than that of many. And where rounding leaves nothing of a
+    # tensor's direction, it still leaves the tensor's norm.
+    multiple = 2 + (NOISE_MULTIPLE - 2) / math.sqrt(gap.count)
+    return gap.error <= multiple * noise.error and gap.drift <= wide + 2 * multiple * noise.drift
 
 
 def precision_of(step: Step) -> Precision:
@@ -141,20 +227,28 @@ def precision_for(census: Census, device: torch.device) -> Precision:
 def _with_gradients_read(step: Step, ours: Outcome, expected: Outcome) -> Outcome:
     gradients = dict(ours.gradients)
     for name, (end, rate) in ours.descended.items():
-        start = expected.written.get(name, in_memory_order(step.state.captured[name].detach()))
-        gradients[name] = _widened(end).sub_(start).div_(-rate)
-        if name not in expected.gradients and name in expected.written:  # only the objective should move it
+        start = expected.written.get(name)
+        if start is None:
+            start = sketch(in_memory_order(step.state.captured[name].detach()))
+        elif name not in expected.gradients:  # only the objective should move it
             expected.gradients[name] = torch.zeros_like(start)
+        gradients[name] = (_widened(end) - start) / -rate
     return replace(ours, gradients=gradients)
 
 
-def _blurs(step: Step, ours: Outcome) -> dict[str, float]:
-    """A gradient that is read from a weight's movement has the rounding of that weight."""
-    blurs = {}
-    for name, (_, rate) in ours.descended.items():
-        weight = step.state.captured[name].detach()
-        blurs[name] = torch.finfo(weight.dtype).eps * _norm(weight) / abs(rate)
-    return blurs
+def _as_measured(step: Step, ours: Outcome, found: Mapping[str, Gap]) -> Iterator[tuple[str, Gap]]:
+    """A gradient that is read from a weight's movement has that weight's rounding, and its range."""
+    for group in step.plan.groups if step.plan else ():
+        for name in filter(ours.descended.__contains__, group.weights):
+            gap, weight = found[f"{name}.grad"], in_memory_order(step.state.captured[name].detach())
+            limits, rate = torch.finfo(weight.dtype), abs(ours.descended[name][1])
+            if gap.error == math.inf and (gap.all_gradients or 0.0) * rate > limits.max:
+                yield f"{name}.grad", _OVERFLOWED
+                continue
+            # A rule that divides by the gradient's size plus a huge epsilon is linear only well below that.
+            epsilon = group.rule.neutral.get("eps", 1.0)
+            bending = gap.size**2 / epsilon if epsilon > 1 else 0.0
+            yield f"{name}.grad", replace(gap, blur=gap.blur + limits.eps * _norm(weight) / rate + bending)
 
 
 def _nudged(generator: torch.Generator, amount: float, tensor: torch.Tensor) -> torch.Tensor:
@@ -168,20 +262,33 @@ def _nudged(generator: torch.Generator, amount: float, tensor: torch.Tensor) -> 
 
 
 def _nudged_run(step: Step, batch: Batch, expected: Outcome, nudged: Nudge) -> Outcome:
-    tensors = list(step.state.captured.values())
-    with rehearsal.preserved(tensors, written=()):
+    tensors = [x for x in step.state.captured.values() if x.is_floating_point()]
+    borrowed = {id(x): x for x in tensors if memory.can_be_borrowed(x)}
+    with (
+        Uninterrupted(),
+        rehearsal.preserved(tensors, written=list(borrowed.values())),
+        # A nudge may take Python down a branch that was not traced.
+        dry_runs.forward_to_undo() if step.guesses else contextlib.nullcontext(eager.forward) as forward,
+    ):
         for tensor in tensors:
-            tensor.data = nudged(tensor)
+            if id(tensor) in borrowed:
+                for piece in _pieces(in_memory_order(tensor.data)):
+                    piece.copy_(nudged(piece))
+            else:
+                tensor.data = nudged(tensor)
+        shaken = batch.mapped(lambda x: nudged(x).requires_grad_(x.requires_grad))
         try:
-            shaken = batch.mapped(lambda x: nudged(x).requires_grad_(x.requires_grad))
-            return rehearsal.in_eager(step, shaken, step.mode.differentiates)
-        except Exception:  # the objective insists on exact values, as a check of probabilities may
-            return expected
+            return rehearsal.in_eager(step, shaken, step.mode.differentiates, forward)
+        except (Exception, dry_runs.Stopped) as error:
+            if memory.is_exhausted(error):
+                raise
+            return expected  # the objective insists on exact values, as a check of probabilities may
 
 
-def gaps(
-    ours: Outcome, expected: Outcome, blurs: Mapping[str, float] | None = None
-) -> Iterator[tuple[str, Gap]]:
+_OVERFLOWED = Gap(math.inf, 0.0, is_blind=True)
+
+
+def gaps(ours: Outcome, expected: Outcome) -> Iterator[tuple[str, Gap]]:
     """By the name of a row."""
     if len(ours.results) != len(expected.results):
         yield "the number of results", Gap(len(expected.results), math.nan)
@@ -194,33 +301,39 @@ def gaps(
         elif type(a) is not type(b) or repr(a) != repr(b):
             yield name, Gap(math.nan, math.nan)
     for name, value in ours.written.items():
-        yield name, _value_gap(value, expected.written[name])
+        yield name, _value_gap(value, expected.written[name], expected.counts.get(name))
     total = math.hypot(*map(_norm, expected.gradients.values()))
     for name in dict.fromkeys([*expected.gradients, *ours.gradients]):
         actual, wanted = ours.gradients.get(name), expected.gradients.get(name)
         if actual is None or wanted is None:
             yield f"{name}.grad", Gap(0.0 if wanted is None else _norm(wanted), math.nan)
         elif math.isfinite(total):
-            blur = 1e-8 + (blurs or {}).get(name, 0.0)
-            yield f"{name}.grad", Gap(*_size_and_error(actual, wanted), all_gradients=total, blur=blur)
+            gap = _gap(actual, wanted, expected.counts.get(name))
+            is_blind = gap.size == 0 and wanted.numel() > 0
+            yield f"{name}.grad", replace(gap, all_gradients=total, blur=1e-8, is_blind=is_blind)
         else:  # eager overflowed somewhere, and the rest of its gradients mean nothing
-            yield f"{name}.grad", Gap(_norm(wanted), 0.0)
+            yield f"{name}.grad", _OVERFLOWED
 
 
-def _value_gap(actual: torch.Tensor, expected: torch.Tensor) -> Gap:
+def _value_gap(actual: torch.Tensor, expected: torch.Tensor, count: int | None = None) -> Gap:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Gap(_norm(expected), math.nan)
-    return Gap(*_size_and_error(actual, expected), count=actual.numel())
+    if math.isfinite(_norm(expected)):
+        return _gap(actual, expected, count)
+    finite = expected.isfinite()  # there is nothing to be near where eager overflowed
+    if not finite.any():
+        return _OVERFLOWED
+    gap = _gap(actual.to(expected.device)[finite].double(), expected[finite].double(), count)
+    return replace(gap, is_blind=bool(expected.isnan().any()))  # an infinity may be a mask's
 
 
-def _size_and_error(actual: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
+def _gap(actual: torch.Tensor, expected: torch.Tensor, count: int | None) -> Gap:
+    """`count` is that of the tensors' elements, if these are their sketches."""
     actual, expected = _widened(actual).to(expected.device), _widened(expected)
-    if not math.isfinite(size := _norm(expected)):  # there is nothing to be near where eager overflowed
-        finite = expected.isfinite()
-        actual, expected = actual[finite].double(), expected[finite].double()
-        size = _norm(expected)
-    pieces = zip(actual.flatten().split(_CHUNK), expected.flatten().split(_CHUNK))
-    return size, math.hypot(*(_norm(a - b) for a, b in pieces))
+    pieces = zip(_pieces(actual), _pieces(expected))
+    size, error = _norm(expected), math.hypot(*(_norm(a - b) for a, b in pieces))
+    error = error if math.isfinite(error) else math.inf
+    return Gap(size, error, max(1, count or expected.numel()), abs(_norm(actual) - size))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -228,4 +341,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(_widened(tensor)).item()
+    return math.hypot(*(torch.linalg.vector_norm(_widened(x)).item() for x in _pieces(tensor)))
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensor.flatten().split(_CHUNK)

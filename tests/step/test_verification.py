@@ -1,7 +1,8 @@
 """Verification is tight where the batch is well conditioned, and spot checks find what guards miss."""
 
-import ctypes
 import logging
+import math
+import types
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from helpers import Twins, compilations, labelled, mlp
 from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError, pipeline
+from nnf_trainer.binding import variants
+from nnf_trainer.graph.ir import apply
+from nnf_trainer.guards.facts import Guard
 from nnf_trainer.step import checked, costs, rehearsal, verification
 
 QUICK = {"engine": "reference", "strict": True}
@@ -82,29 +86,176 @@ def test_a_fallback_is_not_logged_as_compiled(monkeypatch, caplog):
     assert "compiled" not in caplog.text
 
 
+# Batches that cannot tell
+
+
+def zero_head():
+    model = mlp()
+    nn.init.zeros_(model[2].weight)
+    return model
+
+
+UNTELLING = {
+    "nan": (mlp, lambda x, y: (x * math.nan, y)),
+    "every_label_ignored": (mlp, lambda x, y: (x, torch.full_like(y, -100))),
+    "zero_head": (zero_head, lambda x, y: (x, y)),
+}
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+@pytest.mark.parametrize("kind", UNTELLING)
+def test_the_next_batch_decides_where_one_could_not(monkeypatch, kind, is_right):
+    scale_a_gradient(monkeypatch, 0, 1.0 if is_right else 1.01)
+    (make, spoil), batch = UNTELLING[kind], labelled()
+    trainer = Trainer(make(), F.cross_entropy, **QUICK)
+    trainer.backward(*spoil(*batch))
+    trainer.model.zero_grad() if kind == "nan" else trainer.step()
+    if not is_right:
+        with pytest.raises(UnsupportedError, match=r"differs from eager PyTorch in 0\.weight\.grad"):
+            trainer.backward(*batch)
+        return
+    trainer.backward(*batch)
+    monkeypatch.setattr(rehearsal, "compiled", None)  # it is confirmed, and not verified again
+    for _ in range(20):
+        trainer.backward(*batch)
+    assert compilations(trainer) == 1
+
+
+def test_a_step_that_no_batch_can_tell_is_tried_ever_more_rarely(monkeypatch):
+    runs, real = [], rehearsal.compiled
+    monkeypatch.setattr(
+        rehearsal, "compiled", lambda step, *rest: runs.append(step.runs) or real(step, *rest)
+    )
+    trainer, batch = Trainer(mlp(), lambda out, y: 0 * out.sum(), **QUICK), labelled()
+    for _ in range(100):
+        trainer(*batch)
+    assert runs == [0, 1, 9, 73]
+
+
+def chaotic():
+    """So deep that rounding leaves nothing of the gradients but their size."""
+    layers = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(16))
+
+    def objective(x):
+        for layer in layers:
+            x = (8 * layer(x)).sin()
+        return 1e-8 * x.sum()
+
+    return Trainer(objective, optimizer=torch.optim.SGD(layers.parameters(), lr=0.0), strict=True)
+
+
+@pytest.mark.parametrize("factor", [1, 0, 3])
+def test_in_chaos_a_step_is_neither_refused_nor_confirmed_unless_its_size_is_wrong(monkeypatch, factor):
+    scale_a_gradient(monkeypatch, 0, factor)
+    parity = chaotic().check(torch.randn(64, 32))
+    assert (parity.ok, parity.conclusive) == (factor == 1, False), parity
+
+
+def test_a_gradient_that_is_only_rounding_is_no_mismatch():
+    x, y = torch.randn(200, 3), 1000 * torch.randn(200, 1)
+    weight = nn.Parameter(torch.linalg.lstsq(x.double(), y.double()).solution.float())
+    trainer = Trainer(
+        lambda x, y: F.mse_loss(x @ weight, y), optimizer=torch.optim.Adam([weight]), strict=True
+    )
+    for _ in range(20):
+        order = torch.randperm(200)
+        assert trainer.check(x[order], y[order]).ok
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e12), (torch.float16, 2e4)])
+def test_a_gradient_too_large_to_read_from_the_update_is_no_mismatch(dtype, size):
+    weight = nn.Parameter(torch.full((3,), 1e-2, dtype=dtype))
+    trainer = Trainer(lambda x: (weight * x).sum(), optimizer=torch.optim.Adam([weight]), **QUICK)
+    assert trainer.check(torch.full((3,), size, dtype=dtype)).ok
+
+
+@pytest.mark.slow
+def test_a_fresh_resnet_compiles_in_bfloat16():
+    model = pytest.importorskip("torchvision").models.resnet34(num_classes=10)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = Trainer(model, F.cross_entropy, strict=True)(
+            torch.randn(8, 3, 64, 64), torch.randint(10, (8,))
+        )
+    assert loss.isfinite()
+
+
+def test_explain_times_a_step_whose_guess_holds_for_one_run():
+    class Queue(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(5, 3)
+            self.register_buffer("ring", torch.zeros(36, 3))
+            self.register_buffer("pointer", torch.zeros((), dtype=torch.int64))
+
+        def forward(self, x):
+            out, start = self.net(x), int(self.pointer)
+            self.ring[start : start + 9] = out.detach()
+            self.pointer.copy_((self.pointer + 9) % 36)
+            return out.square().mean()
+
+    pair, x = Twins(Queue()), torch.randn(9, 5)
+    pair.train(x, steps=4)
+    assert all(step.seconds > 0 for step in pair.trainer.explain(x).steps)
+    pair.step(x)
+
+
 # Spot checks
 
 
 class Hidden(nn.Module):
-    """Reads a number from C's memory, where guards cannot follow."""
+    """Reads a number, to which `often` makes the guards blind."""
 
     def __init__(self):
         super().__init__()
         self.net = mlp()
 
     def forward(self, x, y):
-        return F.cross_entropy(self.net(x), y) * ctypes.c_double.from_address(ADDRESS).value
+        return F.cross_entropy(self.net(x), y) * FACTOR.value
 
 
-FACTOR = ctypes.c_double(1.0)
-ADDRESS = ctypes.addressof(FACTOR)
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * FACTOR.value
+
+
+FACTOR = types.SimpleNamespace(value=1.0)
 
 
 @pytest.fixture
 def often(monkeypatch):
+    """Spot checks come every few steps, and guards have a hole."""
     FACTOR.value = 1.0
     monkeypatch.setattr(checked, "CHECKING_SHARE", 1.0)
     monkeypatch.setattr(costs.Costs, "spot_check", property(lambda self: 7.5 * self.compiled_step))
+    monkeypatch.setattr(variants, "Guard", lambda facts: Guard([]))
+
+
+def test_a_stale_value_that_only_the_backward_pass_reads_is_found(often):
+    trainer, batch = Trainer(mlp(), lambda out, y: F.cross_entropy(Scaled.apply(out), y), **QUICK), labelled()
+    trainer(*batch)
+    FACTOR.value = 1.001
+    with pytest.warns(UserWarning, match="guards cannot see"):
+        for _ in range(9):
+            trainer(*batch)
+    assert compilations(trainer) == 2
+
+
+def test_a_gradient_that_is_wrong_only_on_later_batches_is_found(often, monkeypatch):
+    def clamping(*arguments, correct=pipeline.autodiff.gradients):
+        return [apply("minimum", x, 50.0) for x in correct(*arguments)]
+
+    monkeypatch.setattr(pipeline.autodiff, "gradients", clamping)
+    trainer, x = Trainer(nn.Linear(5, 5), F.l1_loss, **QUICK), torch.randn(4, 5)
+    for _ in range(9):
+        trainer(x, x)
+    with pytest.raises(UnsupportedError, match=r"differs from eager PyTorch in weight\.grad"):
+        for _ in range(9):
+            trainer(1e4 * x, 1e4 * x.flip(0))
 
 
 @pytest.mark.parametrize("factor", [2.0, 1.0001])

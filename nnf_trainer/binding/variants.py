@@ -1,0 +1,45 @@
+"""The traces that share one program."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from ..frontend.exporter import Exported
+from ..frontend.results import Output
+from ..guards.facts import Guard
+from ..guards.plain import are_identical
+from ..guards.tracing import Traced
+from .batches import Batch
+from .numbers import Numbers
+
+
+class Variant:
+    """What one trace says of the Python around a program: when it applies, and what it then does."""
+
+    def __init__(self, traced: Traced, batch: Batch, moving: Collection[Any]) -> None:
+        """`moving` lists the numbers that the trace was asked to take as inputs."""
+        assert isinstance(traced.outcome, Exported)
+        self.exported = replace(traced.outcome, captured={})
+        self.traced = replace(traced, outcome=self.exported)
+        self.captured = dict(traced.outcome.captured)  # the step's state follows replacements in here
+        self.guard, self.moving = Guard(traced.facts), moving
+        self.numbers = Numbers(self.exported, traced.places, batch)
+        self.numbers.refresh(batch)
+
+    def has_the_program_of(self, other: "Variant") -> bool:
+        ours, theirs = self.exported, other.exported
+        return (
+            _roles(ours) == _roles(theirs)
+            and bool(self.traced.effects) == bool(other.traced.effects)
+            and are_identical(ours.aliases, theirs.aliases)
+            and ours.model == theirs.model
+        )
+
+
+def _roles(exported: Exported) -> tuple[Any, ...]:
+    """All that a program and its binding take from a trace, besides the model."""
+    results = [leaf for leaf in exported.leaves if isinstance(leaf, Output)]
+    ranges = exported.leeway.ranges if exported.leeway else ()
+    backward = exported.loss, exported.trained, exported.outflows, exported.sparse, exported.checkpoints
+    writes = exported.updates, exported.rebound, exported.resized
+    return exported.fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes
