@@ -153,7 +153,10 @@ template <class V> INLINE V tanh(V x) {
   if constexpr (!is_single<V>) return tanh_by_lane(x);
   else {
     const V t = Exponential<V>(at_most(2 * abs(x), 20)).minus_one();
-    return times_sign_of(t / (t + 2), x);
+    // Near 1 only the distance from it is rounded, since the slope and log(1 - y * y) are made of that.
+    const auto is_near_one = t > 2;
+    const V quotient = (is_near_one ? filled<V>(2) : t) / (t + 2);
+    return times_sign_of(is_near_one ? 1 - quotient : quotient, x);
   }
 }
 

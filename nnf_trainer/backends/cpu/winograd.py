@@ -2,8 +2,8 @@
 
 Tiles and filters are transformed by additions alone, into 16 planes each, and one batch of 16 matmuls sums
 over the channels. Larger tiles would save more. But with this one each result is made only from the inputs in
-its own window, so zeros stay exact, a NaN spreads no further than it should, and errors are about those of a
-direct sum. Where an infinite input would give an infinite result, it may give NaN.
+its own window, so a NaN spreads no further than it should, and errors are about those of a direct sum. Where an
+infinite input would give an infinite result, it may give NaN.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 
 from ...graph import ops
 from ...graph.convolution import Geometry, interleaved
-from ...graph.ir import Node
+from ...graph.ir import Node, apply
 from ...graph.op_table import CONVOLUTIONS
 
 Patches = Sequence[Sequence[Node]]  # rows of values of one shape
@@ -24,6 +24,7 @@ _GAP = 16  # elements after each plane: a cache line, so that the planes do not 
 _ACTIVATION_COST = 25
 _FILTER_COST = 20
 _LEAST_SAVING = 1 << 23  # less is not worth the time that the further kernels take to compile
+_NOISE = 2.0**-20  # of the magnitudes of a result's terms: a bound on their rounding errors
 
 
 def by_winograd(node: Node) -> Node | None:
@@ -57,6 +58,10 @@ def _results(m0: Node, m1: Node, m2: Node, m3: Node) -> Sequence[Node]:
     return m0 + m1 + m2, m1 - m2 + m3
 
 
+def _results_bound(m0: Node, m1: Node, m2: Node, m3: Node) -> Sequence[Node]:
+    return m0 + (m1 + m2), m3 + (m1 + m2)
+
+
 def _results_transposed(y0: Node, y1: Node) -> Sequence[Node]:
     return y0, y0 + y1, y0 - y1, y1
 
@@ -65,9 +70,29 @@ def _filter_transposed(u0: Node, u1: Node, u2: Node, u3: Node) -> Sequence[Node]
     return u0 + (u1 + u2) * 0.5, (u1 - u2) * 0.5, u3 + (u1 + u2) * 0.5
 
 
+def _filter_transposed_bound(u0: Node, u1: Node, u2: Node, u3: Node) -> Sequence[Node]:
+    return u0 + (u1 + u2), u1 + u2, u3 + (u1 + u2)
+
+
 def _along_both_axes(transform: Callable[..., Sequence[Node]], grid: Patches) -> Patches:
     columns = [transform(*column) for column in zip(*grid)]
     return [transform(*row) for row in zip(*columns)]
+
+
+def _without_noise(
+    transform: Callable[..., Sequence[Node]], bound: Callable[..., Sequence[Node]], products: Patches
+) -> Patches:
+    """The last transform. `bound` is the same one with additions for its subtractions.
+
+    Where each term of a direct sum is zero, as with sparse activations or a masked filter, these terms only
+    cancel. Their rounding errors are taken for the zero that they stand for, or Adam would scale them up.
+    """
+    results = _along_both_axes(transform, products)
+    sizes = _along_both_axes(bound, [[apply("abs", x) for x in row] for row in products])
+    return [
+        [ops.where(apply("abs", x) < size * _NOISE, 0, x) for x, size in zip(*rows)]
+        for rows in zip(results, sizes)
+    ]
 
 
 def _mirrored(grid: Patches) -> Patches:
@@ -119,7 +144,7 @@ def _products(a: Node, b: Node) -> Patches:
 
 
 def _image(products: Patches, shape: Sequence[int]) -> Node:
-    results = _along_both_axes(_results, products)
+    results = _without_noise(_results, _results_bound, products)
     phases = [ops.reshape(x, (*_tile_counts(shape), shape[-1])) for row in results for x in row]
     return ops.narrow(ops.narrow(interleaved(phases, (2, 2)), 1, 0, shape[1]), 2, 0, shape[2])
 
@@ -156,7 +181,9 @@ def _weight_gradient(g: Node, x: Node, geometry: Geometry) -> Node:
     tiles = _tiles(x, 2, (0, 0), _tile_counts(geometry.source))
     planes = _stacked(_mirrored(_along_both_axes(_results_transposed, tiles)))
     products = _products(ops.transpose(_cotangent_planes(g, geometry)), planes)
-    taps = [tap for row in _along_both_axes(_filter_transposed, products) for tap in row]
+    taps = [
+        tap for row in _without_noise(_filter_transposed, _filter_transposed_bound, products) for tap in row
+    ]
     return ops.reshape(ops.stack(taps, -1), geometry.weight)
 
 

@@ -83,13 +83,17 @@ def var(site: Site, *args: Any, **kwargs: Any) -> Value:
     return NotImplemented if moments is NotImplemented else moments[0]
 
 
-@rule("std_mean.correction", differentiable=False)
+@rule("std_mean.correction")
 def std_mean(site: Site, *args: Any, **kwargs: Any) -> list[Value]:
     moments = var_mean(site, *args, **kwargs)
-    return NotImplemented if moments is NotImplemented else [apply("Sqrt", moments[0]), moments[1]]
+    if moments is NotImplemented:
+        return NotImplemented
+    variance, centre = moments
+    vanishes = equal(variance, 0)  # and then so does torch's gradient
+    return [where(vanishes, 0, apply("Sqrt", where(vanishes, 1, variance))), centre]
 
 
-@rule("std.correction", differentiable=False)
+@rule("std.correction")
 def std(site: Site, *args: Any, **kwargs: Any) -> Value:
     moments = std_mean(site, *args, **kwargs)
     return NotImplemented if moments is NotImplemented else moments[0]
