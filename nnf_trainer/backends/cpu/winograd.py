@@ -2,8 +2,8 @@
 
 Tiles and filters are transformed by additions alone, into 16 planes each, and one batch of 16 matmuls sums
 over the channels. Larger tiles would save more. But with this one each result is made only from the inputs in
-its own window, so a NaN spreads no further than it should, and errors are about those of a direct sum. Where an
-infinite input would give an infinite result, it may give NaN.
+its own window, so a NaN spreads no further than it should, and errors are about those of a direct sum. Where
+an infinite input would give an infinite result, it may give NaN.
 """
 
 import math

@@ -1,0 +1,130 @@
+"""Generated code on later batches that are saturated, huge, tiny, equal, masked or empty."""
+
+import itertools
+import random
+import re
+
+import pytest
+import torch
+from sweeping import BATCHES, PRECISIONS, faults
+from swept_functions import SINGLES, at_a_threshold, pairs
+
+from nnf_trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EVERY_FUNCTION = {name: function for group in SINGLES.values() for name, function in group.items()}
+
+# Patterns of "precision | case | batch | tensor" in which we differ from eager, and why that is no fault.
+EXCUSED = {
+    r"attention \| equal \| gradient of [qk]": "noise in both, which eager happens to round away",
+    r"bfloat16 .*softsign.* \| (huge|near overflow) \| gradient": "eager rounds two terms before they cancel",
+    r"^float64 .*(hardsigmoid|binary_cross_entropy|its loss).* gradient": "eager has a float32 constant",
+    r"max_pool \| masked \| gradient": "a window of -inf alone may give its gradient to the padding",
+}
+
+
+def assert_no_faults(cases, precision, **options):
+    found = faults(cases, PRECISIONS[precision], **options)
+    lines = [" | ".join((precision, *where, problem)) for where, problem in found.items()]
+    lines = [line for line in lines if not any(re.search(pattern, line) for pattern in EXCUSED)]
+    assert not lines, "\n".join(lines)
+
+
+def some_functions(count, seed):
+    return dict(random.Random(seed).sample(sorted(EVERY_FUNCTION.items()), count))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "autocast_bfloat16"])
+def test_a_slice(precision):
+    assert_no_faults(some_functions(16, precision) | pairs(4, precision), precision)
+
+
+def test_the_sweep_sees_a_fault():
+    """This function is one thing where it is traced, and another in eager PyTorch."""
+
+    def unfaithful(x):
+        return x.clamp(max=20) if type(x) is not torch.Tensor else x * 1
+
+    found = faults({"unfaithful": unfaithful}, PRECISIONS["float32"], engine="reference")
+    assert ("unfaithful", "saturated", "gradient of x") in found
+    assert all(batch != "ordinary" for _, batch, _ in found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("group", [*SINGLES, "pairs"])
+def test_fixed_sizes(group, precision):
+    assert_no_faults(SINGLES.get(group) or pairs(40, precision), precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "float16", "autocast_bfloat16"])
+@pytest.mark.parametrize("group", SINGLES)
+def test_ranges(group, precision):
+    """Ranges end in the front end, so the interpreter will do."""
+    assert_no_faults(SINGLES[group], precision, ranges=True, engine="reference")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float16", "autocast_bfloat16"])
+def test_ranges_in_generated_code(precision):
+    assert_no_faults(some_functions(16, precision), precision, ranges=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "float16", "autocast_bfloat16"])
+@pytest.mark.parametrize("past", [False, True], ids=["short of it", "past it"])
+def test_both_sides_of_each_threshold(past, precision):
+    functions, operands = at_a_threshold(past)
+    assert_no_faults(functions, precision, operands=operands)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float16", "autocast_bfloat16"])
+def test_cuda_code(precision):
+    pytest.importorskip("triton")
+    import emulator
+
+    batches = [name for name in BATCHES if name in ("saturated", "far from zero", "huge", "equal", "masked")]
+    with emulator.cuda_back_end():
+        assert_no_faults(SINGLES["layers"] | SINGLES["losses"], precision, batches=batches)
+
+
+WHOLE_NUMBERS = {
+    "sums": lambda a, b: torch.stack([a + b, a - b, -a, a.abs(), a * b, a * a * a, a.add(b, alpha=3)]),
+    "what wraps, compared": lambda a, b: torch.stack([a + b < a, a * b == 0, a - b > 0, a.abs() < 0]),
+    "what wraps, divided": lambda a, b: torch.stack([(a + b) // 3, (a * b) % 7, (a - b).fmod(5)]),
+    "quotients": lambda a, b: torch.stack([a // (b | 1).clamp(min=3), a % (b | 1).clamp(min=3)]),
+    "true quotients": lambda a, b: a / b,
+    "bits": lambda a, b: torch.stack([a & b, a | b, a ^ b, ~a, a >> 1, a << 3]),
+    "extremes": lambda a, b: torch.stack([a.maximum(b), a.clamp(1, 100), a.sign(), a.amax().expand_as(a)]),
+    "totals": lambda a, b: torch.stack([a.cumsum(0), a.sum().expand_as(a), a.argmin().expand_as(a)]),
+    "a total that wraps": lambda a, b: a.sum(dtype=a.dtype) < 0,
+    "floats": lambda a, b: torch.stack([x.double() for x in (a.half(), a.bfloat16(), a.float(), a * 0.5)]),
+    "narrower": lambda a, b: torch.stack([x.long() for x in (a.byte(), a.char(), a.short(), a.bool())]),
+    "beside a half": lambda a, b: torch.stack([a + b.half(), a * b.half(), (a > b.half()).half()]),
+}
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.int8,
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in (torch.uint8, torch.int16, torch.int32, torch.int64)
+        ),
+    ],
+    ids=str,
+)
+def test_integers_at_their_limits(dtype):
+    def results(a, b):
+        return {name: function(a, b) for name, function in WHOLE_NUMBERS.items()}
+
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    edges = [low, low + 1, max(low, -1), 0, 1, 2, 100, high // 2 + 1, high - 1, high]
+    a, b = torch.tensor(list(itertools.product(edges, edges)), dtype=dtype).T.contiguous()
+    unused = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0)
+    trainer = Trainer(results, optimizer=unused, strict=True, verify=False)
+    trainer.predict(torch.ones_like(a), torch.ones_like(b))
+    torch.testing.assert_close(trainer.predict(a, b), results(a, b), rtol=0, atol=0, equal_nan=True)
