@@ -26,7 +26,6 @@ from .step import eager
 from .step.cases import Cases
 from .step.finding import Record
 from .step.verification import Parity, compare
-from .support.interrupts import Uninterrupted
 
 
 class Trainer:
@@ -198,10 +197,15 @@ class Trainer:
     def backward(self, /, *batch: Any, loss_scale: float | torch.Tensor = 1.0, **kwargs: Any) -> Any:
         """Adds `loss_scale` times the gradient to each `.grad`, and returns the unscaled result."""
         self._require_autodiff("backward")
-        if not _is_one_number(loss_scale):
-            raise ValueError(f"loss_scale must be a number or a tensor with one element, not {loss_scale!r}")
         with self._turn:
-            result = self._cases[Mode.BACKWARD].run(Batch(batch, kwargs), loss_scale)
+            cases = self._cases[Mode.BACKWARD]
+            with cases.preparing():
+                if not _is_one_number(loss_scale):
+                    raise ValueError(
+                        f"loss_scale must be a number or a tensor with one element, not {loss_scale!r}"
+                    )
+                arguments = Batch(batch, kwargs)
+            result = cases.run(arguments, loss_scale)
             self._record.gradients.accumulated = True
         return result
 
@@ -209,10 +213,7 @@ class Trainer:
         """Clips, updates the weights from `.grad`, and clears it."""
         self._require_autodiff("step")
         with self._turn:
-            self._cases[Mode.BACKWARD].wait()
-            with Uninterrupted():
-                eager.update(self._config, self._record.gradients)
-                self._record.gradients.after_step()
+            self._cases[Mode.BACKWARD].apply_gradients()
 
     def _require_autodiff(self, method: str) -> None:
         if not self._config.flags.autodiff:

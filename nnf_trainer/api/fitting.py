@@ -1,9 +1,10 @@
 """Epochs over a loader, or over tensors in memory."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,9 +136,18 @@ class FitLoop:
         if isinstance(source, TensorsInMemory):
             yield from self._in_bursts(source)
         else:
-            yield from (self._step(_as_batch(item)) for item in source)
+            yield from map(self._step, self._batches(source))
         with self.turn:
             self.training.wait()
+
+    def _batches(self, source: Iterable[Any]) -> Iterator[Batch]:
+        batches = map(_as_batch, itertools.chain(source))  # which starts the loader only in `next`
+        while True:
+            with self.training.preparing():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     def _step(self, batch: Batch) -> torch.Tensor:
         with self.turn:
@@ -209,7 +219,8 @@ def fit(
                     read_at = time.monotonic()
             _record(pending, history, bar)
             if held_out is not None:
-                history.validation_losses.append(loop.validate(held_out))
+                with loop.training.preparing() if epoch + 1 < epochs else nullcontext():
+                    history.validation_losses.append(loop.validate(held_out))
                 if bar is not None:
                     bar.set_postfix_str(f"{bar.postfix}, validation={history.validation_losses[-1]:.4g}")
         if isinstance(sampler := getattr(source, "sampler", None), torch.utils.data.DistributedSampler):

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,10 @@ from ..step.checked import CheckedStep
 from ..step.finding import Record
 from ..support.private.distributed import broadcast_buffers, calls_made, has_builtin_hook, options_in_use
 from .averaging import Averaging, Buckets
+from .outcomes import Update, reconcile
+
+# For each wrapper whose last `backward` failed, the hooks that average `.grad` before an optimizer uses it.
+_overdue: "weakref.WeakKeyDictionary[torch.nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
 
 
 def refuse_sharding(config: Config) -> None:
@@ -51,6 +56,8 @@ class ReplicatedCases(Cases):
         if has_builtin_hook(self._wrapper):
             raise UnsupportedError("DistributedDataParallel with a communication hook is not supported")
         self._averaging = averaging
+        self._last_update, self._is_overdue = Update.COMPILED, False
+        self._awaits_step = False  # whether all ranks have called `backward` together since the last `step`
         # The objective's own collectives in the last compiled step, and how many calls their groups had made.
         self._scripted: Step | None = None
         self._collectives: list[Node] = []
@@ -62,35 +69,76 @@ class ReplicatedCases(Cases):
         self._updates = Cases(paired, Mode.TRAIN, Record(Gradients(paired)))
 
     def call(self, args: Sequence[Any], kwargs: Any) -> Any:
-        return self.run(Batch(args, kwargs))
+        with self.preparing():
+            batch = Batch(args, kwargs)
+        return self.run(batch)
 
     def repeatable(self, batch: Batch) -> None:
         return None
 
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with self._lockstep():
+                raise
+
     def run(self, batch: Batch, scale: Any = None) -> Any:
+        with self._lockstep():
+            if self.mode is Mode.TRAIN and not self._wrapper.require_backward_grad_sync:
+                finder = self._local.finder
+                return finder.retrying(batch, lambda: self._local.optimize(finder.find(batch), batch))
+            result = super().run(batch, scale)
+            self.wait()  # so that every rank raises in the same call
+        return result
+
+    def apply_gradients(self) -> None:
+        awaits_step, self._awaits_step = self._awaits_step, False
+        self._average_overdue()
+        self._last_update = Update.EAGER
+        with self._reconciling(lambda: awaits_step):
+            try:
+                super().apply_gradients()
+            except BaseException:
+                self.record.gradients.after_failure()  # the other ranks have used theirs
+                raise
+
+    @contextlib.contextmanager
+    def _lockstep(self) -> Iterator[None]:
+        """One call of the wrapper. If the block fails, the other ranks still get every message of it."""
         wrapper = self._wrapper
         _refuse_options(wrapper)
         if wrapper.will_sync_module_buffers():
             broadcast_buffers(wrapper)
         wrapper.require_forward_param_sync = wrapper.require_backward_grad_sync
         if not wrapper.require_backward_grad_sync:
+            yield
+            return
+        self._cancel_overdue()
+        self._awaits_step, self._last_update = True, Update.COMPILED
+        self._owe()
+        try:
+            with self._reconciling(self._averaging.take_need_to_reconcile), self._paying():
+                yield
+        except BaseException:
             if self.mode is Mode.TRAIN:
-                finder = self._local.finder
-                return finder.retrying(batch, lambda: self._local.optimize(finder.find(batch), batch))
-            return super().run(batch, scale)
-        with self._lockstep():
-            result = super().run(batch, scale)
-        self.wait()  # so that every rank raises in the same call
-        return result
+                self.record.gradients.after_failure()
+            else:  # what was accumulated under `no_sync` has yet to be averaged
+                optimizers, self._is_overdue = self.config.optimizers, True
+                _overdue[wrapper] = [x.register_step_pre_hook(self._average_overdue) for x in optimizers]
+            raise
 
-    @contextlib.contextmanager
-    def _lockstep(self) -> Iterator[None]:
-        """If the block fails, the other ranks still get every message that they wait for."""
+    def _owe(self) -> None:
         self._counts = {group: calls_made(group) for group in self._counts}
         self._averaging.owed = True
+
+    @contextlib.contextmanager
+    def _paying(self) -> Iterator[None]:
+        """Before a failure passes on, sends the buckets that are still owed."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             if self._averaging.owed and (buckets := self._buckets()):
                 with contextlib.suppress(RuntimeError):  # a dead rank must not hide this one's error
                     self._attend_collectives()
@@ -99,7 +147,33 @@ class ReplicatedCases(Cases):
         finally:
             self._averaging.owed = False
 
+    @contextlib.contextmanager
+    def _reconciling(self, is_needed: Callable[[], bool]) -> Iterator[None]:
+        """Afterwards, tells the other ranks how this one's update went."""
+        try:
+            yield
+        except BaseException:
+            if is_needed():
+                with contextlib.suppress(RuntimeError):
+                    reconcile(self.config, Update.FAILED)
+            raise
+        if is_needed():
+            reconcile(self.config, self._last_update)
+
+    def _cancel_overdue(self) -> None:
+        for hook in _overdue.pop(self._wrapper, []):
+            hook.remove()
+
+    def _average_overdue(self, *hook_arguments: Any) -> None:
+        """The hooks stay until the next call, since an optimizer may be going through them."""
+        if self._is_overdue and self._wrapper in _overdue and (buckets := self._buckets()):
+            self._is_overdue = False
+            self._averaging.average(buckets, then_updates=False)
+
     def _find(self, batch: Batch) -> CheckedStep | None:
+        if self._averaging.take_need_to_reconcile():  # an optimizer is calling its closure again
+            reconcile(self.config, self._last_update)
+            self._owe()
         try:
             return super()._find(batch)
         finally:  # verification may be the first to meet a bad input
@@ -124,30 +198,56 @@ class ReplicatedCases(Cases):
         return self._averaging.buckets(self.config.trained())
 
     def _apply(self, step: Step | None, batch: Batch, scale: Any = None) -> Any:
-        result = super()._apply(step, batch, scale)
         if step is not None and step.plan is not None:
+            result = super()._apply(step, batch, scale)
             self._averaging.owed = False
             return result
-        self.wait()
-        if self._wrapper.require_backward_grad_sync and (buckets := self._buckets()):
-            self._averaging.average(buckets)
+        # Earlier gradients are set aside, so that a failure on any rank leaves them as they were.
+        weights = self.config.trained()
+        earlier = [weight.grad for weight in weights]
+        try:
+            _set_gradients(weights, [None] * len(weights))
+            result = super()._apply(step, batch, scale)
+            self.wait()
+            with torch.no_grad():
+                _set_gradients(weights, list(map(_sum, [weight.grad for weight in weights], earlier)))
+            if self._wrapper.require_backward_grad_sync and (buckets := self._buckets()):
+                self._averaging.average(buckets, self.mode is Mode.TRAIN)
+        except BaseException:
+            _set_gradients(weights, earlier)
+            raise
         return result
 
     def _update(self, step: Step | None) -> None:
         """Other ranks may be running the compiled update. This one must round as they do, or drift away."""
         config, paired = self.config, self._updates.config
         self._weights[:] = [weight for weight in config.parameters() if weight.grad is not None]
-        if not self._weights or plan_update(config, {}) is None or config.engine == "onnxruntime":
+        is_dense = self._weights and not any(x.grad is not None and x.grad.is_sparse for x in self._weights)
+        self._last_update = Update.EAGER
+        if not is_dense or plan_update(config, {}) is None or config.engine == "onnxruntime":
             super()._update(step)
             return
         paired.optimizer, paired.max_grad_norm = config.optimizer, config.max_grad_norm
         with torch.autocast(config.current_device().type, enabled=False):
             try:
                 self._updates.run(Batch([weight.grad for weight in self._weights], {}))
-            except UnsupportedError:  # then no rank has compiled its update
+            except UnsupportedError:
                 super()._update(step)
             else:
+                self._last_update = Update.COMPILED
                 self.record.gradients.norm = self._updates.record.gradients.norm
+
+
+def _set_gradients(weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
+    for weight, gradient in zip(weights, gradients):
+        weight.grad = gradient
+
+
+def _sum(new: torch.Tensor | None, earlier: torch.Tensor | None) -> torch.Tensor | None:
+    """It may write to `new`."""
+    if new is None or earlier is None:
+        return earlier if new is None else new
+    return earlier + new if new.is_sparse else new.add_(earlier)
 
 
 def _average_in_graph(

@@ -161,6 +161,17 @@ class Cases:
         for step in self.finder.steps():
             step.executable.wait()
 
+    def apply_gradients(self) -> None:
+        """Clips, updates the weights from `.grad`, and clears it."""
+        self.wait()
+        with Uninterrupted():
+            eager.update(self.config, self.record.gradients)
+            self.record.gradients.after_step()
+
+    def preparing(self) -> AbstractContextManager[None]:
+        """Surrounds the work that leads up to a call. To other ranks, a failure there is that call's."""
+        return nullcontext()
+
 
 def _draws_for(batch: Batch) -> AbstractContextManager[None]:
     """After a wrong guess about random draws, new ones would make the guessed branch likelier than it is."""

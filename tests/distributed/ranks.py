@@ -1,13 +1,16 @@
 """One rank of the data-parallel tests: `python ranks.py RANK SIZE STORE SCENARIO...`."""
 
+import contextlib
 import copy
 import datetime
 import functools
+import itertools
 import os
 import sys
 import warnings
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -169,6 +172,180 @@ def one_rank_meets_bad_input():
             pair.step(x, y)
         assert_identical_across_ranks(pair)
         assert compilations(pair.trainer) == 1
+
+
+def assert_all_raise(error, call):
+    """Rank 1 meets `error`, and the others hear of it."""
+    with pytest.raises(error if dist.get_rank() == 1 else (IndexError, RuntimeError)):
+        call()
+
+
+def gradients_of(model):
+    return [None if weight.grad is None else weight.grad.clone() for weight in model.parameters()]
+
+
+def a_backward_fails():
+    pair, is_bad = replicated(mlp(), engine="reference"), dist.get_rank() == 1
+    trainer, (x, y) = pair.trainer, labelled()
+    failures = [
+        (IndexError, lambda: trainer.backward(x, y + 3 * is_bad)),
+        (ValueError, lambda: trainer.backward(x, y, loss_scale="half" if is_bad else 1.0)),
+        (TypeError, lambda: trainer.backward(numpy.array([None]) if is_bad else x, y)),
+    ]
+    for (error, call), before in itertools.product(failures, ("nothing", "averaged", "local", "own step")):
+        if before != "nothing":
+            with contextlib.nullcontext() if before == "averaged" else pair.model.no_sync():
+                trainer.backward(x, y)
+            F.cross_entropy(pair.twin(x), y).backward()
+        gradients = gradients_of(pair.model)
+        assert_all_raise(error, call)
+        torch.testing.assert_close(gradients_of(pair.model), gradients, rtol=0, atol=0)
+        if before == "own step":
+            pair.optimizer.step()
+            pair.optimizer.zero_grad()
+        else:
+            trainer.step()
+        pair.twin_optimizer.step()
+        pair.twin_optimizer.zero_grad()
+        pair.assert_same_state()
+        assert_identical_across_ranks(pair)
+    pair.step(x, y)
+    assert all(step.plan for step in trainer._main.finder.steps())
+
+
+class Failing(torch.optim.Adam):
+    """If it is told to, it fails halfway through the weights."""
+
+    fails = False
+
+    def step(self):
+        if self.fails:
+            self.param_groups[0]["params"][0].data.add_(1)
+            raise MemoryError
+        super().step()
+
+
+def assert_same_moments_across_ranks(optimizer):
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, optimizer.state_dict()["state"])
+    assert everyones[0]
+    torch.testing.assert_close(everyones, [everyones[0]] * len(everyones), rtol=0, atol=0)
+
+
+def an_update_fails():
+    is_bad, (x, y) = dist.get_rank() == 1, labelled()
+    for in_two_calls in (False, True):
+        model = DistributedDataParallel(mlp())
+        optimizer = Failing(model.parameters())
+        trainer = Trainer(model, F.cross_entropy, optimizer=optimizer, engine="reference", strict=True)
+
+        def step(trainer=trainer, in_two_calls=in_two_calls):
+            return (trainer.backward(x, y), trainer.step()) if in_two_calls else trainer(x, y)
+
+        for _ in range(2):  # before there is any state, and after
+            optimizer.fails = is_bad
+            assert_all_raise(MemoryError, step)
+            assert gradients_of(model) == [None] * 4
+            optimizer.fails = False
+            step()
+            assert_identical_across_ranks(trainer)
+            assert_same_moments_across_ranks(optimizer)
+
+    pair = replicated(mlp(), engine="reference")  # here the other ranks update inside their compiled step
+    with pair.optimizer.register_step_pre_hook(lambda *_: 1 / 0) if is_bad else contextlib.nullcontext():
+        assert_all_raise(ZeroDivisionError, lambda: pair.trainer(x, y))
+    pair.eager_step(x, y)
+    pair.step(x, y)
+    assert_identical_across_ranks(pair)
+
+
+def a_closure_fails():
+    model, (x, y), calls = DistributedDataParallel(mlp()), labelled(), itertools.count()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, tolerance_change=0)
+    trainer = Trainer(model, F.cross_entropy, optimizer=optimizer, engine="reference", strict=True)
+    find = trainer._main.finder.find
+
+    def failing_once(batch):
+        if next(calls) == 1 and dist.get_rank() == 1:
+            raise KeyboardInterrupt
+        return find(batch)
+
+    with mock.patch.object(trainer._main.finder, "find", failing_once):
+        assert_all_raise(KeyboardInterrupt, lambda: trainer(x, y))
+        optimizer.state.clear()  # L-BFGS itself cannot go on from half a step
+        trainer(x, y)
+    assert_identical_across_ranks(trainer)
+
+
+def a_metric_fails():
+    def loss(out, y):
+        value = F.cross_entropy(out, y)
+        return value, torch.linalg.cholesky(torch.eye(2) * (y[0] - 0.5) * value.detach())
+
+    pair, (x, y) = replicated(mlp(), loss), labelled()
+    pair.step(x, y.fill_(1))
+    assert_all_raise(torch.linalg.LinAlgError, lambda: pair.trainer(x, y - (dist.get_rank() == 1) * 1))
+    pair.step(x, y)
+    assert_identical_across_ranks(pair)
+
+
+def a_loader_fails():
+    pair, is_bad = replicated(normed(), engine="reference"), dist.get_rank() == 1
+
+    def loader():
+        yield labelled()
+        if is_bad:
+            raise OSError
+        yield labelled()
+
+    x, y = labelled()
+    assert_all_raise(OSError, lambda: pair.trainer.fit(loader(), progress=False))
+    held_out = [(x, y + 3 * is_bad)]
+    assert_all_raise(IndexError, lambda: pair.trainer.fit([(x, y)], 2, validation=held_out, progress=False))
+    pair.trainer(x, y)
+    assert_identical_across_ranks(pair)
+
+
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag, self.rare = nn.EmbeddingBag(5000, 3, sparse=True), nn.Embedding(5000, 3, sparse=True)
+        self.tied, self.head = nn.Embedding(3, 3, sparse=True), nn.Linear(3, 3)
+        self.plain = nn.Parameter(torch.randn(9, 3))
+
+    def forward(self, ids, uses_rare):
+        x = self.bag(ids) + F.embedding(ids[:, 0] % 9, self.plain, sparse=True) + self.tied(ids[:, 0] % 3)
+        return self.head(x + self.rare(ids[:, 1]) if uses_rare else x) @ self.tied.weight
+
+
+def sparse_gradients():
+    model, size = DistributedDataParallel(Tables()), dist.get_world_size()
+    twin = copy.deepcopy(model.module)
+    trainer = Trainer(model, F.cross_entropy, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # for the tied table
+        trainer.backward(*(batch := (torch.randint(5000, (4, 2)), dist.get_rank() == 1, labelled()[1])))
+    batches = [None] * size
+    dist.all_gather_object(batches, batch)
+    (sum(F.cross_entropy(twin(*x), y) for *x, y in batches) / size).backward()
+    for ours, expected in zip(gradients_of(model), gradients_of(twin)):
+        assert ours.layout == expected.layout
+        torch.testing.assert_close(ours.to_dense(), expected.to_dense())
+
+    model = DistributedDataParallel(nn.EmbeddingBag(5000, 3, sparse=True))
+    twin, y = copy.deepcopy(model), labelled()[1]
+    ours, theirs = (torch.optim.SparseAdam(x.parameters()) for x in (model, twin))
+    trainer = Trainer(model, F.cross_entropy, optimizer=ours, strict=True)
+    for _ in range(2):
+        ids = torch.randint(20, (4, 2))
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sent:
+            trainer(ids, y)
+        assert sum(call.args[0].numel() for call in sent.call_args_list) < 20
+        assert_all_raise(IndexError, functools.partial(trainer, ids, y + 3 * (dist.get_rank() == 1)))
+        theirs.zero_grad()
+        F.cross_entropy(twin(ids), y).backward()
+        theirs.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert_identical_across_ranks(trainer)
 
 
 def one_rank_alone():

@@ -1,0 +1,67 @@
+"""Compares how the ranks' updates went, where an optimizer ran outside the step, and makes them equal."""
+
+import enum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..binding.config import Config
+from ..frontend.tracing.captures import in_memory_order
+from ..support import trees
+
+
+class Update(enum.IntEnum):
+    """How a rank updated its weights, from the best to the worst. The first two may round differently."""
+
+    COMPILED = 0
+    EAGER = 1
+    FAILED = 2
+
+
+def reconcile(config: Config, update: Update) -> None:
+    """Every rank calls it. Unless all did the same, each takes the weights and the state of the best one."""
+    group = config.model.process_group
+    updates = torch.zeros(group.size(), dtype=torch.int32, device=config.current_device())
+    updates[group.rank()] = int(update)
+    dist.all_reduce(updates, group=group)
+    everyones = updates.tolist()
+    if min(everyones) == max(everyones) != Update.FAILED:
+        return
+    source = everyones.index(min(everyones))
+    _copy_from(source, config, group)
+    if update is not Update.FAILED and Update.FAILED in everyones:
+        raise RuntimeError(
+            f"the update failed on rank {everyones.index(Update.FAILED)}, "
+            f"so every rank now has the weights and the optimizer state that rank {source} reached"
+        )
+
+
+def _copy_from(source: int, config: Config, group: Any) -> None:
+    for weight in config.trained():
+        received = in_memory_order(weight.detach()).contiguous()
+        dist.broadcast(received, group=group, group_src=source)
+        in_memory_order(weight.detach()).copy_(received)
+    # A rank that failed may have no state yet, so the structure is sent too.
+    sent = [_state_of(*pair) for pair in config.groups()]
+    dist.broadcast_object_list(sent, group=group, group_src=source)
+    if group.rank() != source:
+        for (optimizer, members), (options, states) in zip(config.groups(), sent):
+            members.update(options)
+            for weight, state in zip(members["params"], states):
+                optimizer.state.pop(weight, None)
+                if state:
+                    optimizer.state[weight] = _on(weight.device, state)
+
+
+def _state_of(optimizer: torch.optim.Optimizer, members: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Some optimizers keep running numbers among a group's options."""
+    numbers = {key: x for key, x in members.items() if isinstance(x, int | float)}
+    return numbers, [optimizer.state.get(weight) for weight in members["params"]]
+
+
+def _on(device: torch.device, state: Any) -> Any:
+    """Step counts that were on the host stay there."""
+    leaves, structure = trees.flatten(state)
+    moved = [x.to(device) if isinstance(x, torch.Tensor) and not x.is_cpu else x for x in leaves]
+    return trees.unflatten(structure, moved)

@@ -1,0 +1,49 @@
+"""Averages the gradients that no bucket holds, and keeps the sparse ones sparse."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+def sparse_tables(module: nn.Module) -> set[int]:
+    """The `id` of each weight whose gradient is meant to be sparse, by the same rule as torch's wrapper."""
+    return {
+        id(x.weight) for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag) and x.sparse
+    }
+
+
+def dense_mean(weight: Tensor, gradient: Tensor | None, group: Any) -> Tensor:
+    total = torch.zeros_like(weight)
+    if gradient is not None:
+        total.add_(gradient / group.size())
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def sparse_mean(weight: Tensor, gradient: Tensor | None, group: Any) -> Tensor:
+    """Gathers every rank's entries, since NCCL sums no sparse tensor. Each rank adds them in one order.
+
+    `gradient` is coalesced. A rank that has none learns from the others how many axes are sparse.
+    """
+    own = [0, 0] if gradient is None else list(gradient.indices().shape)
+    sparse_axes, counts = zip(
+        *(x.tolist() for x in _gathered(torch.tensor(own, device=weight.device), group))
+    )
+    rank, most = max(sparse_axes), max(counts)
+    indices = weight.new_zeros((most, rank), dtype=torch.int64)
+    values = weight.new_zeros((most, *weight.shape[rank:]))
+    if gradient is not None:
+        indices[: own[1]], values[: own[1]] = gradient.indices().t(), gradient.values() / group.size()
+    indices, values = (
+        torch.cat([part[:count] for part, count in zip(_gathered(x, group), counts)])
+        for x in (indices, values)
+    )
+    return torch.sparse_coo_tensor(indices.t(), values, weight.shape, check_invariants=False).coalesce()
+
+
+def _gathered(tensor: Tensor, group: Any) -> list[Tensor]:
+    everyones = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(everyones, tensor, group)
+    return everyones
