@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from ..graph import as_torch, ops
 from ..graph.ir import Graph, Shape
 from ..onnx_io.element_types import to_proto, to_torch, torch_dtype
-from ..onnx_io.files import inlined, read_model, write_model
+from ..onnx_io.files import damaged, inlined, read_model, write_model
 from ..onnx_io.importer import to_graph
-from ..onnx_io.initializers import module_state, separate_copies
+from ..onnx_io.initializers import Role, module_state, separate_copies
+from ..onnx_io.provenance import Provenance, listed
+from ..support.notices import warn
 
 _Declared = tuple[str, torch.dtype, tuple[int | str, ...]]  # an input, whose symbolic sizes are text
 _Signature = tuple[tuple[str, Shape, torch.dtype], ...]
@@ -29,10 +31,25 @@ def load_onnx(path: str | os.PathLike[str]) -> "OnnxModule":
     """The model in an ONNX file, as a module whose parameters are the file's weights.
 
     Raises `ValueError` for a damaged file, and `UnsupportedError` with a list of the ops that have no rule.
+    Warns where the file shows that its weights may not be those of the module that was exported.
     """
     model, external = read_model(Path(path))
-    external |= {copy for copy, original in separate_copies(model.graph).items() if original in external}
-    return OnnxModule(model, external)
+    copies = separate_copies(model.graph)
+    external |= {copy for copy, original in copies.items() if original in external}
+    doubts = list(Provenance(model).doubts(copies))
+    module = OnnxModule(model, external)
+    try:
+        module._import_declared_shapes()
+    except ValueError as error:
+        raise damaged(Path(path), error) from error
+    if frozen := [name for name, weight in module.named_parameters() if not weight.requires_grad]:
+        doubts.append(
+            f"it does not say whether {listed(frozen)} were parameters or buffers. "
+            "They are frozen, and train once you call requires_grad_() on them"
+        )
+    for doubt in doubts:
+        warn(f"{path} may not train as the original module would: {doubt}")
+    return module
 
 
 class OnnxModule(nn.Module):
@@ -46,18 +63,15 @@ class OnnxModule(nn.Module):
         self._external = frozenset(external)
         self._structure = b""  # the file, less the data of the tensors that the module holds
         self._keys: dict[str, str] = {}  # from the name in the file to the name in `state_dict`
-        trains = module_state(model)
+        roles = module_state(model)
         for proto in graph.initializer:
-            if proto.name in trains:
-                self._adopt(proto, trains[proto.name])
+            if proto.name in roles:
+                self._adopt(proto, roles[proto.name])
         self._structure = model.SerializeToString()
 
-    def _adopt(self, proto: TensorProto, trainable: bool) -> None:
+    def _adopt(self, proto: TensorProto, role: Role) -> None:
         """Moves a tensor's data into the module, under the file's name as far as `nn.Module` allows."""
-        try:
-            tensor = to_torch(proto)
-        except ValueError as error:
-            raise ValueError(f"the data of the weight {proto.name!r} is damaged: {error}") from error
+        tensor = to_torch(proto)
         *parents, name = proto.name.split(".")
         owner: nn.Module = self
         path = []
@@ -66,10 +80,10 @@ class OnnxModule(nn.Module):
             owner = owner.get_submodule(path[-1])
         while not name or hasattr(owner, name):
             name += "_"
-        if trainable and not tensor.isinf().any():  # infinities mark an attention mask
-            owner.register_parameter(name, nn.Parameter(tensor))
-        else:
+        if role is Role.BUFFER:
             owner.register_buffer(name, tensor)
+        else:
+            owner.register_parameter(name, nn.Parameter(tensor, requires_grad=role is Role.WEIGHT))
         self._keys[proto.name] = ".".join([*path, name])
         for field in ("raw_data", "float_data", "double_data", "int32_data"):
             proto.ClearField(field)
@@ -77,10 +91,15 @@ class OnnxModule(nn.Module):
     def _state(self) -> dict[str, Tensor]:
         return {name: operator.attrgetter(key)(self) for name, key in self._keys.items()}
 
+    def _import_declared_shapes(self) -> None:
+        """If the file fixes every size, this raises whatever the first call would."""
+        if all(isinstance(size, int) for _, _, sizes in self._inputs for size in sizes):
+            inputs = [(name, tuple(map(int, sizes)), dtype) for name, dtype, sizes in self._inputs]
+            _imported(self._structure, (*inputs, *_signature_of(self._state())), self.training)
+
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         tensors = {**_bound(self._inputs, inputs, named), **self._state()}
-        signature = tuple((name, tuple(x.shape), x.dtype) for name, x in tensors.items())
-        graph = _imported(self._structure, signature, self.training)
+        graph = _imported(self._structure, _signature_of(tensors), self.training)
         device = next((x.device for x in tensors.values()), torch.device("cpu"))
         for seed_name in graph.inputs.keys() - tensors.keys():  # the input that the importer adds, if any
             tensors[seed_name] = torch.randint(2**31, (2,), device=device).int()
@@ -101,6 +120,10 @@ class OnnxModule(nn.Module):
             if proto.name in state:
                 _fill(proto, state[proto.name])
         write_model(model, Path(path), self._external)
+
+
+def _signature_of(tensors: Mapping[str, Tensor]) -> _Signature:
+    return tuple((name, tuple(x.shape), x.dtype) for name, x in tensors.items())
 
 
 def _add_submodule(owner: nn.Module, name: str) -> str:

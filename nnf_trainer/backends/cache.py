@@ -175,8 +175,8 @@ def _try_to_store(built: Path, folder: Path) -> bool:
 def _evict(newest: Path) -> None:
     """Deletes the entries that were used longest ago, until the rest fit the limit."""
     entries = []
-    for folder in newest.parent.iterdir():
-        with contextlib.suppress(OSError):  # a lock, or gone meanwhile
+    for folder in newest.parent.glob("[0-9a-f]" * _NAME_LENGTH):
+        with contextlib.suppress(OSError):  # it is gone meanwhile
             statuses = [path.stat() for path in folder.iterdir()]
             last_use = max((status.st_mtime for status in statuses), default=0.0)
             entries.append((last_use, sum(status.st_size for status in statuses), folder))

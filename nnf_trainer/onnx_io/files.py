@@ -1,7 +1,8 @@
 """Reads and writes ONNX files."""
 
+import contextlib
+import itertools
 import os
-import tempfile
 from collections.abc import Container
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
+from ..support.files import copy_permissions, replacing, resolved
 from .importer import require_rules
 from .opsets import STANDARD_DOMAINS, upgraded
+from .validation import validate
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -29,17 +32,37 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, set[str]]:
         upgraded(inlined(model))  # only to refuse it early: the file is kept, and saved, at its own opset
         external = {x.name for x in model.graph.initializer if external_data_helper.uses_external_data(x)}
         onnx.load_external_data_for_model(model, os.fspath(path.parent))
+        validate(inlined(model))
     except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ValueError(f"{path} is not a valid ONNX model: {error}") from error
+        raise damaged(path, error) from error
     return model, external
 
 
+def damaged(path: Path, cause: Exception) -> ValueError:
+    return ValueError(f"{path} is not a valid ONNX model: {cause}")
+
+
 def write_model(model: onnx.ModelProto, path: Path, external: Container[str] = ()) -> None:
-    """Moves the `external` initializers to `<path>.data`. Old files stay until the new ones are whole."""
-    for tensor in model.graph.initializer:
-        if tensor.name in external and tensor.HasField("raw_data"):
-            external_data_helper.set_external_data(tensor, f"{path.name}.data")
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        onnx.save(model, Path(scratch, path.name), format="protobuf")
-        for file in sorted(Path(scratch).iterdir(), reverse=True):  # the data, and then the model
-            file.replace(path.parent / file.name)
+    """Moves the `external` initializers to a file beside it. Old files stay until the new ones are whole."""
+    target = resolved(path)
+    outside = [x for x in model.graph.initializer if x.name in external and x.HasField("raw_data")]
+    data = _data_file_for(target).name if outside else ""
+    for tensor in outside:
+        external_data_helper.set_external_data(tensor, data)
+    with replacing(path) as new:
+        onnx.save(model, new, format="protobuf")
+        if data and target.is_file():
+            copy_permissions(target, new.with_name(data))  # unless an old one has its own
+
+
+def _data_file_for(model: Path) -> Path:
+    """`<model>.data`, or else a numbered name, if that is taken by anything but the old model's own data."""
+    own = set()
+    with contextlib.suppress(OSError, DecodeError):
+        old = onnx.load(model, format="protobuf", load_external_data=False)
+        own = {
+            x.value for tensor in old.graph.initializer for x in tensor.external_data if x.key == "location"
+        }
+    names = itertools.chain([f"{model.name}.data"], (f"{model.name}.{i}.data" for i in itertools.count(1)))
+    files = map(model.with_name, names)
+    return next(x for x in files if not x.is_symlink() and (x.name in own or not x.exists()))

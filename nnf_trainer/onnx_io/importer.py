@@ -135,7 +135,7 @@ def _convert(ctx: Context, graph: onnx.GraphProto) -> list[Node]:
             scope.update(zip(node.output, _apply_rule(ctx, node)))
         except UnsupportedError as error:
             problems.append(f"{label}: {error}")
-        except (ValueError, TypeError, IndexError) as error:
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ValueError(f"cannot import the ONNX node {label}: {error}") from error
     if problems:
         raise UnsupportedError("\n".join(dict.fromkeys(problems)))

@@ -1,12 +1,14 @@
 """Tells a file's weights from its other initializers. ONNX itself does not."""
 
-import re
+import enum
 
 import onnx
 from onnx import TensorProto
 
+from .element_types import to_torch
 from .files import inlined
 from .importer import all_nodes
+from .provenance import Provenance
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # For each op, the first of the inputs that configure it. A float there is a setting, and not a weight.
@@ -22,41 +24,41 @@ _FIRST_SETTING = {
 }
 
 
-def module_state(model: onnx.ModelProto) -> dict[str, bool]:
-    """The initializers that a module should hold, and whether each trains."""
+_LEARNABLE_SETTINGS = ("Clip", "Pow")  # a bound or an exponent may have been a parameter
+
+
+class Role(enum.Enum):
+    """What an initializer is to a module."""
+
+    WEIGHT = enum.auto()
+    BUFFER = enum.auto()
+    UNDECIDED = enum.auto()  # a scalar or a setting that may have been a weight or a buffer
+
+
+def module_state(model: onnx.ModelProto) -> dict[str, Role]:
+    """The initializers that a module should hold. The others are constants."""
+    provenance = Provenance(model)
+    fixed = set(provenance.fixed)
     settings: set[str] = set()
-    fixed = _not_from_parameters(model.graph)
+    constants: set[str] = set()
     for node in all_nodes(inlined(model).graph):
         if node.op_type in _FIRST_SETTING:
-            settings.update(node.input[_FIRST_SETTING[node.op_type] :])
+            found = node.input[_FIRST_SETTING[node.op_type] :]
+            (settings if node.op_type in _LEARNABLE_SETTINGS else constants).update(found)
         if node.op_type == "BatchNormalization":
             fixed.update(node.input[3:])  # its mean and variance
-    return {
-        tensor.name: tensor.name not in fixed
-        for tensor in model.graph.initializer
-        if tensor.data_type in _FLOATS and tensor.dims and tensor.name not in settings
-    }
-
-
-def _metadata(proto: onnx.GraphProto | onnx.ValueInfoProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in proto.metadata_props}
-
-
-def _not_from_parameters(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that, by the metadata of torch's dynamo exporter, were no parameters and hold none."""
-    signature = _metadata(graph).get("pkg.torch.export.ExportedProgram.graph_signature")
-    if not signature:
-        return set()
-    parameters = set(re.findall(r": PARAMETER target='(.*)'", signature))
-    found = set()
-    for info in graph.value_info:
-        metadata = _metadata(info)
-        kind = metadata.get("pkg.torch.export.graph_signature.InputSpec.kind")
-        folded_from = re.findall(r"'([^']*)'", metadata.get("pkg.onnxscript.optimizer.folded_from", ""))
-        is_folded_table = bool(folded_from) and parameters.isdisjoint([*folded_from, info.name])
-        if kind in ("BUFFER", "CONSTANT_TENSOR") or is_folded_table:
-            found.add(info.name)
-    return found
+    roles = {}
+    for tensor in model.graph.initializer:
+        if tensor.data_type not in _FLOATS or (name := tensor.name) in constants:
+            continue
+        if name in provenance.declared or name in provenance.derived:
+            roles[name] = Role.WEIGHT
+        elif tensor.dims and name not in settings:
+            is_mask = bool(to_torch(tensor).isinf().any())
+            roles[name] = Role.BUFFER if name in fixed or is_mask else Role.WEIGHT
+        elif name in provenance.undecided:
+            roles[name] = Role.UNDECIDED
+    return roles
 
 
 def separate_copies(graph: onnx.GraphProto) -> dict[str, str]:

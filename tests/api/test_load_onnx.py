@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 import warnings
 
 import numpy as np
@@ -241,6 +242,160 @@ def test_a_file_cannot_use_our_own_domain(tmp_path):
     text = "g (float[2] x) => (float[2] y) { y = nnf_trainer.Call(x) }"
     with pytest.raises(UnsupportedError, match=r"nnf_trainer\.Call"):
         load_onnx(parsed(text, tmp_path / "m.onnx"))
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.scale, self.power = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor([1.5]))
+        self.register_buffer("shift", torch.tensor(0.3))
+
+    def forward(self, x):
+        return super().forward(x).abs().pow(self.power) * self.scale * 0.7 + self.shift
+
+
+def test_scalars_and_exponents_that_were_parameters_train(tmp_path):
+    original, x, y = Scaled().eval(), *labelled(features=4)
+    with warnings.catch_warnings(action="error"):
+        module = load_onnx(export(original, x, tmp_path / "m.onnx", dynamo=True))
+    Twins(module, F.cross_entropy, engine="reference").step(x, y)
+    reference = Twins(original, F.cross_entropy)
+    reference.eager_step(x, y)
+    torch.testing.assert_close(dict(module.named_parameters()), dict(reference.twin.named_parameters()))
+
+    with pytest.warns(UserWarning, match="whether scale, power, shift were parameters or buffers"):
+        module = load_onnx(export(original, x, tmp_path / "m.onnx"))
+    assert [name for name, x in module.named_parameters() if x.requires_grad] == ["weight", "bias"]
+    module.scale.requires_grad_()
+    module(x).sum().backward()
+    assert module.scale.grad != 0
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x):
+        return F.linear(x + self.table[x.argmax(-1)], self.table)
+
+
+class Tempered(Scaled):
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias) * self.scale.exp()
+
+
+def normed_convolution():
+    model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3))
+    model(torch.randn(5, 3, 4))
+    return model
+
+
+def dynamo(*case):
+    return pytest.param(True, *case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("is_dynamo", "make", "cause"),
+    [
+        (False, lambda: nn.Sequential(*[nn.Linear(4, 4), nn.Tanh()] * 2), "equal weights .* train apart"),
+        (False, Tied, "and table train apart"),
+        (False, normed_convolution, "such as a BatchNorm's"),
+        (False, lambda: mlp(4, 4, 4), None),
+        (
+            True,
+            lambda: nn.Sequential(nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4)),
+            r"merged 2\.weight, 2\.bias",
+        ),
+        dynamo(Tied, "table became several tensors"),
+        dynamo(Tempered, "computed from scale"),
+        dynamo(normed_convolution, r"1\.weight, 1\.bias"),
+        dynamo(lambda: mlp(4, 4, 4), None),
+    ],
+)
+def test_weights_that_the_exporter_changed_are_named(is_dynamo, make, cause, tmp_path):
+    """The advice in the warning gives a file with the module's own weights."""
+    original, x = make().eval(), torch.randn(2, 3, 4)
+    with pytest.warns(UserWarning, match=cause) if cause else warnings.catch_warnings(action="error"):
+        load_onnx(export(original, x, tmp_path / "m.onnx", dynamo=is_dynamo))
+    if cause and make is not Tempered:
+        advice = {"optimize": False} if is_dynamo else {"do_constant_folding": False}
+        with warnings.catch_warnings(action="error"):
+            module = load_onnx(export(original, x, tmp_path / "m.onnx", dynamo=is_dynamo, **advice))
+        assert dict(module.named_parameters()).keys() == dict(original.named_parameters()).keys()
+
+
+@pytest.mark.parametrize(
+    ("size", "node", "cause"),
+    [
+        ("h", "Conv<strides = [0, 1]>(x, k)", "strides of Conv 'y' must be positive"),
+        ("h", "Conv<dilations = [1, -1]>(x, k)", "dilations"),
+        ("h", "Conv<group = 0>(x, k)", "group"),
+        ("h", "Conv<pads = [1]>(x, k)", "pads"),
+        ("h", "MaxPool<kernel_shape = [2, 0]>(x)", "kernel_shape"),
+        ("h", "Transpose<perm = [0, 1, 2, 7]>(x)", "perm"),
+        ("h", "Softmax<axis = 9>(x)", "axis"),
+        ("h", 'Conv<auto_pad = "SAME_UPPEQ">(x, k)', "auto_pad"),
+        ("4", "Conv<group = 2>(x, k)", "Conv"),
+        ("4", "Add(x, k)", "Add"),
+    ],
+)
+def test_a_damaged_node_fails_as_the_file_is_loaded(size, node, cause, tmp_path):
+    text = f"g (float[1, 1, {size}, {size}] x) => (float[a, b, c, d] y) {{ y = {node} }}"
+    with pytest.raises(ValueError, match=f"(?s)not a valid ONNX model.*{cause}"):
+        load_onnx(parsed(text, tmp_path / "m.onnx", k=np.ones((1, 1, 3, 3))))
+
+
+@pytest.mark.parametrize("trials", [60, pytest.param(1500, marks=pytest.mark.slow)])
+def test_a_file_with_a_changed_byte_is_refused_at_once_or_runs(trials, tmp_path):
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 2, 2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 2), nn.Softmax(1)
+    )
+    path, choose = tmp_path / "m.onnx", random.Random(0)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (torch.ones(1, 1, 4, 4),), path, dynamo=False)
+        whole, refused = path.read_bytes(), 0
+        for _ in range(trials):
+            data = bytearray(whole)
+            data[choose.randrange(len(data))] = choose.choice([0, 1, 3, 7, 100, 255])
+            path.write_bytes(data)
+            try:
+                module = load_onnx(path)
+            except (ValueError, UnsupportedError):
+                refused += 1
+                continue
+            declared = [x[1:] for x in module._inputs]
+            module(*(torch.ones([4 if n == "?" else n for n in sizes], dtype=x) for x, sizes in declared))
+    assert 0 < refused < trials
+
+
+def with_external_data(source, path):
+    onnx.save(onnx.load(source), path, save_as_external_data=True, location="first", size_threshold=0)
+    return load_onnx(path)
+
+
+def test_saving_keeps_permissions_and_links(mlp_file, tmp_path):
+    module, link = with_external_data(mlp_file, tmp_path / "m.onnx"), tmp_path / "latest.onnx"
+    link.symlink_to("mlp.onnx")
+    mlp_file.chmod(0o640)
+    module.save(link)
+    assert link.is_symlink() and load_onnx(link).state_dict().keys() == module.state_dict().keys()
+    assert [x.stat().st_mode & 0o777 for x in (mlp_file, tmp_path / "mlp.onnx.data")] == [0o640] * 2
+
+
+def test_saving_spares_the_data_of_another_model(mlp_file, tmp_path):
+    module = with_external_data(mlp_file, tmp_path / "m.onnx")
+    module.save(tmp_path / "last.onnx")
+    best, weights = (
+        (tmp_path / "last.onnx").rename(tmp_path / "best.onnx"),
+        copy.deepcopy(module.state_dict()),
+    )
+    for _ in range(2):
+        next(module.parameters()).data.add_(1)
+        module.save(tmp_path / "last.onnx")
+    torch.testing.assert_close(load_onnx(best).state_dict(), weights)
+    torch.testing.assert_close(load_onnx(tmp_path / "last.onnx").state_dict(), module.state_dict())
+    assert len(list(tmp_path.glob("last.onnx*.data"))) == 2
 
 
 @pytest.mark.slow

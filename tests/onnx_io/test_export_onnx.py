@@ -1,6 +1,7 @@
 """A training step, exported as ONNX and run by onnxruntime with nothing of ours."""
 
 import copy
+import functools
 
 import onnx
 import pytest
@@ -183,3 +184,77 @@ def test_weights_keep_their_state_dict_names_and_layout(tmp_path):
     defaults = {x.name: onnx.numpy_helper.to_array(x) for x in step.model.graph.initializer}
     for name, weight in twins.twin.named_parameters():
         torch.testing.assert_close(torch.tensor((defaults | step.state)[name]), weight.detach())
+
+
+class Switched(nn.Linear):
+    def __init__(self, read):
+        super().__init__(5, 3)
+        self.read, self.calls = read, 0
+        self.register_buffer("steps", torch.tensor(0))
+        self.register_buffer("modes", torch.tensor([1, 2]))
+
+    def forward(self, x):
+        self.steps += 1
+        return super().forward(x) * self.read(self)
+
+
+def counting_in_python(module):
+    module.calls += 1
+    return 2 if module.calls > 3 else 1
+
+
+@pytest.mark.parametrize(
+    ("read", "format"),
+    [
+        (lambda module: 2 if module.steps > 3 else 1, "onnx"),
+        (lambda module: 2 if (module.steps > module.modes).all().item() else 1, "onnx"),
+        (lambda module: int(module.steps), "onnx"),
+        (counting_in_python, "onnx"),
+        (lambda module: 1 if module.training or module.steps > 3 else 2, "c"),
+        (lambda module: 1 if module.training or module.bias.sum() > 0 else 2, "c"),
+    ],
+)
+def test_a_branch_on_what_the_step_changes_is_refused(read, format, tmp_path):
+    with pytest.raises(UnsupportedError, match=r"steps|calls|bias"):
+        Trainer(Switched(read), F.cross_entropy).export(tmp_path / "step", *labelled(), format=format)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_branch_on_a_buffer_that_stays_is_checked(tmp_path):
+    twins, batch = Twins(Switched(lambda module: sum(module.modes.tolist())), F.cross_entropy), labelled()
+    step = ExportedStep(twins.trainer, tmp_path, *batch)
+    torch.testing.assert_close(step(*batch), twins.eager_step(*batch).detach())
+    step.state["modes"] = torch.tensor([1, 3]).numpy()
+    with pytest.raises(Exception, match="exported for another value of modes"):
+        step(*batch)
+
+
+class Holder:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+    def run(self, x):
+        return self.net[2](self.net[0](x))
+
+
+def callables(net, head, gain):
+    """Each with the names that its weights should have."""
+    own = list(net.state_dict())
+    both = [*(f"net.{name}" for name in own), "head.weight", "head.bias"]
+    return [
+        (lambda x: net(x) * gain, [*own, "gain"]),
+        (lambda x: head(net(x)), both),
+        (Holder(net=net, unused=head).run, own),
+        (functools.partial(nn.Sequential.forward, net), own),
+    ]
+
+
+@pytest.mark.parametrize("case", range(4))
+def test_the_weights_of_a_callable_have_their_names(case, tmp_path):
+    net, head, gain = mlp(), nn.Linear(3, 3), nn.Parameter(torch.ones(3))
+    function, names = callables(net, head, gain)[case]
+    optimizer = torch.optim.SGD([*net.parameters(), *head.parameters(), gain], 0.1, momentum=0.9)
+    step = ExportedStep(Trainer(function, F.cross_entropy, optimizer=optimizer), tmp_path, *labelled())
+    step(*labelled())
+    assert {name for name in step.state if not name.startswith("optimizer.")} == set(names)
+    assert f"optimizer.state.{names[0]}.momentum_buffer" in step.state

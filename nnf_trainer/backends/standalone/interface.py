@@ -34,6 +34,7 @@ struct Tensor {
   const char *name;
   size_t name_bytes;                // a name may hold a zero byte
   const char *key, *dtype, *shape;  // as JSON, for the weights file
+  const char *alias;                // another key that a file may have for it
   size_t offset, bytes;             // in the model's memory
   bool optional;                    // whether nnf_load takes a file without it
 };"""
@@ -190,8 +191,12 @@ def model_source(
     state: Placement,
     rates: Sequence[str],
     required: Container[str],
+    aliases: Mapping[str, str],
 ) -> str:
-    rows = [_tensor_row(name, x, state.offsets[name], name not in required) for name, x in tensors.items()]
+    rows = [
+        _tensor_row(name, aliases.get(name, name), x, state.offsets[name], name not in required)
+        for name, x in tensors.items()
+    ]
     rate_names = ", ".join([*map(_literal, rates), "nullptr"])
     return "\n".join(
         [
@@ -213,8 +218,8 @@ def model_source(
     )
 
 
-def _tensor_row(name: str, tensor: torch.Tensor, offset: int, optional: bool) -> str:
-    in_the_file = (weights.key_of(name), weights.DTYPES[tensor.dtype], tensor.shape)
+def _tensor_row(name: str, alias: str, tensor: torch.Tensor, offset: int, optional: bool) -> str:
+    in_the_file = (weights.key_of(name), weights.DTYPES[tensor.dtype], tensor.shape, weights.key_of(alias))
     fields = [
         _literal(name),
         str(len(weights.encoded(name))),

@@ -16,9 +16,12 @@ from ..cpu.compiler import FLAGS, HEADERS
 from ..cpu.machine import Machine
 from ..cpu.source import render
 from . import weights
+from .folder import exporting_to
 from .interface import CFunction, Placement, model_header, model_source
 
-_RUNTIME_HEADERS = [Path(__file__).with_name(name) for name in ("runtime.h", "safetensors.h", "json.h")]
+_RUNTIME_HEADERS = [
+    Path(__file__).with_name(name) for name in ("runtime.h", "safetensors.h", "json.h", "nnf_files.h")
+]
 _MAKEFILE = f"""\
 # For another processor, set CXX and ARCH: make CXX=aarch64-linux-gnu-g++ ARCH=-mcpu=cortex-a76
 ARCH ?= $(if $(filter aarch64 arm64,$(shell uname -m)),-mcpu,-march)=native
@@ -43,10 +46,12 @@ def write_library(
     tensors: Mapping[str, torch.Tensor],
     rates: Sequence[str],
     required: Container[str],
+    aliases: Mapping[str, str],
 ) -> None:
     """`tensors` holds every input but the batch.
 
     Among them, `rates` names the learning rates, and `required` those that any file to load must have.
+    `aliases` gives some a second name, under which a file may have them.
     """
     graphs, tensors = {"step": step, "predict": predict}, weights.in_file_order(tensors)
     programs = {name: cpu.lower(graph, Options(torch.device("cpu"))) for name, graph in graphs.items()}
@@ -58,16 +63,16 @@ def write_library(
     ]
     files = {
         "nnf_model.h": model_header(functions),
-        "model.cpp": model_source(functions, tensors, state, rates, required),
+        "model.cpp": model_source(functions, tensors, state, rates, required, aliases),
         **{f"{function.name}.cpp": function.kernels() for function in functions},
         "Makefile": _MAKEFILE,
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    for header in (*HEADERS, *_RUNTIME_HEADERS):
-        shutil.copyfile(header, folder / header.name)
-    weights.write_weights(folder / "weights.safetensors", tensors)
+    with exporting_to(folder) as new:
+        for name, text in files.items():
+            (new / name).write_text(text, encoding="utf-8")
+        for header in (*HEADERS, *_RUNTIME_HEADERS):
+            shutil.copyfile(header, new / header.name)
+        weights.write_weights(new / "weights.safetensors", tensors)
 
 
 def _require_no_calls(programs: Iterable[Program]) -> None:

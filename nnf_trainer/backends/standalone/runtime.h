@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "nnf_files.h"
 #include "nnf_model.h"
 #include "safetensors.h"
 
@@ -46,7 +47,7 @@ nnf_status read_all(FILE *file, char **bytes, size_t *size) {
 }
 
 Text entry_of(const Tensor &tensor, const File &file) {
-  const Text entry = file.entry(tensor.key);
+  const Text own = file.entry(tensor.key), entry = own.found() ? own : file.entry(tensor.alias);
   // A tensor of this name has another key, but some writers store it in the metadata's place.
   const bool may_be_the_metadata = !entry.found() && !strcmp(tensor.key, "\"__metadata__.\"");
   return may_be_the_metadata && File::is_tensor(file.metadata()) ? file.metadata() : entry;
@@ -85,16 +86,13 @@ nnf_status load(char *memory, const char *path, bool needs_all) {
   return status;
 }
 
-bool write_file(const char *memory, const char *path) {
-  FILE *file = fopen(path, "wb");
-  if (!file) return false;
+bool write_tensors(const char *memory, FILE *file) {
   const uint64_t length = sizeof FILE_HEADER - 1;
   fwrite(&length, sizeof length, 1, file);
   fwrite(FILE_HEADER, 1, length, file);
   for (const Tensor *tensor = TENSORS; tensor->name; ++tensor)
     fwrite(memory + tensor->offset, 1, tensor->bytes, file);
-  const bool written = !ferror(file);
-  return fclose(file) == 0 && written;
+  return !ferror(file);
 }
 
 }  // namespace
@@ -151,13 +149,7 @@ nnf_status nnf_write_tensor(nnf_model *model, const char *name, const void *data
 
 nnf_status nnf_save(const nnf_model *model, const char *path) {
   if (!model || !path) return NNF_BAD_ARGUMENT;
-  const size_t size = strlen(path) + sizeof ".partial";
-  char *partial = (char *)malloc(size);
-  if (!partial) return NNF_OUT_OF_MEMORY;
-  snprintf(partial, size, "%s.partial", path);
-  const bool saved = write_file(model->memory, partial) && rename(partial, path) == 0;
-  if (!saved) remove(partial);
-  free(partial);
+  const bool saved = nnf_files::replace(path, [&](FILE *file) { return write_tensors(model->memory, file); });
   return saved ? NNF_OK : NNF_IO_ERROR;
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import resource
 import shutil
 import struct
 import subprocess
@@ -287,3 +288,77 @@ def test_ops_that_need_torch_are_listed(tmp_path):
     with pytest.raises(UnsupportedError, match=r"erfinv.*lgamma"):
         trainer.export(tmp_path / "library", *labelled(), format="c")
     assert not list(tmp_path.iterdir())
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def export_linear(folder, width=64):
+    Trainer(nn.Linear(width, width), F.mse_loss).export(folder, *torch.randn(2, 2, width), format="c")
+
+
+def test_an_export_that_runs_out_of_room_changes_nothing(tmp_path):
+    export_linear(tmp_path / "old")
+    before, limits = files_in(tmp_path / "old"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        for folder in ("old", "new/nested"):
+            with pytest.raises(OSError, match="too large"):
+                export_linear(tmp_path / folder, 256)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files_in(tmp_path / "old") == before and not (tmp_path / "new").exists()
+
+
+def test_an_export_replaces_only_what_an_export_wrote(tmp_path):
+    def assert_refused(name):
+        (tmp_path / name).write_text("mine")
+        before = files_in(tmp_path)
+        with pytest.raises(FileExistsError, match=name):
+            export_linear(tmp_path)
+        assert files_in(tmp_path) == before
+        (tmp_path / name).unlink()
+
+    (tmp_path / "main.c").write_text("mine")
+    assert_refused("Makefile")
+    export_linear(tmp_path)
+    assert_refused("weights.safetensors")  # as if trained in place
+    (tmp_path / "step.cpp").chmod(0o600)
+    export_linear(tmp_path, 5)
+    (tmp_path / "nnf_model.sha256").unlink()  # as release 0.1 left its folders
+    export_linear(tmp_path, 7)
+    assert safetensors.load_file(tmp_path / "weights.safetensors")["bias"].shape == (7,)
+    assert (tmp_path / "step.cpp").stat().st_mode & 0o777 == 0o600 and (tmp_path / "main.c").exists()
+
+
+def test_nnf_save_keeps_permissions_links_and_other_files(library, tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "latest").symlink_to("private")
+    (tmp_path / "next").symlink_to(tmp_path / "absent")
+    others = {"latest.partial": b"mine", ".nnf_trainer.0": b"mine"}
+    for name, data in others.items():
+        (tmp_path / name).write_bytes(data)
+    assert library("save", tmp_path / "latest") == library("save", tmp_path / "next") == OK
+    assert library("save", tmp_path) != OK
+    assert files_in(tmp_path) == others | dict.fromkeys(
+        ["private", "latest", "next", "absent"], library.saved()
+    )
+    assert (tmp_path / "latest").is_symlink() and (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_callable_predicts_in_eval_mode_and_its_weights_load_by_name(tmp_path):
+    model, (x, y) = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Dropout()), labelled(16)
+    library = Library(tmp_path, lambda x: model(x), torch.optim.Adam(model.parameters()), (x, y))
+    scores = torch.empty(16, 3)
+    assert library("step", x, y, torch.empty(())) == library("predict", x, scores) == OK and model.training
+    saved = safetensors.load(library.saved())
+    assert not model.load_state_dict(saved, strict=False).missing_keys
+    torch.testing.assert_close(scores, model.eval()(x).detach())
+
+    # Release 0.1 numbered them in the order of their first use.
+    order = ["0.weight", "0.bias", "1.num_batches_tracked", "1.running_mean", "1.running_var"]
+    order += ["1.weight", "1.bias"]
+    numbered = {f"captured_{i}": saved[name] + 1 for i, name in enumerate(order)}
+    assert library.load(safetensors.save(numbered)) == OK
+    assert all(torch.equal(library.read(name, saved[name]), saved[name] + 1) for name in order)
