@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ..binding.config import Config
 from ..frontend.tracing.captures import in_memory_order
 from ..support import trees
+from ..support.private.distributed import reduced_parameters
 
 
 class Update(enum.IntEnum):
@@ -38,26 +39,33 @@ def reconcile(config: Config, update: Update) -> None:
 
 
 def _copy_from(source: int, config: Config, group: Any) -> None:
-    for weight in config.trained():
+    """A weight that the wrapper does not average is each rank's own, and stays."""
+    trained = set(map(id, config.trained()))
+    weights = [x for x in reduced_parameters(config.model) if id(x) in trained]
+    for weight in weights:
         received = in_memory_order(weight.detach()).contiguous()
         dist.broadcast(received, group=group, group_src=source)
         in_memory_order(weight.detach()).copy_(received)
     # A rank that failed may have no state yet, so the structure is sent too.
-    sent = [_state_of(*pair) for pair in config.groups()]
+    owners = {id(x): optimizer for optimizer, members in config.groups() for x in members["params"]}
+    sent: list[Any] = [
+        [owners[id(x)].state.get(x) for x in weights],
+        [_numbers_in(members) for _, members in config.groups()],
+    ]
     dist.broadcast_object_list(sent, group=group, group_src=source)
-    if group.rank() != source:
-        for (optimizer, members), (options, states) in zip(config.groups(), sent):
-            members.update(options)
-            for weight, state in zip(members["params"], states):
-                optimizer.state.pop(weight, None)
-                if state:
-                    optimizer.state[weight] = _on(weight.device, state)
+    if group.rank() == source:
+        return
+    for weight, state in zip(weights, sent[0]):
+        owners[id(weight)].state.pop(weight, None)
+        if state:
+            owners[id(weight)].state[weight] = _on(weight.device, state)
+    for (_, members), numbers in zip(config.groups(), sent[1]):
+        members.update(numbers)
 
 
-def _state_of(optimizer: torch.optim.Optimizer, members: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+def _numbers_in(options: dict[str, Any]) -> dict[str, Any]:
     """Some optimizers keep running numbers among a group's options."""
-    numbers = {key: x for key, x in members.items() if isinstance(x, int | float)}
-    return numbers, [optimizer.state.get(weight) for weight in members["params"]]
+    return {key: x for key, x in options.items() if isinstance(x, int | float)}
 
 
 def _on(device: torch.device, state: Any) -> Any:
