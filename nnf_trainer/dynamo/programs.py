@@ -1,7 +1,7 @@
 """The forward program of a recording, and a backward program for each route that gradients take."""
 
 import threading
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from .partition import partition
 from .recording import Recording, argument_name
 
 _CUT = "cut_{}"
+_ROUNDING = 1e-2  # what two runs may differ by, with a sum in another order in half precision
 
 
 class Request(NamedTuple):
@@ -250,6 +251,20 @@ class Programs:
         count = self.output_count + len(self.overwritten)
         kept = [given[i].detach() if as_view else given[i] for i, as_view in self._kept]
         return outputs[:count], [*kept, *outputs[count:]]
+
+    def would_store(
+        self, saved: Callable[[int], Tensor], args: Sequence[Any], scalars: Sequence[Tensor], used: Set[int]
+    ) -> bool:
+        """Whether these arguments still give the values that were stored for the `used` outputs.
+
+        A write through `.data` shows in no other way.
+        """
+        with torch.no_grad():
+            again = self.forward(args, scalars)[1]
+            stored = [i for i in range(len(self._kept), len(again)) if self.readers[i] & used]
+            return all(
+                torch.allclose(saved(i), again[i], _ROUNDING, _ROUNDING**2, equal_nan=True) for i in stored
+            )
 
     def wait(self) -> None:
         """Raises any failure that the device has yet to report."""

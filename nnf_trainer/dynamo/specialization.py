@@ -191,7 +191,7 @@ class Specialization:
         elif backward := self._backwards.get(request) or self._first_backward(request, call):
             given = [recording.as_output(recording.differentiable[j], x) for j, x in cotangents.items()]
             return recording.with_owners_axes(backward(saved, given), cut)
-        return self._eager_gradients(call, cotangents, cut)
+        return self._eager_gradients(call, saved, cotangents, cut)
 
     def _first_backward(self, request: Request, call: _Call) -> BackwardPass | None:
         if request in self._backwards:
@@ -210,12 +210,13 @@ class Specialization:
         return self._backwards[request]
 
     def _eager_gradients(
-        self, call: _Call, cotangents: Mapping[int, Tensor], cut: Sequence[int]
+        self, call: _Call, saved: Unpack, cotangents: Mapping[int, Tensor], cut: Sequence[int]
     ) -> list[Any]:
         """Runs the forward pass again in eager PyTorch, with the same draws, and differentiates that."""
         recording, trained, create_graph = self.recording, self.programs.trained, torch.is_grad_enabled()
         problem = f"the piece that starts at {recording.code.start} must run again for this backward pass"
-        if any(call.has_changed(i) for j in cotangents for i in self.programs.sources[j]):
+        is_written = any(call.has_changed(i) for j in cotangents for i in self.programs.sources[j])
+        if is_written or not self.programs.would_store(saved, call.args, call.scalars, cotangents.keys()):
             raise UnsupportedError(f"{problem}, but one of its arguments has since been changed in place")
         if create_graph and self.draws and recording.code.has_checkpoints:
             raise UnsupportedError(f"{problem}, but could not repeat the random draws of its checkpoints")

@@ -86,10 +86,11 @@ def test_double_backward_sees_the_draws_and_buffers_of_the_forward_pass():
     assert count == 2
 
 
-def test_double_backward_after_an_argument_has_changed_is_an_error():
+@pytest.mark.parametrize("through_data", [False, True])
+def test_double_backward_after_an_argument_has_changed_is_an_error(through_data):
     x, w = torch.randn(7, 5), variable(5)
     y = compiled(lambda x, w: wave(x + 1, w), strict=False)(x, w)
-    x.zero_()
+    (x.data if through_data else x).zero_()
     with pytest.warns(FallbackWarning), pytest.raises(UnsupportedError, match="changed in place"):
         torch.autograd.grad(y.sum(), w, create_graph=True)
 
