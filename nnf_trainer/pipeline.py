@@ -31,7 +31,9 @@ from .graph.tables import AddedRows, sparse_parts
 from .graph.text import format_graph
 from .graph.verify import verify_graph
 from .guards.tracing import Arguments, Traced, trace
+from .onnx_io.files import write_traced_model
 from .onnx_io.importer import to_graph
+from .support.files import write_file
 from .support.fingerprint import FINGERPRINT
 from .support.interrupts import collector_paused
 
@@ -269,11 +271,11 @@ def _recorder(workdir: Path | None, exported: Exported) -> Callable[[str, Graph]
     """A function that verifies each stage's graph, and keeps it in `workdir`."""
     if workdir is not None:
         workdir.mkdir(parents=True, exist_ok=True)
-        (workdir / "model.onnx").write_bytes(exported.model.SerializeToString())
+        write_traced_model(exported.model, workdir / "model.onnx")
 
     def record(stage: str, graph: Graph) -> Graph:
         if workdir is not None:
-            (workdir / f"graph_{stage}.txt").write_text(format_graph(graph), encoding="utf-8")
+            write_file(workdir / f"graph_{stage}.txt", format_graph(graph))
         if workdir is not None or stage == "step":
             verify_graph(graph)
         return graph

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from ..binding.batches import Batch
 from ..step.cases import Cases
 from ..support import trees
+from ..support.files import replacing
 
 BURST_SECONDS = 0.05  # how long one return to Python may take, so that Ctrl-C is prompt
 _READING_SECONDS = 0.2  # between two readings of the losses
@@ -54,7 +55,8 @@ class History:
         axes.set(xlabel="step", ylabel="loss")
         axes.grid(alpha=0.3)
         axes.legend()
-        figure.savefig(path, dpi=150)
+        with replacing(path) as new:
+            figure.savefig(new, dpi=150)
 
 
 class TensorsInMemory:

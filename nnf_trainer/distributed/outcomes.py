@@ -12,7 +12,7 @@ from ..support import trees
 from ..support.private.distributed import reduced_parameters
 
 
-class Update(enum.IntEnum):
+class UpdateKind(enum.IntEnum):
     """How a rank updated its weights, from the best to the worst. The first two may round differently."""
 
     COMPILED = 0
@@ -20,20 +20,20 @@ class Update(enum.IntEnum):
     FAILED = 2
 
 
-def reconcile(config: Config, update: Update) -> None:
+def reconcile(config: Config, update: UpdateKind) -> None:
     """Every rank calls it. Unless all did the same, each takes the weights and the state of the best one."""
     group = config.model.process_group
     updates = torch.zeros(group.size(), dtype=torch.int32, device=config.current_device())
     updates[group.rank()] = int(update)
     dist.all_reduce(updates, group=group)
     everyones = updates.tolist()
-    if min(everyones) == max(everyones) != Update.FAILED:
+    if min(everyones) == max(everyones) != UpdateKind.FAILED:
         return
     source = everyones.index(min(everyones))
     _copy_from(source, config, group)
-    if update is not Update.FAILED and Update.FAILED in everyones:
+    if update is not UpdateKind.FAILED and UpdateKind.FAILED in everyones:
         raise RuntimeError(
-            f"the update failed on rank {everyones.index(Update.FAILED)}, "
+            f"the update failed on rank {everyones.index(UpdateKind.FAILED)}, "
             f"so every rank now has the weights and the optimizer state that rank {source} reached"
         )
 

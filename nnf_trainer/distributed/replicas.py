@@ -23,7 +23,7 @@ from ..step.checked import CheckedStep
 from ..step.finding import Record
 from ..support.private.distributed import broadcast_buffers, calls_made, has_builtin_hook, options_in_use
 from .averaging import Averaging, Buckets
-from .outcomes import Update, reconcile
+from .outcomes import UpdateKind, reconcile
 
 # For each wrapper whose last `backward` failed, the hooks that average `.grad` before an optimizer uses it.
 _overdue: "weakref.WeakKeyDictionary[torch.nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
@@ -56,7 +56,7 @@ class ReplicatedCases(Cases):
         if has_builtin_hook(self._wrapper):
             raise UnsupportedError("DistributedDataParallel with a communication hook is not supported")
         self._averaging = averaging
-        self._last_update, self._is_overdue = Update.COMPILED, False
+        self._last_update, self._is_overdue = UpdateKind.COMPILED, False
         self._awaits_step = False  # whether all ranks have called `backward` together since the last `step`
         # The objective's own collectives in the last compiled step, and how many calls their groups had made.
         self._scripted: Step | None = None
@@ -96,7 +96,7 @@ class ReplicatedCases(Cases):
     def apply_gradients(self) -> None:
         awaits_step, self._awaits_step = self._awaits_step, False
         self._average_overdue()
-        self._last_update = Update.EAGER
+        self._last_update = UpdateKind.EAGER
         with self._reconciling(lambda: awaits_step):
             try:
                 super().apply_gradients()
@@ -116,7 +116,7 @@ class ReplicatedCases(Cases):
             yield
             return
         self._cancel_overdue()
-        self._awaits_step, self._last_update = True, Update.COMPILED
+        self._awaits_step, self._last_update = True, UpdateKind.COMPILED
         self._owe()
         try:
             with self._reconciling(self._averaging.take_need_to_reconcile), self._paying():
@@ -155,7 +155,7 @@ class ReplicatedCases(Cases):
         except BaseException:
             if is_needed():
                 with contextlib.suppress(RuntimeError):
-                    reconcile(self.config, Update.FAILED)
+                    reconcile(self.config, UpdateKind.FAILED)
             raise
         if is_needed():
             reconcile(self.config, self._last_update)
@@ -223,7 +223,7 @@ class ReplicatedCases(Cases):
         config, paired = self.config, self._updates.config
         self._weights[:] = [weight for weight in config.parameters() if weight.grad is not None]
         is_dense = self._weights and not any(x.grad is not None and x.grad.is_sparse for x in self._weights)
-        self._last_update = Update.EAGER
+        self._last_update = UpdateKind.EAGER
         if not is_dense or plan_update(config, {}) is None or config.engine == "onnxruntime":
             super()._update(step)
             return
@@ -234,7 +234,7 @@ class ReplicatedCases(Cases):
             except UnsupportedError:
                 super()._update(step)
             else:
-                self._last_update = Update.COMPILED
+                self._last_update = UpdateKind.COMPILED
                 self.record.gradients.norm = self._updates.record.gradients.norm
 
 

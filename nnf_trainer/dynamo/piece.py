@@ -137,6 +137,13 @@ class DynamoPiece:
         if (written := entry.specialization.recording.written) and _overlaps_another(given, written):
             self._fall_back(UnsupportedError("it writes to an argument that shares memory with another"))
             return None
+        if entry.specialization.runs >= entry.specialization.next_check and not is_in_backward_pass():
+            try:
+                entry.specialization.verify_again(args, values)
+            except UnsupportedError as error:
+                cache.entries, cache.latest, cache.has_failed = {}, None, True
+                self._fall_back(error)
+                return None
         self._budget.eager_streak = 0
         return entry.specialization(args, values)
 

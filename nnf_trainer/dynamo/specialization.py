@@ -1,6 +1,7 @@
 """A piece, compiled for one layout of its arguments, and how it runs in both passes."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from ..frontend.results import HostNumber, Output
 from ..frontend.tracing.captures import in_memory_order
 from ..runtime import REHEARSAL_SEED
 from ..step.costs import Costs
+from ..step.retries import Retries
 from ..support.interrupts import collector_paused
 from ..support.notices import announced_if_slow
 from ..support.private.autograd import version_of, without_saved_tensor_hooks
@@ -69,6 +71,9 @@ class Specialization:
         self, code: FxCode, args: Sequence[Any], flags: Flags, give_up: Callable[[Exception], None]
     ) -> None:
         self._give_up = give_up
+        self.runs = 0
+        self.next_check = math.inf  # the run before which to call `verify_again`
+        self._retries: dict[Request, Retries] = {}  # of the programs that no call so far could confirm
         self.recording = recording = Recording(code, args)
         self.scalars = Scalars(recording.exported, args)
         with torch.inference_mode(False):
@@ -80,7 +85,6 @@ class Specialization:
             )
         exported = recording.exported
         self.costs = Costs.of_step(len(exported.model.graph.node), programs.census, recording.device)
-        self.runs = 0
         self.draws = exported.seed is not None
         self._others = [x for x in exported.leaves if not isinstance(x, Output)]
         recording.exported = replace(exported, captured={})  # the stand-ins take memory
@@ -97,8 +101,38 @@ class Specialization:
     def _add_backward(self, request: Request, args: Sequence[Any], numbers: Sequence[Tensor]) -> None:
         with torch.autocast(self.recording.device.type, enabled=False):
             backward = self.programs.backward(request) if request.used else None
-            verify(self.recording, self.programs, backward, request, args, numbers)
+        self._verify(request, backward, args, numbers, Retries())
         self._backwards[request] = backward
+
+    def _verify(
+        self,
+        request: Request,
+        backward: BackwardPass | None,
+        args: Sequence[Any],
+        numbers: Sequence[Tensor],
+        retries: Retries,
+    ) -> None:
+        with torch.autocast(self.recording.device.type, enabled=False):
+            wait = retries.wait_after(verify(self.recording, self.programs, backward, request, args, numbers))
+        if math.isfinite(wait):
+            self._retries[request] = retries
+            self.next_check = min(self.next_check, self.runs + wait)
+
+    def verify_again(self, args: Sequence[Any], values: Sequence[Any]) -> None:
+        """Raises `UnsupportedError` if this call shows a program to be wrong."""
+        doubted, self._retries, self.next_check = self._retries, {}, math.inf
+        for request, retries in doubted.items():
+            try:
+                with compiling(), torch.inference_mode(False):
+                    self._verify(
+                        request, self._backwards[request], args, self.scalars.inputs(values), retries
+                    )
+            except UnsupportedError:
+                self._backwards[request] = None  # for the calls whose backward pass is yet to come
+                raise
+            except Exception:  # a bad input, or no memory, says nothing of the programs
+                self._retries, self.next_check = doubted, 2 * self.runs
+                return
 
     # The forward pass
 

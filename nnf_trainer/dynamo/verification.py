@@ -13,7 +13,8 @@ from ..frontend.exporter import same_draws
 from ..frontend.tracing.captures import in_memory_order
 from ..runtime import REHEARSAL_SEED
 from ..step.rehearsal import Outcome
-from ..step.verification import Gap, Nudge, gaps, judge, precision_for
+from ..step.sketches import sketch
+from ..step.verification import Gap, Nudge, Parity, gaps, judge, precision_for
 from ..support.notices import log
 from .programs import BackwardPass, Programs, Request
 from .recording import Recording, argument_name
@@ -26,7 +27,7 @@ def verify(
     request: Request,
     args: Sequence[Any],
     numbers: Sequence[Tensor],
-) -> None:
+) -> Parity:
     """Raises `UnsupportedError` if they differ. Nothing is written, and no random number is drawn."""
     with torch.no_grad():
         outputs, saved = programs.forward(args, [*numbers, REHEARSAL_SEED])
@@ -39,7 +40,7 @@ def verify(
         gradients = backward(saved.__getitem__, list(cotangents.values())) if backward else []
         seeds = {i: recording.as_owner(recording.differentiable[i], x) for i, x in cotangents.items()}
     ours = _outcome(programs, outputs, recording.with_owners_axes(gradients, request.cut))
-    del saved
+    del saved, gradients
 
     def in_eager(nudged: Nudge) -> Outcome:
         copies = [nudged(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in args]
@@ -64,11 +65,14 @@ def verify(
         log.info("verification failed:\n%s", parity)
         names = textwrap.shorten(", ".join(row.name for row in parity.rows if not row.ok), 200)
         raise UnsupportedError(f"compiled, it differs from eager PyTorch in {names}")
+    return parity
 
 
 def _outcome(programs: Programs, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Outcome:
     values = [x.detach() for x in outputs]
     written = dict(zip(map(argument_name, programs.overwritten), values[programs.output_count :]))
     names = [*map(argument_name, programs.trained), *(f"result_{i}" for i in range(len(gradients)))]
-    dense = {name: x.to_dense() for name, x in zip(names, gradients) if x is not None}
-    return Outcome(values[: programs.output_count], written, dense)
+    found = {name: x for name, x in zip(names, gradients) if x is not None}
+    counts = {name: x.numel() for name, x in found.items()}
+    sketches = {name: sketch(x) for name, x in found.items()}
+    return Outcome(values[: programs.output_count], written, sketches, counts=counts)

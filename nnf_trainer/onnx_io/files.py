@@ -1,6 +1,6 @@
 """Reads and writes ONNX files."""
 
-import contextlib
+import errno
 import itertools
 import os
 from collections.abc import Container
@@ -55,14 +55,28 @@ def write_model(model: onnx.ModelProto, path: Path, external: Container[str] = (
             copy_permissions(target, new.with_name(data))  # unless an old one has its own
 
 
+def write_traced_model(model: onnx.ModelProto, path: Path) -> None:
+    """The user did not choose its name, so it replaces only another of its kind."""
+    old = _model_at(path)
+    if path.exists() and (old.producer_name, old.graph.name) != (model.producer_name, model.graph.name):
+        raise FileExistsError(
+            errno.EEXIST, "the workdir has a model of yours. Choose another", os.fspath(path)
+        )
+    write_model(model, path)
+
+
+def _model_at(path: Path) -> onnx.ModelProto:
+    """Without its external data. It is empty if there is none to read."""
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except (OSError, DecodeError):
+        return onnx.ModelProto()
+
+
 def _data_file_for(model: Path) -> Path:
     """`<model>.data`, or else a numbered name, if that is taken by anything but the old model's own data."""
-    own = set()
-    with contextlib.suppress(OSError, DecodeError):
-        old = onnx.load(model, format="protobuf", load_external_data=False)
-        own = {
-            x.value for tensor in old.graph.initializer for x in tensor.external_data if x.key == "location"
-        }
+    tensors = _model_at(model).graph.initializer
+    own = {x.value for tensor in tensors for x in tensor.external_data if x.key == "location"}
     names = itertools.chain([f"{model.name}.data"], (f"{model.name}.{i}.data" for i in itertools.count(1)))
     files = map(model.with_name, names)
     return next(x for x in files if not x.is_symlink() and (x.name in own or not x.exists()))

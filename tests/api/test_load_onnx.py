@@ -15,7 +15,7 @@ from onnx import numpy_helper
 from torch import nn
 
 from benchmarks.workloads import lenet
-from nnf_trainer import UnsupportedError, load_onnx
+from nnf_trainer import Trainer, UnsupportedError, load_onnx
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -381,6 +381,17 @@ def test_saving_keeps_permissions_and_links(mlp_file, tmp_path):
     module.save(link)
     assert link.is_symlink() and load_onnx(link).state_dict().keys() == module.state_dict().keys()
     assert [x.stat().st_mode & 0o777 for x in (mlp_file, tmp_path / "mlp.onnx.data")] == [0o640] * 2
+
+
+def test_a_workdir_spares_the_users_own_model(mlp_file, tmp_path):
+    def train():
+        Trainer(mlp(), F.cross_entropy, engine="reference", workdir=tmp_path, strict=True)(*labelled())
+
+    train(), train()
+    before = mlp_file.replace(tmp_path / "model.onnx").read_bytes()
+    with pytest.raises(FileExistsError, match="workdir"):
+        train()
+    assert (tmp_path / "model.onnx").read_bytes() == before
 
 
 def test_saving_spares_the_data_of_another_model(mlp_file, tmp_path):

@@ -56,6 +56,15 @@ def test_a_wrong_gradient_is_never_used(monkeypatch):
         compiled(wave)(variable(7, 5), variable(5))
 
 
+def test_a_first_call_that_cannot_tell_does_not_settle_it(monkeypatch):
+    def job(call, x, w):
+        call(x * torch.nan, w)
+        return thrice(call, x, w)
+
+    monkeypatch.setitem(derivatives.RULES, "sin", lambda g, y, x: (g * y,))
+    assert_falls_back("differs", wave, torch.randn(7, 5), variable(5), job=job)
+
+
 def test_a_wrong_gradient_of_a_result_that_seemed_unused_is_never_used(monkeypatch):
     monkeypatch.setitem(derivatives.RULES, "sin", lambda g, y, x: (g * y,))
     assert_falls_back("differs", lambda x, w: ((x * w).sum(), wave(x, w)), variable(7, 5), variable(5))
