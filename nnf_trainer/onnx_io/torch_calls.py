@@ -5,6 +5,7 @@ The results of an operator, seen this way, are the new tensors that it returns a
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ _DEPENDABLE = re.compile(
     r"aten\.(_?upsample_\w+|(_?adaptive_)?(max|avg)_pool\w+|grid_sampler_\w+|\w+_pad\dd(_backward)?"
     r"|(convolution|native_\w+_norm|unfold)_backward|sort|topk|cum(prod|max|min)|prod|im2col|col2im)\.\w+"
 )
+# Besides pointwise ones and views, the operators that are known not to mind their operands' strides.
+_TAKES_ANY_STRIDES = re.compile(rf"(?!.*nearest)({_DEPENDABLE.pattern})")
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 
 
@@ -112,15 +115,27 @@ def mapped(function: Callable[[Any], Any], kind: type, argument: Any) -> Any:
 
 
 def describe(
-    op: OpOverload, args: Args, kwargs: Kwargs, draws: Value | None = None
+    op: OpOverload,
+    args: Args,
+    kwargs: Kwargs,
+    draws: Value | None = None,
+    strides: Sequence[Sequence[int]] = (),
 ) -> tuple[str, list[Value]]:
-    """The call as JSON, and its tensor inputs. `draws` seeds a random operator."""
+    """The call as JSON, and its tensor inputs. `draws` seeds a random operator.
+
+    The inputs will be contiguous. An operator that could tell is given copies of them with `strides`.
+    """
     inputs: list[Value] = []
+    is_indifferent = torch.Tag.pointwise in op.tags or op.is_view or _TAKES_ANY_STRIDES.fullmatch(str(op))
+    wanted = iter(() if is_indifferent else strides)
 
     def encode(argument: Any) -> dict[str, Any]:
         if isinstance(argument, Value):
             inputs.append(argument)
-            return {"pairs" if argument.dtype.is_complex else "input": len(inputs) - 1}
+            tensor = {"pairs" if argument.dtype.is_complex else "input": len(inputs) - 1}
+            own = next(wanted, None)
+            is_as_given = own is None or _is_contiguous(argument.shape, own)
+            return tensor if is_as_given else {"tensor": tensor, "strides": own}
         if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
             return {"torch": str(argument).removeprefix("torch.")}
         if isinstance(argument, torch.device):
@@ -130,6 +145,20 @@ def describe(
         raise UnsupportedError(f"{op} takes a {type(argument).__name__}, which cannot be exported")
 
     return json.dumps([str(op), args, list(kwargs.items()), draws], default=encode), inputs
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    axes = enumerate(zip(shape, strides, strict=True))
+    return 0 in shape or all(size == 1 or stride == math.prod(shape[i + 1 :]) for i, (size, stride) in axes)
+
+
+def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    once = tuple(
+        slice(None) if stride else slice(1) for stride in strides
+    )  # an expanded axis has one element
+    copy[once] = tensor[once]
+    return copy
 
 
 @storable
@@ -180,6 +209,8 @@ def _decoded(argument: Any, inputs: Sequence[torch.Tensor], device: torch.device
             return inputs[position]
         case {"pairs": position}:
             return torch.complex(*inputs[position].unbind(-1))
+        case {"tensor": tensor, "strides": strides}:
+            return _restrided(_decoded(tensor, inputs, device), strides)
         case {"torch": name}:
             return getattr(torch, name)
         case {"device": _}:

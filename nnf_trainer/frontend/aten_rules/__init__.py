@@ -1,6 +1,18 @@
 """Direct rules from ATen operators to ONNX, one file a family."""
 
-from . import embeddings, factories, indexing, layers, logic, losses, pointwise, reductions, resizing, shapes
+from . import (
+    embeddings,
+    factories,
+    grouped,
+    indexing,
+    layers,
+    logic,
+    losses,
+    pointwise,
+    reductions,
+    resizing,
+    shapes,
+)
 from .table import AtenRule, Site, find
 
 __all__ = [
@@ -9,6 +21,7 @@ __all__ = [
     "embeddings",
     "factories",
     "find",
+    "grouped",
     "indexing",
     "layers",
     "logic",

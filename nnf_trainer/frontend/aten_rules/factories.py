@@ -11,8 +11,10 @@ from ...onnx_io.values import (
     OnnxNode,
     Value,
     cast,
+    equal,
     full,
     iota,
+    unsqueeze,
 )
 from .table import Site, rule
 
@@ -31,6 +33,11 @@ def ones(site: Site, *args: Any, **options: Any) -> Value:
 @rule("full", "full_like", "new_full", "scalar_tensor")
 def filled(site: Site, *args: Any, **options: Any) -> Value:
     return full(site.shape, args[-1], site.dtype)
+
+
+@rule("eye")
+def eye(site: Site, *sizes: int, **options: Any) -> Value:
+    return equal(unsqueeze(iota(site.shape[0]), 1), iota(site.shape[1]))
 
 
 def _as_torch_makes_it(

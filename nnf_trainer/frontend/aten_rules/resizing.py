@@ -95,8 +95,12 @@ def _nearest_sources(
     return sources
 
 
-def _torch_call(name: str, arguments: Sequence[Any], result: Type) -> OnnxNode:
-    description, inputs = torch_calls.describe(getattr(torch.ops.aten, name).default, arguments, {})
+def _torch_call(
+    name: str, arguments: Sequence[Any], result: Type, strides: Sequence[Sequence[int]]
+) -> OnnxNode:
+    description, inputs = torch_calls.describe(
+        getattr(torch.ops.aten, name).default, arguments, {}, None, strides
+    )
     shape, dtype = result
     return OnnxNode(
         "Call",
@@ -108,15 +112,22 @@ def _torch_call(name: str, arguments: Sequence[Any], result: Type) -> OnnxNode:
     )
 
 
+def _channels_last_strides(shape: Sequence[int]) -> list[int]:
+    pixels = [math.prod(shape[axis + 1 :]) * shape[1] for axis in range(2, len(shape))]
+    return [math.prod(shape[1:]), 1, *pixels]
+
+
 def _by_torchs_kernels(
     name: str, site: Site, x: Value, sizes: Sequence[int], scales: Sequence[float | None]
 ) -> Value:
     """Calls the operator and its backward. Its decomposition would pick other inputs than they do."""
-    (y,) = _torch_call(name, [stopped(x), sizes, *scales], site.types[0]).outputs
+    (y,) = _torch_call(name, [stopped(x), sizes, *scales], site.types[0], site.strides).outputs
     if not x.live:
         return y
     cotangent = placeholder(*y.type)
-    gradient = _torch_call(f"{name}_backward", [cotangent, sizes, x.shape, *scales], x.type)
+    is_channels_last = x.rank > 3 and any(strides[1] == 1 and x.shape[1] > 1 for strides in site.strides)
+    like_result = [_channels_last_strides(y.shape)] if is_channels_last else []
+    gradient = _torch_call(f"{name}_backward", [cotangent, sizes, x.shape, *scales], x.type, like_result)
     backward = Subgraph([cotangent], [gradient], gradient.outputs)
     return OnnxNode("CustomGradient", [y, x], [y.type], backward=backward).outputs[0]
 

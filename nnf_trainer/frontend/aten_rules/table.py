@@ -26,6 +26,7 @@ class Site:
 
     types: Sequence[Type]
     checks: list[OnnxNode]
+    strides: Sequence[Sequence[int]] = ()  # that its tensor operands have in eager PyTorch, if they are known
 
     @property
     def shape(self) -> Shape:

@@ -173,7 +173,8 @@ def _can_run_on_zeros(op: OpOverload) -> bool:
     """Whether that would give the right shapes, and have no other effect."""
     if is_random(op) and seedable(op) is None:
         return False
-    return op.namespace == "aten" and torch.Tag.dynamic_output_shape not in op.tags
+    gives_tensors = all("Tensor" in str(result.type) for result in schema(op).returns)
+    return op.namespace == "aten" and gives_tensors and torch.Tag.dynamic_output_shape not in op.tags
 
 
 def _run_on_zeros(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

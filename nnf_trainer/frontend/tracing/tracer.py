@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...onnx_io import torch_calls, values
+from ...onnx_io.element_types import onnx_dtype
 from ...onnx_io.torch_calls import Args, Kwargs, mapped
 from ...onnx_io.values import Value
 from ...support import trees
@@ -112,6 +113,10 @@ class Tracer(TorchDispatchMode):
 
     def _hold(self, fakes: Sequence[Tensor], results: Sequence[Value], tracked: bool) -> None:
         for fake, value in zip(fakes, results, strict=True):
+            if self.trace.decomposing:
+                onnx_dtype(
+                    fake.dtype
+                )  # a decomposition that chooses a dtype which we lack gives way to a call
             self._memory.hold(fake, value)
             if tracked:
                 self._edges.expect(fake, value)

@@ -7,7 +7,7 @@ opaque call. In the last two cases its gradient is torch's own derivative, trace
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,13 @@ _ONLY_FOR_FLOATS = (torch.ops.aten.linspace, torch.ops.aten.logspace)
 _IN_PLACE = {torch.ops.aten.copy.default: torch.ops.aten.copy_.default}
 
 
+class _Strides(NamedTuple):
+    """Those of an operator's tensors in eager PyTorch. A kernel may insist on them, or choose by them."""
+
+    operands: Sequence[Sequence[int]] = ()
+    results: Sequence[Sequence[int]] = ()
+
+
 def types_of(tensors: Sequence[Tensor]) -> list[Type]:
     return [(tuple(x.shape), x.dtype) for x in tensors]
 
@@ -46,10 +53,12 @@ class Translator:
         value_args, value_kwargs = mapped(self._trace.edges.read, Tensor, (args, kwargs))
         if torch_calls.is_random(op):
             emit = functools.partial(self._sampled, op, torch_calls.bound(op, args, kwargs), fakes)
-            return self._with_torch_gradient(op, value_args, value_kwargs, emit)
+            return self._with_torch_gradient(op, value_args, value_kwargs, emit, _Strides())
         types = types_of(fakes)
         decompose = functools.partial(self._decomposed, op, args, kwargs, types)
-        return self.apply(op, value_args, value_kwargs, types, decompose)
+        operands = map(self._trace.captures.fake, trees.tensors_in((args, kwargs)))
+        strides = _Strides([x.stride() for x in operands], [x.stride() for x in fakes])
+        return self.apply(op, value_args, value_kwargs, types, decompose, strides)
 
     def apply(
         self,
@@ -58,9 +67,11 @@ class Translator:
         kwargs: Kwargs,
         types: Sequence[Type],
         decompose: Callable[[], list[Value] | None] = lambda: None,
+        strides: _Strides | None = None,
     ) -> list[Value]:
         """The results of `op` on values."""
-        site, arguments = Site(types, self._trace.checks), [*args, *kwargs.values()]
+        strides = strides or _Strides()
+        site, arguments = Site(types, self._trace.checks, strides.operands), [*args, *kwargs.values()]
         is_real = not _involves_complex(arguments, types)
         rule = aten_rules.find(op) if is_real else None
         if rule and rule.differentiable and not _passes_empty_gradient(arguments, types):
@@ -77,7 +88,7 @@ class Translator:
                 raise NotByRules
             return _opaque(op, args, kwargs, site)
 
-        return self._with_torch_gradient(op, args, kwargs, emit)
+        return self._with_torch_gradient(op, args, kwargs, emit, strides)
 
     def _should_decompose(self, op: OpOverload, types: Sequence[Type]) -> bool:
         if op not in DECOMPOSITIONS or op in _BETTER_WHOLE or schema(op).is_mutable:
@@ -142,7 +153,12 @@ class Translator:
         return _opaque(seedable, args, kwargs, Site(types_of(fakes), trace.checks), uniform((2,)))
 
     def _with_torch_gradient(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, emit: Callable[[Args, Kwargs], list[Value]]
+        self,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        emit: Callable[[Args, Kwargs], list[Value]],
+        strides: _Strides,
     ) -> list[Value]:
         """The results of `emit`, with the gradient that torch's own derivative of `op` gives."""
         trace, stream = self._trace, self._trace.draws
@@ -155,14 +171,14 @@ class Translator:
         def backward(cotangents: Sequence[Value | None]) -> list[Value | None]:
             given = {i: g for i, g in zip(inexact, cotangents) if g is not None}
             with trace.drawing_again(stream):
-                return self._derivative(op, args, kwargs, given)
+                return self._derivative(op, args, kwargs, given, strides)
 
         attached = trace.gradients.attach([results[i] for i in inexact], sources, backward)
         by_position = dict(zip(inexact, attached))
         return [by_position.get(i, x) for i, x in enumerate(results)]
 
     def _derivative(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, cotangents: Mapping[int, Value]
+        self, op: OpOverload, args: Args, kwargs: Kwargs, cotangents: Mapping[int, Value], strides: _Strides
     ) -> list[Value | None]:
         """The gradient of each live operand, from the cotangents of the results at those positions.
 
@@ -171,9 +187,10 @@ class Translator:
         memory, device = self._trace.memory, self._trace.device
         op = _IN_PLACE.get(op, op)
         leaves: list[Tensor] = []
+        operand_strides, result_strides = iter(strides.operands), dict(enumerate(strides.results))
 
         def operand(value: Value) -> Tensor:
-            fake = memory.new(values.stopped(value), device)
+            fake = memory.new(values.stopped(value), device, next(operand_strides, None))
             if value.live:
                 leaves.append(fake.requires_grad_())
             return fake.clone() if schema(op).is_mutable else fake
@@ -181,7 +198,8 @@ class Translator:
         with torch.enable_grad():
             args, kwargs = mapped(operand, Value, (args, kwargs))
             results = torch_calls.results(op(*args, **kwargs), torch_calls.written(op, args, kwargs))
-            seeds = {i: memory.new(g, device) for i, g in cotangents.items() if results[i].requires_grad}
+            needed = {i: g for i, g in cotangents.items() if results[i].requires_grad}
+            seeds = {i: memory.new(g, device, result_strides.get(i)) for i, g in needed.items()}
             if not seeds:
                 return [None] * len(leaves)
             outputs = [results[i] for i in seeds]
@@ -233,7 +251,7 @@ def _opaque(
     op: OpOverload, args: Args, kwargs: Kwargs, site: Site, draws: Value | None = None
 ) -> list[Value]:
     """The results of calling `op` itself. One without results is called for the error that it may raise."""
-    description, inputs = torch_calls.describe(op, args, kwargs, draws)
+    description, inputs = torch_calls.describe(op, args, kwargs, draws, site.strides)
     types: Sequence[Type] = site.types or [((), torch.bool)]
     shapes, dtypes = zip(*map(domain.as_real, types))
     codes = [onnx_dtype(dtype) for dtype in dtypes]

@@ -7,7 +7,7 @@ import torch
 
 from ...errors import UnsupportedError
 from ...graph import ops
-from ...graph.ir import Node, Slot, apply, broadcast, full, reshape
+from ...graph.ir import Node, Slot, apply, behind_broadcast, broadcast, full, reshape
 from .context import Context, ints, normalized_axis, with_gradient_of
 from .reductions import product
 
@@ -84,6 +84,8 @@ def _scatter_extreme(op: str, base: Node, index: Node, updates: Node, axis: int)
 
 def _overwrite(base: Node, index: Node, updates: Node, axis: int) -> Node:
     """The last of several updates to one element wins and, as in torch, all of them get its gradient."""
+    aim = behind_broadcast(index)  # where whole rows are written, one winner is found for each row
+    index = broadcast(aim, ops.resized(aim.shape, axis, index.shape[axis]))
     untouched = full(ops.resized(index.shape, axis, base.shape[axis]), -1, torch.int32)
     # For each element of `base`, the position of the last update that is aimed at it, or -1.
     winner = _scatter_extreme("max", untouched, index, ops.positions(index.shape, axis), axis)

@@ -45,6 +45,19 @@ def added_product(operation: Operation, addend: Padded, a: Padded, b: Padded, **
     return a.result(operation(addend, left, right, **scales), axes).sealed()
 
 
+@rule("_grouped_mm")
+def grouped_product(
+    operation: Operation, a: Padded, b: Padded, offs: Padded | None = None, *args: Any, **kwargs: Any
+) -> Padded:
+    """The groups lie within the real rows, so the operator reads no padding."""
+    if offs is None or (a.rank, b.rank) != (2, 3) or not (b.is_full and offs.is_full):
+        raise NeedsExactSizes
+    a.require_full(1)
+    a = a.compacted(0)
+    ends = offs.tensor.clamp(max=a.scalar(a.shape[0])).to(offs.tensor.dtype)
+    return a.result(operation(a.tensor.contiguous(), b, ends, *args, **kwargs), [a.axes[0], b.axes[2]])
+
+
 @rule("mv", "dot")
 def vector_product(operation: Operation, a: Padded, b: Padded) -> Padded:
     matrix = a if a.rank == 2 else operation.other(aten.unsqueeze.default, a, 0)
