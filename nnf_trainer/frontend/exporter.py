@@ -22,7 +22,7 @@ from .objective import Objective
 from .padding.mode import Padder
 from .padding.sizes import ChangingSizes
 from .results import Computed, HostNumber, Output, Reckoner, cropped
-from .tracing import draws, floats, hooks, premises
+from .tracing import draws, fast_paths, floats, hooks, premises
 from .tracing.batch import FedTensor
 from .tracing.checkpoints import Checkpoints
 from .tracing.floats import RunningNumbers
@@ -173,8 +173,9 @@ class _Exporter:
         trace = self.trace
         stand_ins = [self._stand_in(position) for position in range(len(self.leaves))]
         args, kwargs = trees.unflatten(batch, stand_ins)
-        with self.tracer, self.padder or nullcontext(), self.functions:
+        with self.tracer, self.padder or nullcontext(), self.functions.following(self.objective):
             result = self.objective.function(*args, **kwargs)
+            self.functions.refresh(result)
             if not trees.is_made_of((args, kwargs), batch, stand_ins):
                 trace.causes.append("it writes to a list, dict or dataclass of the batch")
             returned = self._returned(result)
@@ -369,5 +370,5 @@ def same_draws(seed: torch.Tensor) -> Iterator[None]:
     Run the objective and its backward pass inside. Torch's generators end as they began.
     """
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices), draws.SameDraws(seed), Layers():
+    with torch.random.fork_rng(devices), draws.SameDraws(seed), Layers(), fast_paths.allowed():
         yield

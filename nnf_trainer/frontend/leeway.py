@@ -68,6 +68,9 @@ class RetraceError(Exception):
         super().__init__("the objective has to be traced again")
         self.leeway = leeway
 
+    def prepare(self) -> None:
+        """Does what has to happen between the two traces, once the first one's writes are undone."""
+
 
 def rounded_up(size: int, rungs: int = 2) -> int:
     """The next capacity on a ladder that has so many evenly spaced rungs for each doubling."""

@@ -42,6 +42,7 @@ def trace(
         try:
             writes = _writes(objective, arguments, inputs, on_module)
         except RetraceError as request:
+            request.prepare()
             objective = replace(objective, leeway=request.leeway)
             continue
         inputs = writes.first.inputs

@@ -47,9 +47,9 @@ def with_module_hook(m, x):
         return m.b(m.a(x))
 
 
-def with_a_write_to_a_chosen_row(m, x):
+def with_a_write_to_a_chosen_repetition(m, x):
     y = m.a(x)
-    y[x.argmax() % 3].mul_(2)
+    y.expand(2, 3, 4)[x.argmax() % 2].mul_(2)
     return y + 1
 
 
@@ -89,7 +89,7 @@ def waiting_for_a_value(m, x):
         (lambda m, x: m.a(x) * torch.rand(1, generator=torch.Generator()), "torch.Generator"),
         (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True) * 2, "use_reentrant=False"),
         (lambda m, x: F.embedding(x.long().abs(), m.a.weight * 2, sparse=True), "sparse gradients"),
-        (with_a_write_to_a_chosen_row, "after a write"),
+        (with_a_write_to_a_chosen_repetition, "after a write"),
         (with_a_weight_restored, "saved for the backward pass"),
         (with_a_late_write_to_keys, "saved for the backward pass"),
         (with_tensor_hook, "hook"),

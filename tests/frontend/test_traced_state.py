@@ -155,15 +155,15 @@ def write_after_other_strides(m, x):
     return m.a(x)
 
 
-def write_to_a_chosen_row_of_a_buffer(m, x):
-    m.state[x.argmax() % 3].mul_(2)
+def read_by_other_strides(m, x):
+    y = m.a(x) + m.a.weight.as_strided((4,), (1,))
+    m.b.weight.data = (m.b.weight.data * 1).T
+    return y + m.b.weight.as_strided((4,), (1,))
+
+
+def write_through_an_expanded_buffer(m, x):
+    m.state.expand(2, 3, 4)[x.argmax() % 2].mul_(2)
     return m.a(x)
-
-
-def write_to_a_chosen_row_of_the_batch(m, x):
-    y = m.a(x * 1)
-    x[x.argmax() % 3].mul_(2)
-    return y
 
 
 def norm_in_eval_and_then_in_training(m, x):
@@ -180,8 +180,8 @@ def norm_in_eval_and_then_in_training(m, x):
         (rebind_a_saved_weight, "replaced after it was saved"),
         (rebind_a_saved_activation, "replaced after it was saved"),
         (write_after_other_strides, "other strides"),
-        (write_to_a_chosen_row_of_a_buffer, "row that a scalar tensor chose"),
-        (write_to_a_chosen_row_of_the_batch, "row that a scalar tensor chose"),
+        (read_by_other_strides, "other strides"),
+        (write_through_an_expanded_buffer, "view whose place only the running step knows"),
         (norm_in_eval_and_then_in_training, "overwritten after it was saved"),
     ],
 )

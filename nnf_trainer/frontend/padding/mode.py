@@ -80,6 +80,7 @@ class Padder(TorchFunctionMode):
         """The tensor for the objective."""
         if not padded.is_full:
             self._known[id(padded.tensor)] = padded
+            self.trace.copied_views.note_other_strides(padded.tensor)
         return padded.tensor
 
     def padded(self, tensor: Tensor) -> Padded:
@@ -115,7 +116,7 @@ class Padder(TorchFunctionMode):
         if function in _UNSIZED or attribute == "data":
             return self.run(lambda x, *rest: _like(x, function(x.tensor, *rest, **kwargs)), *args)
         if attribute is not None and attribute not in _SIZED_ATTRIBUTES:
-            return function(*args)
+            return self._working(function, *args)  # for a view's history, autograd may take the view again
         if function in _NEEDS_LAYOUT:
             self._insist((args, kwargs), f"{name} is called")
         if is_in_custom_function():
@@ -176,7 +177,7 @@ class Padder(TorchFunctionMode):
             return symbolic.from_torch(leaf)
 
         def apply() -> Any:
-            operation = rules.Operation(op, self.trace, self.sizes)
+            operation = rules.Operation(op, self.trace, self.sizes, self._working)
             with enable_reentrant_dispatch(), torch.autocast(self.trace.device.type, enabled=False):
                 return rules.apply(operation, *mapped(operand, (args, kwargs)))
 

@@ -20,6 +20,7 @@ from .fakes import Fakes, Layout, intersect, memory_order, unseen
 aten = torch.ops.aten
 Apply = Callable[[OpOverload, Sequence[Any], Mapping[str, Any], Sequence[Type]], list[Value]]
 
+UNFOLLOWED_VIEW = "a conjugate, or a reshaped or expanded view whose place only the running step knows"
 _RESHAPES = (aten.view, UNSAFE_VIEW, RESHAPE_ALIAS, aten.squeeze, aten.unsqueeze)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
@@ -77,15 +78,13 @@ class Storage:
     seen: dict[Layout, Value] = field(default_factory=dict)  # the views read since the last write
     writes: int = 0
     has_equal_views: bool = False  # whether different steps led to one layout, and so count as one view
-    mirrors: list["Storage"] = field(default_factory=list)  # copies that in PyTorch share this memory
+    # Where views of it are copies, or it is one: all that in PyTorch are this memory. They share the list.
+    mirrors: list["Storage"] = field(default_factory=list)
     outdated: bool = False  # whether one of the mirrors was written
 
     def with_mirrors(self) -> list["Storage"]:
         """All the storages that in PyTorch are this one."""
-        found = [self]
-        for storage in found:
-            found += [mirror for mirror in storage.mirrors if mirror not in found]
-        return found
+        return self.mirrors or [self]
 
 
 class Whereabouts(NamedTuple):
@@ -107,6 +106,7 @@ class Memory:
         self.fakes = Fakes()
         self._apply = apply
         self._storages: dict[int, Storage] = {}
+        self.written_mirrors: list[Storage] = []  # until `CopiedViews` has passed those writes on
 
     def new(self, value: Value, device: torch.device, strides: Sequence[int] | None = None) -> Tensor:
         """A fake tensor of its own that holds `value`."""
@@ -122,8 +122,11 @@ class Memory:
 
     def mirror(self, copy: Tensor, original: Tensor) -> None:
         """Takes note of a copy that in PyTorch is a view. It is right until one of the two is written."""
-        self.storage(copy).mirrors.append(self.storage(original))
-        self.storage(original).mirrors.append(self.storage(copy))
+        ours, theirs = self.storage(copy), self.storage(original)
+        theirs.mirrors = theirs.with_mirrors()
+        for storage in [] if ours.mirrors is theirs.mirrors else ours.with_mirrors():
+            storage.mirrors = theirs.mirrors
+            theirs.mirrors.append(storage)
 
     def find(self, tensor: Tensor) -> Storage | None:
         return self._storages.get(storage_id(tensor))
@@ -134,7 +137,7 @@ class Memory:
         if storage is None:
             raise UnsupportedError("a tensor is kept from one step to the next outside a parameter or buffer")
         if storage.outdated:
-            raise UnsupportedError("a conjugate, or a row that a scalar tensor chose, is used after a write")
+            raise UnsupportedError(f"{UNFOLLOWED_VIEW}, is used after a write")
         return storage
 
     def place(self, tensor: Tensor) -> Whereabouts:
@@ -163,7 +166,9 @@ class Memory:
         storage.seen = {layout: value}
         storage.writes += 1
         for mirror in storage.mirrors:
-            mirror.outdated = True
+            mirror.outdated = mirror is not storage
+        if storage.mirrors:
+            self.written_mirrors.append(storage)
 
     def derived(self, view: Tensor, parent: Layout, value: Value) -> Value:
         """What `view` would hold if `parent`, over the same storage, held `value`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...onnx_io import values
 from ...onnx_io.values import Value
-from .aliasing import Memory, Storage
+from .aliasing import UNFOLLOWED_VIEW, Memory, Storage
 from .captures import require_plain
 from .fakes import Layout
 from .preview import Preview
@@ -25,6 +25,7 @@ class FedTensor:
     fake: Tensor
     storage: Storage  # the one that `fake` began with
     strides: tuple[int, ...]  # those of the real tensor
+    kind: type  # its class
 
 
 def padded(tensor: Tensor, capacities: Sequence[int]) -> Tensor:
@@ -54,7 +55,7 @@ class FedTensors:
         self._preview.give(given, leaf.detach)
         fake = self._memory.new(given, self._device, moved.stride())
         storage = self._memory.storage(fake)
-        self.inputs[position] = FedTensor(given, fake, storage, real.stride())
+        self.inputs[position] = FedTensor(given, fake, storage, real.stride(), type(real))
         self._strides.add_leaf(position, storage)
         if real.is_leaf or Layout.of(fake).may_overlap:
             return fake.requires_grad_(real.requires_grad)
@@ -67,6 +68,6 @@ class FedTensors:
             if (fed.fake.shape, fed.fake.stride()) != (fed.storage.base.shape, fed.storage.base.strides):
                 yield "it changes the shape or strides of a tensor of the batch in place"
             if fed.storage.outdated:
-                yield "it writes to the batch through a conjugate, or a row that a scalar tensor chose"
+                yield f"it writes to the batch through {UNFOLLOWED_VIEW}"
             if fed.storage.writes and fed.storage.base.may_overlap:
                 yield "it writes to a tensor of the batch whose elements share memory"

@@ -14,7 +14,7 @@ from ...onnx_io import values
 from ...onnx_io.values import Value
 from ...support.private.autograd import base_of, root_of
 from ...support.private.dispatch import FakeTensor, storage_id
-from .aliasing import Memory, Storage
+from .aliasing import UNFOLLOWED_VIEW, Memory, Storage
 from .fakes import Layout, intersect, memory_order, unseen
 
 
@@ -198,7 +198,7 @@ class Captures:
         """Why the step could not change its inputs in place, each by itself."""
         for capture in self.inputs.values():
             if capture.storage.outdated:
-                yield f"{capture.name} is written through a conjugate, or a row that a scalar tensor chose"
+                yield f"{capture.name} is written through {UNFOLLOWED_VIEW}"
         for capture in filter(self.is_written, self.inputs.values()):
             if capture.real.is_complex() or not Layout.of(capture.real).is_dense:
                 yield f"{capture.name} is written to, but is complex or not dense in memory"

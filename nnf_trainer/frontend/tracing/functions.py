@@ -1,5 +1,7 @@
 """The function mode, for torch functions that must be seen whole or that work outside the dispatcher."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,13 +14,15 @@ from ...onnx_io import collectives
 from ...onnx_io.values import OnnxNode
 from ...support import trees
 from ...support.private.dispatch import PACK_SEQUENCES, UNPACK_SEQUENCES, FakeTensor
+from ..objective import Objective
 from ..padding import packing
 from ..padding.mode import Padder
 from ..padding.symbolic import Size
-from . import cells, ctc, floats, lists
+from . import causal_bias, cells, ctc, fast_paths, floats, lazy, lists
 from .hooks import AutogradUses
 from .reads import ValueReads
 from .replacements import Replacements
+from .strides import SHOWS_STRIDES, views_or_copies
 from .subscripts import Subscripts
 from .trace import Handlers, Trace
 from .whole import WholeLayers
@@ -33,7 +37,9 @@ class Functions(WholeLayers):
         super().__init__(trace, padder)
         self.touched: dict[int, Tensor] = {}  # the real tensors that the objective has used in any way
         self._autograd = autograd
+        self._fast_paths = fast_paths.FastPaths(trace, self)
         self._handlers: Handlers = {
+            **self._fast_paths.handlers(),
             **autograd.handlers(),
             **ValueReads(trace, padder.sizes if padder else None).handlers(),
             **Replacements(trace).handlers(),
@@ -48,7 +54,25 @@ class Functions(WholeLayers):
             self._handlers[PACK_SEQUENCES] = lambda _, *args: packing.pack(padder, *args)
             self._handlers[UNPACK_SEQUENCES] = lambda _, *args: packing.unpack(*args)
 
+    @contextlib.contextmanager
+    def following(self, objective: Objective) -> Iterator[None]:
+        """Enters the mode, with what it needs where torch decides without calling a function."""
+        stopping = lazy.stopping_at_lazy_modules(self.trace, objective.modules.values())
+        with stopping, fast_paths.allowed(), causal_bias.constructible(), self:
+            yield
+
+    def refresh(self, tree: Any) -> None:
+        """For tensors that are about to be read other than by a torch function."""
+        self.trace.copied_views.refresh(tree)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._fast_paths.check_operands(function, (args, kwargs))
+        self.trace.copied_views.refresh((args, kwargs))
+        result = self._call(function, types, args, kwargs)
+        self.trace.copied_views.push_writes()
+        return result
+
+    def _call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         self._autograd.check_contexts()
         if lists.can_open(function, args):
             with self:
@@ -65,8 +89,17 @@ class Functions(WholeLayers):
         if collectives.is_collective(function):
             return collectives.run(function, args, kwargs, self._exchange)
         result = super().__torch_function__(function, types, args, kwargs)
+        name = getattr(function, "__name__", "").partition(".")[0]
+        if name in SHOWS_STRIDES:
+            self.trace.rebindings.note_strides_shown()
+        elif views_or_copies(name, kwargs) and args and isinstance(result, Tensor):
+            result = self.trace.copied_views.viewed_or_copied(result, args[0], name == "contiguous")
         self.trace.strides.note_call(function, args, kwargs, result)
         return result
+
+    def as_given(self, tensor: Any) -> Any:
+        kinds = (fed.kind for fed in self.trace.fed.inputs.values() if fed.fake is tensor)
+        return causal_bias.restored(tensor, next(kinds, Tensor))
 
     def _exchange(self, exchange: collectives.Exchange, tensor: Tensor) -> Tensor:
         """Records a collective. Each takes the one before as an input, so that all ranks keep one order."""

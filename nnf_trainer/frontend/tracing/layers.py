@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...onnx_io.torch_calls import mapped
+from ...support.private.layers import are_subclasses_heeded, overrides_functions
+
 _CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
 
@@ -67,7 +70,11 @@ class Layers(TorchFunctionMode):
             with self:
                 return _OPENED[function](*args, **kwargs)
         if function is F.scaled_dot_product_attention:
-            return self._attention(*args, **kwargs)
+            args, kwargs = mapped(self.as_given, Tensor, (args, kwargs))
+            if (kind := _overriding_class(args, kwargs)) is None:
+                return self._attention(*args, **kwargs)
+            with self:
+                return kind.__torch_function__(function, (kind,), args, kwargs)
         if function in _CELLS and _is_unpacked(args):
             return self._recurrent(_CELLS[function], *args)
         if function in _CELLS and len(args) == 9:
@@ -75,6 +82,10 @@ class Layers(TorchFunctionMode):
             options += [False, batch_sizes]
             return self._recurrent(_CELLS[function], rows, *options)
         return function(*args, **kwargs)
+
+    def as_given(self, tensor: Tensor) -> Tensor:
+        """The tracer overrides this, for a fake that stands for more than numbers."""
+        return tensor
 
     def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
         """Attention without dropout. `tensors` are the queries, keys and values, and any mask."""
@@ -154,6 +165,12 @@ class Layers(TorchFunctionMode):
             final_states.append(final)
         x = x.transpose(0, 1) if batch_first else x
         return x, *map(torch.cat, zip(*final_states))
+
+
+def _overriding_class(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The subclass of Tensor that has its own way with torch functions, if one of the operands has that."""
+    kinds = (type(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and overrides_functions(x))
+    return next(kinds, None) if are_subclasses_heeded() else None
 
 
 def _is_unpacked(args: Sequence[Any]) -> bool:

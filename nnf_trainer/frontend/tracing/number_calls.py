@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...graph.ir import HALVES
 from ...onnx_io import values
 from .trace import Trace
 
@@ -99,6 +100,10 @@ class NumberCall:
         dtype = None if tensor is None else self._dtype(tensor, args)
         if tensor is None or dtype is None or ("pow" in self._name and dtype == torch.int64):
             return NotImplemented
+        if not tensor.dim() and tensor.dtype in HALVES and len(args) == 2 and "lerp" not in self._name:
+            row = tensor.unsqueeze(0)  # so that the number below is not rounded to half precision
+            result = self.arithmetic(*(row if x is tensor else x for x in args), rounding_mode=rounding_mode)
+            return tensor if result is row else result.squeeze(0)
         if tensor.dim() and tensor.dtype == dtype and "lerp" not in self._name:
             dtype = values.arithmetic_dtype(dtype)  # here a scalar sways no dtype, and can keep its precision
         operands = [self._tensor(x, dtype, tensor.device) if self._runs(x) else x for x in args]

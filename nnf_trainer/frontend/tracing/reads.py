@@ -32,7 +32,8 @@ class ValueReads:
     def handlers(self) -> Handlers:
         return {
             **dict.fromkeys(_READS_MEMORY, self._read_memory),
-            **dict.fromkeys((Tensor.__repr__, Tensor.__format__), self._print),
+            Tensor.__repr__: self._print,
+            Tensor.__format__: self._format,
             **dict.fromkeys((Tensor.__float__, Tensor.__int__), self._number),
             **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), self._from_data),
             **dict.fromkeys((Tensor.tensor_split, torch.tensor_split), self._tensor_split),
@@ -96,6 +97,12 @@ class ValueReads:
             real = self._trace.real(tensor, "a tensor's values are read in Python")
         with without_dispatch_modes():
             return function(real, *args, **kwargs)
+
+    def _format(self, function: Any, tensor: Tensor, specification: str) -> str:
+        """An integer may be part of a name, as in `layers[f"expert_{i}"]`."""
+        if tensor.dim() or tensor.is_floating_point() or tensor.is_complex():
+            return self._print(function, tensor)
+        return format(baked(self._item(Tensor.item, tensor)), specification)
 
     def _print(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
         self._trace.refuse("a tensor is printed")

@@ -51,6 +51,7 @@ class Rebindings:
         self._memory, self._captures, self._fed = memory, captures, fed
         self._histories: dict[int, _History] = {}  # by the `id` of the tensor
         self._copies: dict[Storage, _Copy] = {}
+        self._are_strides_shown = False
 
     def __bool__(self) -> bool:
         return bool(self._histories)
@@ -60,6 +61,10 @@ class Rebindings:
         history = self._histories.setdefault(id(tensor), _History(tensor))
         history.line = frames.user_line()
         history.left.append((clock(), self._place(tensor)))
+
+    def note_strides_shown(self) -> None:
+        """Notes that the objective asks for some tensor's strides, or reads by them."""
+        self._are_strides_shown = True
 
     def rebind_real(self, tensor: Tensor, data: Tensor) -> None:
         """Gives a real tensor a twin over the memory of the fake `data`.
@@ -99,6 +104,8 @@ class Rebindings:
 
     def conflicts(self) -> Iterator[str]:
         """Why copying numbers would not have the effect of the assignments."""
+        if self._copies and self._are_strides_shown:
+            yield "a tensor's .data is replaced by one with other strides, and the objective reads strides"
         if any(copy.is_outdated for copy in self._copies.values()):
             yield "a tensor's .data is replaced by one with other strides, and is then written"
         for history in self._histories.values():

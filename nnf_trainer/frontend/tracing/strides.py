@@ -19,7 +19,7 @@ aten = torch.ops.aten
 Positions = frozenset[int]  # of the leaves of a batch
 
 # These are known by name, since each may be a method, a function of `torch` or an operator.
-_SHOWS_STRIDES = frozenset(
+SHOWS_STRIDES = frozenset(
     {"stride", "is_contiguous", "dim_order", "storage_offset"}
     | {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 )
@@ -59,7 +59,7 @@ class StrideUses:
     def note_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         """Looks at a call that the objective has made to a torch function."""
         name = getattr(function, "__name__", "").partition(".")[0]
-        shows, chooses = name in _SHOWS_STRIDES, _views_or_copies(name, kwargs)
+        shows, chooses = name in SHOWS_STRIDES, views_or_copies(name, kwargs)
         if not (shows or chooses):
             return
         with without_function_modes():
@@ -90,7 +90,7 @@ class StrideUses:
         return [storage for storage in found if storage is not None]
 
 
-def _views_or_copies(name: str, kwargs: Mapping[str, Any]) -> bool:
+def views_or_copies(name: str, kwargs: Mapping[str, Any]) -> bool:
     """Whether the function copies its operand only if the strides call for it."""
     always_copies = name == "clone" or name.endswith("_like")
     return name in _VIEWS_OR_COPIES or ("memory_format" in kwargs and not always_copies)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ...onnx_io import values
+from ...support.private.dispatch import without_function_modes
+from .fakes import Layout
 from .trace import Handlers, Trace
 
 
@@ -26,26 +28,42 @@ class Subscripts:
         return any(node.op == "Input" for node in nodes)
 
     def _get_item(self, function: Any, tensor: Tensor, key: Any) -> Tensor:
+        return function(*self._without_positions(tensor, key))
+
+    def _without_positions(self, tensor: Tensor, key: Any) -> tuple[Tensor, Any]:
         """Each such position is gathered into an axis of size one, from which the subscript then takes 0."""
         items = list(key) if isinstance(key, tuple) else [key]
         places = [i for i, item in enumerate(items) if self._is_position(item)]
         if not places:
-            return function(tensor, key)
+            return tensor, key
         picked = tensor
         for i in places:
-            whole_axes = [slice(None)] * _axis_of(items, i, tensor.dim())
-            picked = function(picked, (*whole_axes, items[i].reshape(1)))
+            picked = self._gathered(picked, _axis_of(items, i, tensor.dim()), items[i])
             items[i] = 0
-        with self._trace.recording():
-            self._trace.memory.mirror(picked, self._trace.captures.fake(tensor))
-        return function(picked, tuple(items))
+        return picked, tuple(items)
+
+    def _gathered(self, tensor: Tensor, axis: int, position: Tensor) -> Tensor:
+        """In PyTorch this is a view."""
+        key: Any = (*[slice(None)] * axis, position.reshape(1).clone())  # the position may be changed later
+        copy, views = tensor[key], self._trace.copied_views
+        with without_function_modes():
+            layout = Layout.of(tensor)
+        if layout.may_overlap or views.has_other_strides(tensor):
+            views.note_other_strides(copy)
+        else:  # with the view's strides, `reshape` and its like copy just where they do in eager PyTorch
+            copy = tensor.new_empty_strided(copy.shape, layout.strides).copy_(copy)
+        views.add(
+            copy, tensor, pull=lambda: copy.copy_(tensor[key]), push=lambda: tensor.__setitem__(key, copy)
+        )
+        return copy
 
     def _set_item(self, function: Any, tensor: Tensor, key: Any, value: Any) -> None:
         items = key if isinstance(key, tuple) else (key,)
         rest_is_plain = all(x is Ellipsis or isinstance(x, slice | int) for x in items[1:])
         if items and rest_is_plain and self._is_position(items[0]):
-            key = (items[0].reshape(1), *items[1:])
-        function(tensor, key, value)
+            function(tensor, (items[0].reshape(1), *items[1:]), value)
+        else:
+            function(*self._without_positions(tensor, key), value)
 
 
 def _axis_of(items: Sequence[Any], i: int, rank: int) -> int:

@@ -22,6 +22,7 @@ from . import frames, premises
 from .aliasing import Apply, Memory
 from .batch import FedTensors
 from .captures import Captures
+from .copied_views import CopiedViews
 from .edges import Edges
 from .gradients import CustomGradients
 from .preview import Preview
@@ -51,6 +52,7 @@ class Trace:
         self.preview = Preview(self.captures, self.device)
         self.strides = StrideUses(self.memory)
         self.fed = FedTensors(self.memory, self.strides, self.preview, self.device)
+        self.copied_views = CopiedViews(self.memory, self.captures)
         self.rebindings = Rebindings(self.memory, self.captures, self.fed)
         self.hidden_writes = HiddenWrites(self.captures, self.rebindings)
         self.gradients = CustomGradients()

@@ -1,6 +1,7 @@
 """Operators that treat each element by itself, and those that make tensors."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ....onnx_io import torch_calls, values
 from ...tracing import draws
+from ...tracing.fakes import unseen
 from .. import symbolic
 from ..axes import Axis
 from ..extents import Extent, Polynomial, highest
@@ -27,10 +29,20 @@ _INTEGER_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # which check
 def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
     operands = padded_in((args, kwargs))
     axes = broadcast_axes(x.axes for x in operands)
-    like = operands[0]
+    like, dtype = operands[0], _promoted(operands)
+    # These kernels do not round a scalar to half precision.
+    scalars_dtype = values.arithmetic_dtype(dtype) if operation.name in ("mul", "div") else dtype
+    are_all_scalars = not any(x.rank for x in operands)
 
     def prepared(x: Any) -> Any:
-        return x.aligned(axes) if type(x) is Padded else like.scalar(x) if type(x) is Polynomial else x
+        if type(x) is Polynomial:  # a Python int, which unlike an int64 scalar widens no other scalar
+            is_narrow = are_all_scalars and dtype != torch.bool and not values.is_inexact(dtype)
+            return like.scalar(x).to(dtype) if is_narrow else like.scalar(x)
+        if type(x) is not Padded:
+            return x
+        if not x.rank and x.needs_grad:  # once it is expanded for its gradient's sake, its dtype would count
+            x = x.holding(x.tensor.to(scalars_dtype))
+        return x.aligned(axes)
 
     ready = [prepared(x) for x in args]
     if operation.name in _INTEGER_DIVISIONS and type(ready[1]) is Padded:
@@ -39,17 +51,21 @@ def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
         operation = replace(operation, op=operation.op.overloadpacket)  # another overload takes the tensor
     results = operation(*ready, **{name: prepared(x) for name, x in kwargs.items()})
     if isinstance(results, Tensor):
-        return like.result(_promoted(results, operands, ready), axes)
+        is_widened = scalars_dtype != dtype and results.dtype == scalars_dtype
+        return like.result(results.to(dtype) if is_widened else results, axes)
     return tuple(like.result(x, axes) if x.numel() else operation.whole(x) for x in results)
 
 
-def _promoted(result: Tensor, operands: Sequence[Padded], prepared: Sequence[Any]) -> Tensor:
-    """A scalar sways no dtype, but one that was expanded for its gradient's sake has."""
-    with_axes = [x.tensor.dtype for x in operands if x.rank and x.tensor.is_floating_point()]
-    was_expanded = sum(x.rank > 0 for x in padded_in(prepared)) > sum(x.rank > 0 for x in operands)
-    if was_expanded and with_axes and result.is_floating_point() and len(set(with_axes)) == 1:
-        return result.to(with_axes[0])
-    return result
+def _promoted(operands: Sequence[Padded]) -> torch.dtype:
+    """`torch.result_type`, for any number of tensors."""
+    probes = []
+    for rank in (0, 1):
+        if dtypes := [x.tensor.dtype for x in operands if min(x.rank, 1) == rank]:
+            with unseen():
+                dtype = functools.reduce(torch.promote_types, dtypes)
+                probes.append(torch.empty([1] * rank, dtype=dtype, device="meta"))
+    with unseen():
+        return torch.result_type(probes[0], probes[-1])
 
 
 @rule("copy_")

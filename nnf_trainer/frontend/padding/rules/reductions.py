@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,9 +78,18 @@ def sort(operation: Operation, x: Padded, *args: Any, **kwargs: Any) -> Any:
     dim, descending, dtype = given.get("dim", -1), given.get("descending", False), x.tensor.dtype
     fill = least(dtype) if descending else math.nan if dtype.is_floating_point else greatest(dtype)
     if not x.axes[dim].is_full:
-        operation = Operation(aten.sort.stable, operation.trace, operation.sizes)
+        operation = replace(operation, op=aten.sort.stable)
         args, kwargs = (), {"stable": True, "dim": dim, "descending": descending}
     return _along(operation, x, fill, args, kwargs)
+
+
+@rule("histc")
+def histc(operation: Operation, x: Padded, bins: int = 100, min: Any = 0, max: Any = 0) -> Padded:
+    """The padding is put outside the range. With no range, that would come from the values."""
+    outside = greatest(x.tensor.dtype)
+    if not min < max < outside:
+        raise NeedsExactSizes
+    return operation.whole(operation(x.blind(fill=outside).detach(), bins, min, max))
 
 
 @rule("linalg_vector_norm")
@@ -100,7 +110,11 @@ def mean_of(x: Padded, dims: list[int]) -> Padded:
 
 def centred(x: Padded, dims: list[int]) -> tuple[Padded, Tensor]:
     """Its mean, and how far each element is from that. That is zero in the padding of `dims`."""
-    mean = mean_of(x, dims)
+    estimate = mean_of(x, dims).tensor.detach()
+    # A second pass finds the first one's rounding error, so that equal values have exactly their own mean.
+    estimate = estimate.nan_to_num(0, 0, 0)
+    error = mean_of(x.holding(x.tensor - estimate), dims)
+    mean = error.holding(estimate + error.tensor)
     return mean, x.holding(x.tensor - mean.tensor).blind(dims)
 
 

@@ -1,5 +1,7 @@
 """The table of rules, and what holds for all of them: writes, views and fresh results."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,6 +44,7 @@ class Operation:
     op: OpOverload
     trace: Trace
     sizes: ChangingSizes
+    working: Callable[..., Any]  # calls a function that works on padded tensors, outside any rule
 
     @property
     def name(self) -> str:
@@ -97,7 +100,16 @@ def apply(operation: Operation, args: Args, kwargs: Kwargs) -> Any:
         return operation.whole(operation(*args, **kwargs))
     if schema(op).is_mutable:
         return results
-    return mapped(lambda x: _aliased_as_in_torch(operation, x, padded_in(leaves)), results)
+    if not is_view(op):
+        return mapped(lambda x: _with_own_memory(x, padded_in(leaves)), results)
+
+    def view(position: int, tensor: Tensor) -> Padded:
+        return padded_in(found(operation, args[0].holding(tensor), *args[1:], **kwargs))[position]
+
+    positions = itertools.count()
+    return mapped(
+        lambda x: _as_view(operation, x, args[0], functools.partial(view, next(positions))), results
+    )
 
 
 def _in_place(operation: Operation, args: Args, kwargs: Kwargs) -> Padded:
@@ -119,15 +131,44 @@ def written(target: Padded, values: Padded) -> Padded:
     return target
 
 
-def _aliased_as_in_torch(operation: Operation, result: Any, operands: list[Padded]) -> Any:
-    """A rule may give an operand back, or copy where torch makes a view."""
-    if type(result) is not Padded or not operands:
+def _share_memory(a: Padded, b: Padded) -> bool:
+    twin = a.trace.captures.fake
+    return storage_id(twin(a.tensor)) == storage_id(twin(b.tensor))
+
+
+def _with_own_memory(result: Any, operands: list[Padded]) -> Any:
+    """A rule may give an operand back."""
+    is_shared = type(result) is Padded and any(_share_memory(result, x) for x in operands)
+    return result.holding(result.tensor.clone()) if is_shared else result
+
+
+def _as_view(operation: Operation, result: Padded, base: Padded, view: Callable[[Tensor], Padded]) -> Padded:
+    """A rule may copy where torch makes a view. `view` applies the same rule to a tensor like the base."""
+    if result.tensor is base.tensor:
+        return result.holding(result.tensor.view_as(result.tensor))
+    if _share_memory(result, base):
         return result
-    twin = operation.trace.captures.fake
-    shared = [x for x in operands if storage_id(twin(x.tensor)) == storage_id(twin(result.tensor))]
-    if not is_view(operation.op):
-        return result.holding(result.tensor.clone()) if shared else result
-    if not shared:
-        operation.trace.memory.mirror(twin(result.tensor), twin(operands[0].tensor))
-    is_operand = any(result.tensor is x.tensor for x in shared)
-    return result.holding(result.tensor.view_as(result.tensor)) if is_operand else result
+
+    def pull() -> None:
+        result.tensor.copy_(view(base.tensor).tensor)
+
+    def push() -> None:
+        places = view(base.positions(base.tensor.numel()).view(base.tensor.shape))
+        base.tensor.copy_(_replaced(base, places, result.tensor))
+
+    trace = operation.trace
+    trace.copied_views.note_other_strides(result.tensor)
+    if operation.name == "expand":  # a write to one element would have to reach its repetitions
+        trace.memory.mirror(result.tensor, trace.captures.fake(base.tensor))
+    else:
+        steps = (functools.partial(operation.working, step) for step in (pull, push))
+        trace.copied_views.add(result.tensor, base.tensor, *steps)
+    return result
+
+
+def _replaced(base: Padded, places: Padded, values: Tensor) -> Tensor:
+    """`base`, with `values` at the real ones of `places`, which are distinct positions in its flat form."""
+    numbers = places.holding(places.positions(values.numel()).view(values.shape) + 1).blind().flatten()
+    nothing = numbers.new_zeros(base.tensor.numel())
+    sources = nothing.index_add(0, places.blind().flatten(), numbers).view(base.tensor.shape)
+    return torch.where(sources > 0, values.flatten()[(sources - 1).clamp(min=0)], base.tensor)

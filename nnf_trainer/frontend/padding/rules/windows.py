@@ -11,6 +11,7 @@ from ..axes import Axis
 from ..extents import Extent, highest
 from ..padded import NeedsExactSizes, Padded, least, resized
 from ..symbolic import from_torch
+from .reductions import widened
 from .table import REWRITTEN, UNKNOWN, Operation, rule
 
 aten = torch.ops.aten
@@ -98,13 +99,13 @@ def average_pool(
     sizes = _pooled_sizes(x, len(dims), ceil_mode, kernel, stride or kernel, padding, 1)
     is_padded = any(_each(padding, 1))
     has_one_divisor = divisor is not None or not (ceil_mode or (is_padded and not counts_padding))
-    y = operation(x.blind(dims), kernel, stride, padding, ceil_mode, counts_padding, divisor)
+    y = operation(widened(x).blind(dims), kernel, stride, padding, ceil_mode, counts_padding, divisor)
     if not has_one_divisor and (is_real := x.is_real(dims)) is not None:
         if is_padded and counts_padding:
             raise NeedsExactSizes
         ones = is_real.expand(1, *x.tensor.shape[dims[0] :]).to(y.dtype)
         y = y / operation(ones, kernel, stride, padding, ceil_mode, counts_padding).clamp(min=1e-4)
-    return x.result(y, [*x.axes[: dims[0]], *sizes]).sealed(dims)
+    return x.result(y.to(x.tensor.dtype), [*x.axes[: dims[0]], *sizes]).sealed(dims)
 
 
 @rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d")
@@ -117,9 +118,10 @@ def adaptive_pool(operation: Operation, x: Padded, sizes: Sequence[Extent]) -> A
         found = operation(x, sizes)
         results = [x.result(y, [*x.axes[: dims[0]], *sizes]) for y in (found if is_max else [found])]
         return tuple(results) if is_max else results[0]
+    y = x if is_max else widened(x)
     for dim, count in reversed(list(zip(dims, sizes))):  # so that of equal maxima the first one is taken
-        x = _pooled_along(x, dim, count, is_max)
-    return (x, UNKNOWN) if is_max else x
+        y = _pooled_along(y, dim, count, is_max)
+    return (y, UNKNOWN) if is_max else y.holding(y.tensor.to(x.tensor.dtype))
 
 
 def _pooled_along(x: Padded, dim: int, count: Any, is_max: bool) -> Padded:
