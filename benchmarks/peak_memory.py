@@ -1,7 +1,9 @@
 """A whole job's peak memory, in a process of its own: `python -m benchmarks.peak_memory NAME eager|ours`."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,7 +40,9 @@ _JOBS = {"eager": _train_eagerly, "ours": _train_compiled}
 
 
 def _in_new_process(name: str, job: str) -> int:
-    return int(subprocess.check_output([sys.executable, "-m", __name__, name, job]))
+    with tempfile.TemporaryDirectory() as cache:  # compiling takes more memory than loading
+        command = [sys.executable, "-m", __name__, name, job]
+        return int(subprocess.check_output(command, env=os.environ | {"NNF_TRAINER_CACHE": cache}))
 
 
 def against_eager(names: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..backends.cpu import workspace
 from ..binding.batches import Batch, history
 from ..frontend.exporter import same_draws
 from ..frontend.tracing.captures import in_memory_order
@@ -20,6 +21,8 @@ from ..support.interrupts import Uninterrupted
 from ..support.private.autograd import root_of
 from . import eager
 from .sketches import sketch
+
+_WORTH_TRIMMING = 1 << 22  # elements in a step. With fewer, giving memory back takes longer than a check
 
 
 @dataclass
@@ -35,10 +38,18 @@ class Outcome:
     counts: dict[str, int] = field(default_factory=dict)  # of the elements behind each sketch
 
 
+def give_memory_back(step: Step) -> None:
+    """The step's arena and eager's heap cannot use each other's free memory, nor all of their own."""
+    if step.outline.census.elements >= _WORTH_TRIMMING:
+        workspace.release_idle()
+        memory.trim_heap()
+
+
 # The compiled step
 
 
 def compiled(step: Step, batch: Batch, differentiate: bool) -> Outcome:
+    give_memory_back(step)
     scalars, rates = _plain_descent(step) if differentiate else ({}, {})
     with on_scratch(step, scalars) as scratch:
         for name in _moments(step) if rates else ():
@@ -126,6 +137,7 @@ def in_eager(
     step: Step, batch: Batch, differentiate: bool, forward: Callable[..., Any] = eager.forward
 ) -> Outcome:
     """With the random draws of `compiled`. No history from before the step is run."""
+    give_memory_back(step)
     captured = step.state.captured
     draws = same_draws(step.rehearsal_seed()) if step.exported.seed else eager.same_generators(step.device)
     # Assigning `.data` may give a tensor other strides. A compiled step keeps these.
@@ -139,6 +151,7 @@ def in_eager(
             result = forward(step.config, step.mode, arguments)
         outcome = Outcome([])
         if differentiate:
+            give_memory_back(step)
             _differentiate(step, eager.loss_of(result), ends, strides, outcome)
         leaves = trees.flatten(eager.detached(result))[0]
         outcome.results = [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]

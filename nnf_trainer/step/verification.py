@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from ..backends.cpu import workspace
 from ..binding.batches import Batch
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.outline import Census
@@ -49,7 +48,6 @@ NOISE_MULTIPLE = 8
 _CHUNK = 1 << 18  # elements. Differences are taken in pieces, whose memory the allocator can use again
 # Seeds and signs. A unit so near a kink that rounding takes it across is taken across by one of each pair.
 _NUDGES = tuple((seed, sign) for seed in range(4) for sign in (1, -1))
-_WORTH_TRIMMING = 1 << 22  # elements in a step. With fewer, giving memory back takes longer than a check
 
 
 Nudge = Callable[[torch.Tensor], torch.Tensor]  # gives a copy that differs as if by rounding
@@ -130,13 +128,12 @@ class Comparison:
 
 def compare(step: Step, batch: Batch) -> Comparison:
     differentiate, precision = step.mode.differentiates, precision_of(step)
-    with _in_the_same_memory(step):  # ours comes first, since a bad index is fatal to eager CUDA
-        ours = rehearsal.compiled(step, batch, differentiate)
-    with _in_the_same_memory(step):
-        expected = rehearsal.in_eager(step, batch, differentiate)
-        found = dict(gaps(_with_gradients_read(step, ours, expected), expected))
-        found |= _as_measured(step, ours, found)
-        parity = judge(found, precision, lambda x: gaps(_nudged_run(step, batch, expected, x), expected))
+    ours = rehearsal.compiled(step, batch, differentiate)  # first, since a bad index is fatal to eager CUDA
+    expected = rehearsal.in_eager(step, batch, differentiate)
+    found = dict(gaps(_with_gradients_read(step, ours, expected), expected))
+    found |= _as_measured(step, ours, found)
+    parity = judge(found, precision, lambda x: gaps(_nudged_run(step, batch, expected, x), expected))
+    rehearsal.give_memory_back(step)
     return Comparison(parity, found, precision)
 
 
@@ -147,18 +144,6 @@ def compare_if_it_fits(step: Step, batch: Batch) -> Comparison | None:
         if memory.is_exhausted(error):
             return None
         raise
-
-
-@contextlib.contextmanager
-def _in_the_same_memory(step: Step) -> Iterator[None]:
-    """The step's arena and eager's heap cannot use each other's free memory, so each gives its own back."""
-    is_large = step.outline.census.elements >= _WORTH_TRIMMING
-    if is_large:
-        memory.trim_heap()
-    yield
-    if is_large:
-        workspace.release_idle()
-        memory.trim_heap()
 
 
 @dataclass
