@@ -1,6 +1,6 @@
 """Runs the objective in eager PyTorch where no trace says what it will write, and takes all that back."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..binding.batches import Batch
 from ..binding.config import Config, Mode
+from ..frontend.tracing.fakes import Layout
 from ..guards.tracing import Arguments
 from ..guards.watch import Watch
 from ..onnx_io import collectives, torch_calls
@@ -40,10 +41,16 @@ class _SavingBeforeWrites(TorchDispatchMode):
         super().__init__()
         self._restoring = restoring
         self._new: set[int] = set()  # the storages that the run has made
+        self._saved: set[Hashable] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in torch_calls.written(op, args, kwargs or {}):
-            if _has_storage(tensor) and storage_id(tensor) not in self._new:
+            if (
+                _has_storage(tensor)
+                and storage_id(tensor) not in self._new
+                and _place(tensor) not in self._saved
+            ):
+                self._saved.add(_place(tensor))
                 self._restoring.enter_context(memory.set_aside([tensor]))
                 if not tensor.requires_grad:
                     self._restoring.callback(rehearsal.forget_history, [tensor])
@@ -51,6 +58,10 @@ class _SavingBeforeWrites(TorchDispatchMode):
         given = set(map(storage_id, filter(_has_storage, trees.tensors_in((args, kwargs)))))
         self._new |= set(map(storage_id, filter(_has_storage, trees.tensors_in(result)))) - given
         return result
+
+
+def _place(tensor: Tensor) -> Hashable:
+    return storage_id(tensor), Layout.of(tensor)
 
 
 def _has_storage(tensor: Tensor) -> bool:

@@ -143,11 +143,12 @@ def in_eager(
     # Assigning `.data` may give a tensor other strides. A compiled step keeps these.
     strides = {name: tensor.stride() for name, tensor in captured.items()}
     with Uninterrupted(), _restored(step), draws, torch.enable_grad(), step.alone():
-        ends = {name: step.tensor(name, batch.leaves).detach().requires_grad_() for name in step.outflows}
-        stand_ins = {id(step.tensor(name, batch.leaves)): end for name, end in ends.items()}
+        held = {name: captured[name] for name in step.outflows if name in captured}
+        stand_ins = {id(x): x.detach().requires_grad_() for x in (*batch.requiring_grad(), *held.values())}
         cut = batch.mapped(lambda x: stand_ins.get(id(x), x))
+        ends = {name: stand_ins[id(x)] for name, x in (held | _given_ends(step, batch)).items()}
         arguments = cut.arguments(step.device, copy=bool(step.written_leaves))
-        with nullcontext() if captured.keys().isdisjoint(ends) else _Substituting(stand_ins):
+        with _Substituting({id(x): stand_ins[id(x)] for x in held.values()}) if held else nullcontext():
             result = forward(step.config, step.mode, arguments)
         outcome = Outcome([])
         if differentiate:
@@ -160,6 +161,13 @@ def in_eager(
             outcome.counts[name] = captured[name].numel()
         outcome.written |= {name: captured[name].detach().clone() for name in step.resized}
     return outcome
+
+
+def _given_ends(step: Step, batch: Batch) -> dict[str, torch.Tensor]:
+    """The batch's tensors that the step should let a gradient out to, by their inputs."""
+    wanted = set() if step.config.standalone else set(map(id, batch.requiring_grad()))
+    leaves = dict(enumerate(batch.leaves))  # further positions are those of numbers
+    return {name: leaves[i] for name, i in step.exported.fed.items() if id(leaves.get(i)) in wanted}
 
 
 class _Substituting(TorchFunctionMode):
@@ -182,7 +190,7 @@ def _differentiate(
     strides: Mapping[str, tuple[int, ...]],
     outcome: Outcome,
 ) -> None:
-    """Each gradient is sketched and freed as soon as it is complete. `ends` stand for the outflows."""
+    """Each gradient is sketched and freed as soon as it is complete. `ends` stand for the inputs."""
     trained = step.config.trained()
     names = {id(x): f"parameter {i}" for i, x in enumerate(trained)}
     names |= {id(x): name for name, x in (step.state.captured | dict(ends)).items()}

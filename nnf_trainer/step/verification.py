@@ -24,15 +24,9 @@ from ..support import memory
 from ..support.interrupts import Uninterrupted
 from ..support.reports import Printable, table
 from . import dry_runs, eager, rehearsal
+from .differences import OVERFLOWED, Bound, Gap, gaps, norm, pieces, widened
 from .rehearsal import Outcome
 from .sketches import sketch
-
-
-@dataclass(frozen=True)
-class Bound:
-    relative: float
-    per_element: float  # an absolute allowance for values, which may be rounding noise around zero
-    of_all_gradients: float  # the same for gradients, as a share of their joint norm
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,6 @@ class Precision:
 FULL_PRECISION = Precision(Bound(2.5e-4, 1e-6, 2e-6), Bound(0.05, 1e-5, 1e-4), nudge=2.0**-19)
 HALF_PRECISION = Precision(Bound(0.02, 1e-3, 2e-3), Bound(0.25, 1e-2, 3e-2), nudge=2.0**-6)
 NOISE_MULTIPLE = 8
-_CHUNK = 1 << 18  # elements. Differences are taken in pieces, whose memory the allocator can use again
 # Seeds and signs. A unit so near a kink that rounding takes it across is taken across by one of each pair.
 _NUDGES = tuple((seed, sign) for seed in range(4) for sign in (1, -1))
 
@@ -89,26 +82,6 @@ class Parity(Printable):
         doubt = ", as far as this batch can tell" if self.ok and not self.conclusive else ""
         body = table(("tensor", "eager norm", "error", ""), cells, "<>><")
         return f"{body}\nThe step {verdict} eager PyTorch{doubt}."
-
-
-@dataclass(frozen=True)
-class Gap:
-    """How far one of our values is from eager's. With a NaN for its error, the two are not even alike."""
-
-    size: float
-    error: float
-    count: int = 1  # of its elements
-    drift: float = 0.0  # the difference of the two norms
-    all_gradients: float | None = None  # their joint norm, if it is one
-    blur: float = 0.0  # the error of our own measurement
-    is_blind: bool = False  # whether eager's value is one that a wrong step would give too
-
-    def allowed(self, bound: Bound) -> float:
-        if self.all_gradients is None:
-            floor = bound.per_element * math.sqrt(self.count)
-        else:
-            floor = bound.of_all_gradients * self.all_gradients
-        return bound.relative * self.size + floor + self.blur
 
 
 @dataclass(frozen=True)
@@ -217,7 +190,7 @@ def _with_gradients_read(step: Step, ours: Outcome, expected: Outcome) -> Outcom
             start = sketch(in_memory_order(step.state.captured[name].detach()))
         elif name not in expected.gradients:  # only the objective should move it
             expected.gradients[name] = torch.zeros_like(start)
-        gradients[name] = (_widened(end) - start) / -rate
+        gradients[name] = (widened(end) - start) / -rate
     return replace(ours, gradients=gradients)
 
 
@@ -228,12 +201,12 @@ def _as_measured(step: Step, ours: Outcome, found: Mapping[str, Gap]) -> Iterato
             gap, weight = found[f"{name}.grad"], in_memory_order(step.state.captured[name].detach())
             limits, rate = torch.finfo(weight.dtype), abs(ours.descended[name][1])
             if gap.error == math.inf and (gap.all_gradients or 0.0) * rate > limits.max:
-                yield f"{name}.grad", _OVERFLOWED
+                yield f"{name}.grad", OVERFLOWED
                 continue
             # A rule that divides by the gradient's size plus a huge epsilon is linear only well below that.
             epsilon = group.rule.neutral.get("eps", 1.0)
             bending = gap.size**2 / epsilon if epsilon > 1 else 0.0
-            yield f"{name}.grad", replace(gap, blur=gap.blur + limits.eps * _norm(weight) / rate + bending)
+            yield f"{name}.grad", replace(gap, blur=gap.blur + limits.eps * norm(weight) / rate + bending)
 
 
 def _nudged(generator: torch.Generator, amount: float, tensor: torch.Tensor) -> torch.Tensor:
@@ -257,7 +230,7 @@ def _nudged_run(step: Step, batch: Batch, expected: Outcome, nudged: Nudge) -> O
     ):
         for tensor in tensors:
             if id(tensor) in borrowed:
-                for piece in _pieces(in_memory_order(tensor.data)):
+                for piece in pieces(in_memory_order(tensor.data)):
                     piece.copy_(nudged(piece))
             else:
                 tensor.data = nudged(tensor)
@@ -268,66 +241,3 @@ def _nudged_run(step: Step, batch: Batch, expected: Outcome, nudged: Nudge) -> O
             if memory.is_exhausted(error):
                 raise
             return expected  # the objective insists on exact values, as a check of probabilities may
-
-
-_OVERFLOWED = Gap(math.inf, 0.0, is_blind=True)
-
-
-def gaps(ours: Outcome, expected: Outcome) -> Iterator[tuple[str, Gap]]:
-    """By the name of a row."""
-    if len(ours.results) != len(expected.results):
-        yield "the number of results", Gap(len(expected.results), math.nan)
-    for i, (a, b) in enumerate(zip(ours.results, expected.results)):
-        name = f"result {i}" if len(expected.results) > 1 else "loss"
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            yield name, _value_gap(a, b)
-        elif type(a) is float and type(b) is float:  # it may be a tensor's item
-            yield name, _value_gap(*torch.tensor([a, b], dtype=torch.float64, device="cpu"))
-        elif type(a) is not type(b) or repr(a) != repr(b):
-            yield name, Gap(math.nan, math.nan)
-    for name, value in ours.written.items():
-        yield name, _value_gap(value, expected.written[name], expected.counts.get(name))
-    total = math.hypot(*map(_norm, expected.gradients.values()))
-    for name in dict.fromkeys([*expected.gradients, *ours.gradients]):
-        actual, wanted = ours.gradients.get(name), expected.gradients.get(name)
-        if actual is None or wanted is None:
-            yield f"{name}.grad", Gap(0.0 if wanted is None else _norm(wanted), math.nan)
-        elif math.isfinite(total):
-            gap = _gap(actual, wanted, expected.counts.get(name))
-            is_blind = gap.size == 0 and wanted.numel() > 0
-            yield f"{name}.grad", replace(gap, all_gradients=total, blur=1e-8, is_blind=is_blind)
-        else:  # eager overflowed somewhere, and the rest of its gradients mean nothing
-            yield f"{name}.grad", _OVERFLOWED
-
-
-def _value_gap(actual: torch.Tensor, expected: torch.Tensor, count: int | None = None) -> Gap:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return Gap(_norm(expected), math.nan)
-    if math.isfinite(_norm(expected)):
-        return _gap(actual, expected, count)
-    finite = expected.isfinite()  # there is nothing to be near where eager overflowed
-    if not finite.any():
-        return _OVERFLOWED
-    gap = _gap(actual.to(expected.device)[finite].double(), expected[finite].double(), count)
-    return replace(gap, is_blind=bool(expected.isnan().any()))  # an infinity may be a mask's
-
-
-def _gap(actual: torch.Tensor, expected: torch.Tensor, count: int | None) -> Gap:
-    """`count` is that of the tensors' elements, if these are their sketches."""
-    actual, expected = _widened(actual).to(expected.device), _widened(expected)
-    pieces = zip(_pieces(actual), _pieces(expected))
-    size, error = _norm(expected), math.hypot(*(_norm(a - b) for a, b in pieces))
-    error = error if math.isfinite(error) else math.inf
-    return Gap(size, error, max(1, count or expected.numel()), abs(_norm(actual) - size))
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _norm(tensor: torch.Tensor) -> float:
-    return math.hypot(*(torch.linalg.vector_norm(_widened(x)).item() for x in _pieces(tensor)))
-
-
-def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tensor.flatten().split(_CHUNK)

@@ -10,6 +10,7 @@ from helpers import compilations, labelled, mlp
 from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer, pipeline
+from nnf_trainer.frontend.tracing.edges import Edges
 
 
 class Tripled(torch.autograd.Function):
@@ -167,3 +168,17 @@ def test_a_wrong_gradient_of_an_input_is_caught(monkeypatch):
     x, y = labelled()
     parity = Trainer(mlp(), F.cross_entropy, engine="reference").check(x.requires_grad_(), y)
     assert [row.name for row in parity.rows if not row.ok] == ["input_0.grad"]
+
+
+def test_a_gradient_that_the_trace_cut_is_caught(monkeypatch):
+    monkeypatch.setattr(Edges, "let_out", lambda *arguments: None)
+    x, y = labelled()
+    assert not Trainer(mlp(), F.cross_entropy, engine="reference").check(x.requires_grad_(), y).ok
+
+
+def test_an_export_leaves_the_history_alone(tmp_path):
+    model, (x, y) = mlp(5, 5), labelled()
+    h = model(x).tanh()
+    Trainer(model, F.cross_entropy).export(tmp_path / "step.onnx", h, y)
+    assert model[0].weight.grad is None
+    h.sum().backward()
