@@ -77,7 +77,7 @@ def test_torchs_private_names_are_in_one_folder():
     """Outside it, every private attribute that is used is one that the package itself, or Python, defines."""
     trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
     nodes = [(module, node) for module, tree in trees.items() for node in ast.walk(tree)]
-    own = {"_getframe", "_handle", "_replace", "_fields"}
+    own = {"_getframe", "_current_frames", "_handle", "_replace", "_fields"}
     own |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     own |= {
         node.target.id for _, node in nodes if isinstance(node, ast.AnnAssign) and hasattr(node.target, "id")

@@ -2,8 +2,8 @@
 
 import contextvars
 import enum
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,8 +16,11 @@ from ..errors import UnsupportedError
 from ..onnx_io import serialize
 from ..onnx_io.values import Value
 from ..support import trees
+from ..support.interrupts import signals_held
+from ..support.private.dispatch import without_dispatch_modes
+from ..support.process import patched
 from .formulas import Assumption, Formula
-from .leeway import Leeway, RetraceError
+from .leeway import Catching, Leeway, RetraceError
 from .objective import Objective
 from .padding.mode import Padder
 from .padding.sizes import ChangingSizes
@@ -26,12 +29,11 @@ from .tracing import draws, fast_paths, floats, hooks, premises
 from .tracing.batch import FedTensor
 from .tracing.checkpoints import Checkpoints
 from .tracing.floats import RunningNumbers
-from .tracing.functions import Functions
 from .tracing.gradients import reached_from, sparse_receivers
 from .tracing.layers import Layers
 from .tracing.premises import Premises
+from .tracing.raising import RaisingFunctions
 from .tracing.spans import Crossing
-from .tracing.trace import SILENCE
 from .tracing.tracer import Tracer
 
 _PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, numpy.generic, torch.dtype, torch.device)
@@ -82,6 +84,8 @@ class Exported:
     touched: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
     # The other inputs that the loss's gradient reaches, fed or captured. Autograd takes it on from there.
     outflows: Sequence[str] = ()
+    unshifted: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
+    written_arrays: Sequence[int] = ()  # an address in each array to which it wrote through a tensor
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
@@ -89,12 +93,17 @@ class Exported:
 
 
 def export(
-    objective: Objective, args: Sequence[Any], kwargs: Mapping[str, Any], numbers: RunningNumbers
+    objective: Objective,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    numbers: RunningNumbers,
+    catching: Callable[[], Catching] = lambda: Catching.NO,
 ) -> Exported:
     """Traces the objective once on fake tensors, with grad enabled and the caller's autocast.
 
     No real tensor is written, and no random number is drawn. The leaves that `numbers` lists become inputs,
-    but for those that Python reads, which are baked in and noted in `numbers`.
+    but for those that Python reads, which are baked in and noted in `numbers`. `catching` tells of the `try`
+    blocks that the objective is in.
 
     Raises `UnsupportedError`, which lists every cause with its source line. The objective's own errors,
     such as a wrong shape, pass through, and a missing or non-scalar loss is a `ValueError`.
@@ -104,7 +113,9 @@ def export(
         raise UnsupportedError("\n".join(causes))
     leaves, structure = trees.flatten((args, kwargs))
     exporter = _Exporter(objective, leaves, numbers)
-    return contextvars.copy_context().run(exporter.run, structure)
+    exporter.trace.catching = catching
+    with signals_held():
+        return contextvars.copy_context().run(exporter.run, structure)
 
 
 @dataclass(frozen=True)
@@ -127,7 +138,7 @@ class _Exporter:
         self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.lends_gradients)
         leeway = objective.leeway
         self.padder = None if leeway is None else Padder(self.trace, ChangingSizes(self.ledger, leeway))
-        self.functions = Functions(self.trace, self.autograd, self.padder)
+        self.functions = RaisingFunctions(self.trace, self.autograd, self.padder)
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
     def run(self, batch: trees.Structure) -> Exported:
@@ -146,14 +157,14 @@ class _Exporter:
         trace, has_stand_ins = self.trace, self.numbers.positions or self.padder
         failure: Exception | None = None
         try:
-            with _traceable(), floats.math_accepting_stand_ins() if has_stand_ins else nullcontext():
+            with _traceable(), patched(math, floats.MATH) if has_stand_ins else nullcontext():
                 returned = self._trace_step(batch)
                 with trace.recording():
                     if trace.leeway and not trace.leeway.reads_late and any(self._unsteady_readings()):
                         trace.start_again(replace(trace.leeway, reads_late=True))
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
                     trace.causes += [*trace.rebindings.conflicts(), *self._unsteady_readings()]
-                    trace.causes += self._conflicts_with_leeway()
+                    trace.causes += [*self._conflicts_with_leeway(), *self._writes_through_arrays()]
                     if not trace.causes and trace.retrace is None:
                         return self._exported(returned)
         except Exception as error:
@@ -162,8 +173,7 @@ class _Exporter:
             # It may be only a consequence of the refusal, or else an error whose message reads a tensor.
             failure = None if isinstance(error, UnsupportedError) else error
         finally:
-            if SILENCE in warnings.filters:
-                warnings.filters.remove(SILENCE)  # type: ignore[attr-defined]
+            trace.exits.close()
             for tensor in trace.edges.given_history:
                 tensor.detach_()
         raise UnsupportedError("\n".join(dict.fromkeys(trace.causes))) from failure
@@ -266,6 +276,13 @@ class _Exporter:
                 if self.trace.captures.is_written(capture) and not is_truth_value:
                     yield f"{capture.name}, which the step changes, is read in Python ({reading.line})"
 
+    def _writes_through_arrays(self) -> Iterator[str]:
+        with without_dispatch_modes():
+            if not all(
+                copy.isclose(numbers, 0, 0, equal_nan=True).all() for copy, numbers in self.trace.lent
+            ):
+                yield "it writes to a tensor through a NumPy array"
+
     def _conflicts_with_leeway(self) -> Iterator[str]:
         trace = self.trace
         if trace.guesses and trace.exchanged is not None:  # a rank that guessed wrong would call them again
@@ -318,6 +335,8 @@ class _Exporter:
             leeway=self.padder.sizes.leeway() if self.padder else None,
             guesses=trace.guesses,
             touched=frozenset(self.functions.touched),
+            written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],
+            unshifted=sorted(trace.strides.offsets_shown),
             outflows=[name for name, x in inputs.items() if x in reached and name not in trained],
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 import torch
 
@@ -59,6 +60,14 @@ class Leeway:
         """Where the sizes that it leaves open come from."""
         lines = [line for (line, _), amount in self.amounts.items() if amount.capacity]
         return [*self.ranges, *(line for line in dict.fromkeys(lines) if line not in self.exact_lines)]
+
+
+class Catching(IntEnum):
+    """What the objective would do, where it is, about an error that a tensor's values cause."""
+
+    NO = 0
+    UNREAD = 1  # it would catch the error
+    READ = 2  # and could look at its text, which may show those values
 
 
 class RetraceError(Exception):

@@ -5,6 +5,7 @@ import gc
 import operator
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, MappingView
 from typing import Any
 
@@ -47,4 +48,10 @@ def parts_of(value: Any) -> tuple[Any, ...]:
         return (value.__func__,)
     if kind is operator.attrgetter:
         return value.__reduce__()[1]
-    return (value.fget,) if issubclass(kind, property) else ()
+    if kind is types.MethodWrapperType:
+        return (value.__self__,)
+    if kind in (operator.itemgetter, operator.methodcaller, types.GenericAlias):
+        return tuple(gc.get_referents(value))
+    if issubclass(kind, defaultdict):
+        return (value.default_factory,)
+    return (value.fget, value.fset) if issubclass(kind, property) else ()

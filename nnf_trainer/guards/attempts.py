@@ -1,11 +1,16 @@
 """One export of an objective, under a watch of the Python values around it."""
 
+import contextvars
 import functools
+import re
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from ..errors import UnsupportedError
 from ..frontend.exporter import Exported, export
 from ..frontend.formulas import Assumption, with_formulas
 from ..frontend.leeway import RetraceError
@@ -13,16 +18,28 @@ from ..frontend.objective import Objective
 from ..frontend.results import HostNumber, outputs_in
 from ..frontend.tracing.floats import RunningNumbers, is_number, is_stand_in
 from ..support import trees
-from .effects import Appending, Assignment, Effect, Templates, UnrepeatableError, appended, is_assignment
+from ..support.private.dispatch import FakeTensor
+from .arguments import ArgumentGuard
+from .effects import (
+    Appending,
+    Assignment,
+    Effect,
+    Saying,
+    Templates,
+    UnrepeatableError,
+    appended,
+    is_assignment,
+)
 from .journal import Change
 from .places import Place
-from .plain import ABSENT, are_identical, equivalent, is_atom
+from .plain import ABSENT, are_identical, equivalent, has_attributes, is_atom
 from .stand_ins import stand_ins_in
 from .survey import OnModule
-from .watch import Watch
+from .watch import StopObjective, Watch
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
 
+_STAND_IN_CLASSES = re.compile(r"RuntimeNumber|RuntimeInteger|(?<!torch\.)\bSize\b")
 _HELD = "numbers held in places"  # the last keyword argument, which is not passed on to the objective
 
 
@@ -57,7 +74,9 @@ class Attempt:
         self._leaves: list[Any] = []  # those of the batch, and then the places' numbers
         self.stand_ins: list[Any] = []  # the fake tensors and traced numbers that it left in Python's state
         self._results: dict[int, Any] = {}  # what stands for each of those in the step, by `id`
-        self.outcome: Exported | Exception
+        self.outcome: Exported | Exception = (
+            UnsupportedError()
+        )  # which stays if the watch ends the trace, for a cause of its own
         try:
             with self.watch:
                 self.outcome = self._export(*arguments)
@@ -70,13 +89,31 @@ class Attempt:
         # Now, since a later attempt finds real tensors in the objects that this one made.
         templates = Templates(self._results, self.watch.survey.is_known)
         self.effects = {change: self._effect_of(change, templates) for change in self.changes}
+        self.sayings = [] if objective.standalone else list(self._sayings(templates))
         self.facts = self.watch.facts()
+
+    def _sayings(self, templates: Templates) -> Iterator[Saying]:
+        for message in self.watch.outbox.messages if isinstance(self.outcome, Exported) else ():
+            try:
+                yield templates.saying(message)
+            except UnrepeatableError:
+                self.watch.refuse(f"it logs an object that a step cannot make ({message.line})")
+
+    def argument_guard(self) -> ArgumentGuard | None:
+        if not isinstance(self.outcome, Exported):
+            return None
+        return self.watch.arguments.guard(self.watch.survey.objects(), self.outcome.unshifted)
 
     def _export(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Exported:
         kwargs = {**kwargs, _HELD: [place.read() for place in self.inputs.places]}
         self._leaves = trees.flatten((args, kwargs))[0]
-        exported = export(replace(self._objective, function=self._run), args, kwargs, self._numbers)
+        for position, leaf in enumerate(self._leaves):
+            if is_atom(leaf) and has_attributes(leaf):
+                self.watch.survey.find(f"argument {position}", leaf)
+        objective = replace(self._objective, function=self._run)
+        exported = export(objective, args, kwargs, self._numbers, self.watch.try_blocks.catching)
         exported = replace(exported, script=[*self._baked_floats(), *exported.script])
+        self._refuse_what_stand_ins_hide(exported)
         if not self.stand_ins:
             return exported
         assert exported.structure is not None
@@ -89,6 +126,15 @@ class Attempt:
             if not any(exported.viewing.get(x.name) in exported.captured for x in outputs_in(result))
         }
         return replace(exported, structure=exported.structure.children[1], leaves=leaves[:count])
+
+    def _refuse_what_stand_ins_hide(self, exported: Exported) -> None:
+        watch = self.watch
+        for address in exported.written_arrays:
+            for path in watch.survey.arrays.at(address):
+                watch.refuse(f"it writes to the array {path} through a tensor")
+        for kind in {type(leaf) for leaf in self._leaves if isinstance(leaf, torch.Tensor)}:
+            if kind not in (torch.Tensor, torch.nn.Parameter) and watch.survey.has_visited(kind):
+                watch.refuse(f"it names the class {kind.__name__}, and a tensor of the batch has it")
 
     def _baked_floats(self) -> Iterator[Assumption]:
         """The exporter knows nothing of the floats that it was not asked to take as inputs."""
@@ -105,13 +151,34 @@ class Attempt:
             watch.substitutions.put(place, stand_in)
         if self._numbers.positions or self._objective.leeway:
             watch.swap_math()
-        result = self._objective.function(*args, **kwargs)
+        context = contextvars.copy_context()
+        try:
+            result = self._objective.function(*args, **kwargs)
+        except StopObjective:
+            raise UnsupportedError from None  # to which the exporter adds the causes that it has met
         with watch.paused():
-            self.stand_ins = list({id(x): x for x in self.left_behind(watch.journal.changes())}.values())
+            self._look_at_caught_errors()
+            for variable, path in watch.survey.variables.items():
+                if not equivalent(context.get(variable, ABSENT), variable.get(ABSENT)):
+                    watch.refuse(f"it leaves the context variable {path} set")
+            said = [] if self._objective.standalone else [x.arguments for x in watch.outbox.messages]
+            kept = [*self.left_behind(watch.journal.changes()), *stand_ins_in(said, watch.survey.is_known)]
+            self.stand_ins = list({id(x): x for x in kept}.values())
         if not self.stand_ins:
             return result
         loss = trees.find_loss(result) if self._objective.needs_loss else None
         return {"loss": loss, "result": result, "kept": self.stand_ins}
+
+    def _look_at_caught_errors(self) -> None:
+        """Raises again any that only a trace would have met, which has sent the objective the wrong way."""
+        for error in self.watch.errors:
+            is_of_types = isinstance(error, TypeError | AttributeError)
+            may_be_an_inputs = isinstance(error, TypeError) and bool(self._numbers.positions)
+            names_a_stand_in = is_of_types and bool(_STAND_IN_CLASSES.search(str(error)))
+            if isinstance(error, UnsupportedError) or may_be_an_inputs or names_a_stand_in:
+                raise error
+            if isinstance(error, AttributeError) and type(error.obj) is FakeTensor:
+                self.watch.arguments.note_attribute(error.name)
 
     def computes_the_same_as(self, other: "Attempt") -> bool:
         """Whether both are one program, with the same tensors and numbers for inputs."""

@@ -1,102 +1,142 @@
-"""Reads from a function's bytecode which names it uses, and how much of each value.
+"""Reads from a function's bytecode which names each line uses, and how much of each value.
 
 `self.options["beta"]` uses one entry of `options`, and `self.log.append(x)` none of `log`. A pattern that is
 not recognised counts as a use of the whole value, so a new version of Python can only cause more guards.
 """
 
-import dis
 import functools
 import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from .expressions import (
+    CONSTANTS,
+    VARIABLES,
+    Expression,
+    Op,
+    Span,
+    expression_before,
+    expressions_from,
+    instructions,
+    is_settled,
+)
 
 
 class Verb(Enum):
-    """What code does with a value, other than read all of it."""
+    """What code does with a value, where that is less than anything at all."""
 
     STORE = "x = ..."
     UPDATE = "x += ..."
     APPEND = "x.append(...)"
     CALL = "x(...)"
     OPEN = "x.__dict__"
+    IDENTIFY = "x is None"
+    CONTAIN = "... in x"  # it follows the key that is sought
+    MEASURE = "len(x), x.shape, if x"
+    READ = "for ... in x, sum(x), x[...]"  # all of it, but without changing which entries it has
 
 
-# The constant keys by which code subscripts a value, and then perhaps an `Verb` on what it finds.
-Use = tuple[str | int | Verb, ...]
+# The keys by which code subscripts a value, and then perhaps a `Verb` on what it finds.
+Use = tuple[Any, ...]
 WHOLE: Use = ()
+BLIND: tuple[Use, ...] = ((Verb.IDENTIFY,), (Verb.STORE,))  # these see nothing of what a value holds
+WRITES: tuple[Use, ...] = ((Verb.STORE,), (Verb.UPDATE,))
 
 
 class Scope(Enum):
     ATTRIBUTE = "attribute"
     GLOBAL = "global"
     CELL = "cell"
+    NAMESPACE = "the result of globals()"
 
 
 class Mention(NamedTuple):
     scope: Scope
     name: str
-    use: Use
+    use: Use  # in which a key may still be an `Expression`
     line: int | None
     receiver: tuple[str, ...] = ()  # for `c` in `a.b.c`, where `a` is a global: ("a", "b")
+    is_called: bool = False  # whether the line calls it, should it be callable
+    is_dotted: bool = False  # whether the next mention has this one as its receiver
+
+    def within(self, frame: FrameType | None) -> "Mention":
+        """With the keys that it is about to use in this frame, as far as they can be told."""
+        use: list[Any] = []
+        for part in self.use:
+            key = part.value(frame) if frame and type(part) is Expression else part
+            if not (is_key(key) or type(key) is Verb):
+                return self._replace(use=(*use, Verb.READ))
+            use.append(key)
+        return self._replace(use=tuple(use))
+
+
+@dataclass
+class Line:
+    """What some instructions may read and write."""
+
+    mentions: list[Mention] = field(default_factory=list)
+    strings: set[str] = field(default_factory=set)  # its constants, which may name attributes too
+    imports: set[str] = field(default_factory=set)
+    # The two sides of each `is` that has no constant for one. A side is None if it is not a simple one.
+    identities: list[tuple[Expression | None, Expression | None]] = field(default_factory=list)
+    classes_asked: list[Expression] = field(default_factory=list)  # the `x` of each `x.__class__`
+
+    @functools.cached_property
+    def variable_mentions(self) -> list[Mention]:
+        """Those that may use other entries each time that the line runs."""
+        return [mention for mention in self.mentions if any(type(part) is Expression for part in mention.use)]
+
+    @functools.cached_property
+    def globals_used(self) -> tuple[set[str], set[str]]:
+        """The globals that it calls, and those that it uses in another way."""
+        found = [mention for mention in self.mentions if mention.scope is Scope.GLOBAL]
+        return {x.name for x in found if x.is_called}, {x.name for x in found if not x.is_called}
 
 
 @dataclass
 class Summary:
     """What one code object may read and write."""
 
-    mentions: list[Mention] = field(default_factory=list)
-    strings: set[str] = field(default_factory=set)  # its constants, which may name attributes too
-    imports: set[str] = field(default_factory=set)
+    lines: dict[int | None, Line] = field(default_factory=lambda: defaultdict(Line))
     opened_arguments: set[str] = field(default_factory=set)  # those whose whole `__dict__` it uses
     opens_anything: bool = False  # whether it may read any attribute of objects that cannot be told
     # The offsets of each call whose result is only asked for one name, as in `vars(x)["a"]`.
     picking_calls: list[range] = field(default_factory=list)
 
+    @property
+    def mentions(self) -> list[Mention]:
+        return [mention for line in self.lines.values() for mention in line.mentions]
 
-_NO_EFFECT = frozenset({"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN"})
-_CONSTANTS = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
+
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
-_APPENDS = frozenset({"append", "extend"})
+_OF_ATTRIBUTES = {
+    **dict.fromkeys(("append", "extend"), Verb.APPEND),
+    **dict.fromkeys(("shape", "ndim", "size", "dtype"), Verb.MEASURE),
+    **dict.fromkeys(("keys", "values", "items", "get", "copy", "index", "count"), Verb.READ),
+}
+_OF_FUNCTIONS = {
+    "len": Verb.MEASURE,
+    **dict.fromkeys(("sum", "min", "max", "any", "all", "sorted", "list", "tuple", "enumerate"), Verb.READ),
+}
 # These read attributes whose names they are given, where no hook can see it.
 _BY_NAME = frozenset({"attrgetter", "methodcaller", "__getattribute__"})
 # These give dicts whose keys are the names of attributes or globals.
 _NAMESPACES = frozenset({"__dict__", "vars", "globals"})
-_END = next(dis.get_instructions(lambda: None))._replace(opname="", argval=None)
 _LOOKAHEAD = 5  # the longest pattern
 
-Instructions = Sequence[dis.Instruction]
+
+def is_key(value: Any) -> bool:
+    """Whether a use can name one entry of a container, or one part of an array, by this."""
+    return all(map(is_key, value)) if type(value) is tuple else type(value) in (str, int, Span)
 
 
 @functools.lru_cache(maxsize=4096)
 def summarize(code: CodeType) -> Summary:
-    ops = [op for op in dis.get_instructions(code) if op.opname not in _NO_EFFECT]
-    count, ops = len(ops), ops + [_END] * _LOOKAHEAD
-    summary = Summary()
-    has_namespaces = not _NAMESPACES.isdisjoint(code.co_names)
-    receiver: tuple[str, ...] = ()
-    for at, op in enumerate(ops[:count]):
-        scope = _scope_of(op)
-        if op.is_jump_target or scope is not Scope.ATTRIBUTE:
-            receiver = ()
-        if scope is not None:
-            line = op.positions.lineno if op.positions else None
-            summary.mentions.append(Mention(scope, op.argval, _use_at(ops, at), line, receiver))
-            _note_reflection(summary, code, ops, at)
-            continues_chain = op.opname == "LOAD_GLOBAL" or (receiver and op.opname == "LOAD_ATTR")
-            receiver = (*receiver, op.argval) if continues_chain else ()
-        elif op.opname in _CONSTANTS and (has_namespaces or not _is_subscript(ops, at)):
-            summary.strings.update(_strings_in(op.argval))
-        elif op.opname == "CALL" and has_namespaces and _picks_by_name(ops, at + 1):
-            summary.picking_calls.append(range(op.offset, ops[at + 1].offset))
-        elif op.opname == "IMPORT_NAME":
-            summary.imports.add(op.argval)
-        elif op.opname == "MATCH_CLASS":
-            summary.strings.add("__match_args__")
-    return summary
+    return _Reader(code).summary()
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -120,97 +160,171 @@ def _strings_in(constant: Any) -> Iterator[str]:
             yield from _strings_in(item)
 
 
-def _scope_of(op: dis.Instruction) -> Scope | None:
-    if op.opname in _ATTRIBUTE_LOADS or op.opname in ("STORE_ATTR", "DELETE_ATTR"):
+def _scope_of(op: Op) -> Scope | None:
+    if op.name in _ATTRIBUTE_LOADS or op.name in ("STORE_ATTR", "DELETE_ATTR"):
         return Scope.ATTRIBUTE
-    if op.opname.endswith(("_GLOBAL", "_GLOBALS")) or op.opname == "LOAD_NAME":
+    if op.name.endswith(("_GLOBAL", "_GLOBALS")) or op.name == "LOAD_NAME":
         return Scope.GLOBAL
-    return Scope.CELL if op.opname.endswith("DEREF") else None
+    return Scope.CELL if op.name.endswith("DEREF") else None
 
 
-def _use_at(ops: Instructions, at: int) -> Use:
-    op = ops[at]
-    if op.opname.startswith(("STORE", "DELETE")):
-        return (Verb.UPDATE if _stores_in_place(ops, at) else Verb.STORE,)
-    is_method = op.opname == "LOAD_ATTR" and sys.version_info >= (3, 12) and (op.arg or 0) & 1
-    if is_method or op.opname == "LOAD_METHOD":
-        return (Verb.CALL,)
-    return _use_from(ops, at + 1)
+def _is_constant_key(op: Op) -> bool:
+    return op.name in CONSTANTS and type(op.value) in (str, int)
 
 
-def _stores_in_place(ops: Instructions, at: int) -> bool:
-    before = ops[at - 2] if ops[at - 1].opname == "SWAP" else ops[at - 1]
-    return before.opname == "BINARY_OP" and before.argrepr.endswith("=")
+class _Reader:
+    """Positions are those of instructions."""
 
+    def __init__(self, code: CodeType) -> None:
+        self._code, ops = code, instructions(code)
+        self._count, self._ops = len(ops), ops + [Op("")] * _LOOKAHEAD
+        self._by_line: dict[int | None, list[Op]] = defaultdict(list)
+        for op in ops:
+            self._by_line[op.line].append(op)
 
-def _use_from(ops: Instructions, at: int) -> Use:
-    """What the instructions from `at` on do with the value on top of the stack."""
-    first, second, third = ops[at : at + 3]
-    if _is_key(first):
-        if _takes_entry(second):
-            return (first.argval, *_use_from(ops, at + 2))
-        if second.opname == "STORE_SUBSCR":
-            return (first.argval, Verb.STORE)
-        if (second.opname, second.arg, third.opname, third.arg) == ("COPY", 2, "COPY", 2):
-            return (first.argval, Verb.UPDATE)
-    elif first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        if first.argval in _APPENDS:
-            return (Verb.APPEND,)
-        if first.argval == "get" and _is_key(second) and _ends_call_of_get(ops, at + 2):
-            return (second.argval,)
-        if first.argval == "__dict__" and not _picks_by_name(ops, at + 1):
-            return (Verb.OPEN,)
-    return WHOLE
+    def summary(self) -> Summary:
+        summary, ops = Summary(), self._ops
+        has_namespaces = not _NAMESPACES.isdisjoint(self._code.co_names)
+        receiver: tuple[str, ...] = ()
+        for at, op in enumerate(ops[: self._count]):
+            scope, line = _scope_of(op), summary.lines[op.line]
+            if scope is not None:
+                line.mentions.append(mention := self._mention(at, scope, receiver))
+                self._note_reflection(summary, at)
+                if op.value == "__class__" and (owner := expression_before(ops, at)):
+                    line.classes_asked.append(owner)
+                receiver = (*receiver, op.value) if mention.is_dotted else ()
+            elif op.name in CONSTANTS and (has_namespaces or not self._is_subscript(at)):
+                line.strings.update(_strings_in(op.value))
+            elif op.name == "CALL" and has_namespaces and self._picks_by_name(at + 1):
+                summary.picking_calls.append(range(op.offset, ops[at + 1].offset))
+            elif op.name == "IMPORT_NAME":
+                line.imports.add(op.value)
+            elif op.name == "MATCH_CLASS":
+                line.strings.add("__match_args__")
+            elif op.name == "IS_OP" and ops[at - 1].name not in CONSTANTS:
+                line.identities.append(self._sides_of(at))
+        summary.lines = dict(summary.lines)
+        return summary
 
+    def _mention(self, at: int, scope: Scope, receiver: tuple[str, ...]) -> Mention:
+        op, after = self._ops[at : at + 2]
+        if scope is Scope.GLOBAL and op.value == "globals" and after.name == "CALL":
+            return Mention(Scope.NAMESPACE, op.value, self._use_of(at, at + 2), op.line)
+        start = self._start_of_chain(at)
+        is_in_callee = op.starts_call or (start is not None and self._ops[start].starts_call)
+        is_called = is_in_callee and after.name not in _ATTRIBUTE_LOADS
+        is_in_chain = op.name == "LOAD_GLOBAL" or (bool(receiver) and op.name == "LOAD_ATTR")
+        is_dotted = is_in_chain and _scope_of(after) is Scope.ATTRIBUTE and not after.is_jump_target
+        mention = Mention(scope, op.value, self._use_at(at), op.line, receiver, is_called, is_dotted)
+        has_key_elsewhere = any(type(key) is Expression and key.ops[0].line != op.line for key in mention.use)
+        return mention.within(None) if has_key_elsewhere else mention
 
-def _is_key(op: dis.Instruction) -> bool:
-    return op.opname in _CONSTANTS and type(op.argval) in (str, int)
+    def _use_at(self, at: int) -> Use:
+        op = self._ops[at]
+        if op.name.startswith(("STORE", "DELETE")):
+            return (Verb.UPDATE if self._stores_in_place(at) else Verb.STORE,)
+        if op.starts_call and op.name in _ATTRIBUTE_LOADS:
+            return (Verb.CALL,)
+        return self._use_of(self._start_of_chain(at), at + 1)
 
+    def _stores_in_place(self, at: int) -> bool:
+        before = self._ops[at - 2] if self._ops[at - 1].name == "SWAP" else self._ops[at - 1]
+        return before.name == "BINARY_OP" and before.value.endswith("=")
 
-def _takes_entry(op: dis.Instruction) -> bool:
-    return op.opname == "BINARY_SUBSCR" or (op.opname == "BINARY_OP" and op.argrepr == "[]")
+    def _start_of_chain(self, at: int) -> int | None:
+        """Where `a.b.c` starts, if `at` is its end."""
+        while self._ops[at].name in ("LOAD_ATTR", "LOAD_METHOD") and not self._ops[at].is_jump_target:
+            at -= 1
+        return at if self._ops[at].name in VARIABLES else None
 
+    def _use_of(self, start: int | None, at: int) -> Use:
+        """What the instructions from `at` on do with the value that those from `start` on have computed."""
+        first, second, third = self._ops[at : at + 3]
+        for key, end in expressions_from(self._ops, at):
+            if self._ops[end].name == "BINARY_SUBSCR":
+                return self._entry(key, self._use_of(start, end + 1))
+        if _is_constant_key(first) and second.name == "STORE_SUBSCR":
+            return (first.value, Verb.STORE)
+        if _is_constant_key(first) and (second.name, second.arg, third.name, third.arg) == ("COPY", 2) * 2:
+            return (first.value, Verb.UPDATE)
+        if first.name in ("LOAD_ATTR", "LOAD_METHOD"):
+            return self._use_by_attribute(at)
+        if first.name.endswith("_NONE") or (first.name in CONSTANTS and second.name == "IS_OP"):
+            return (Verb.IDENTIFY,)
+        if first.name == "UNARY_NOT" or first.name.startswith("POP_JUMP"):
+            return (Verb.MEASURE,)
+        if first.name == "CONTAINS_OP":
+            is_only_way = start is not None and not (self._ops[start].is_jump_target or first.is_jump_target)
+            sought = expression_before(self._ops, start) if start and is_only_way else None
+            return self._entry(sought, (Verb.CONTAIN,))
+        if first.name == "CALL" and start is not None:
+            return self._use_as_argument(start, at)
+        return (Verb.READ,) if first.name == "GET_ITER" else WHOLE
 
-def _is_subscript(ops: Instructions, at: int) -> bool:
-    """Whether the constant at `at` is the key of an entry, and so names no attribute."""
-    is_for_get = ops[at - 1].argval == "get" and _ends_call_of_get(ops, at + 1)
-    return is_for_get or _takes_entry(ops[at + 1]) or ops[at + 1].opname == "STORE_SUBSCR"
+    def _entry(self, key: Expression | None, use: Use) -> Use:
+        if key is not None and len(key.ops) == 1 and _is_constant_key(key.ops[0]):
+            return (key.ops[0].value, *use)
+        is_known = key is not None and self._is_settled(key)
+        return (key, *use) if is_known else (Verb.READ,)
 
+    def _is_settled(self, expression: Expression) -> bool:
+        lines = {op.line for op in expression.ops}
+        return len(lines) == 1 and is_settled(expression, self._by_line[lines.pop()])
 
-def _ends_call_of_get(ops: Instructions, at: int) -> bool:
-    """Whether no more than a constant default comes before the call."""
-    has_default = ops[at].opname in _CONSTANTS
-    call = ops[at + has_default]
-    return call.opname == "CALL" and call.arg == 1 + has_default
+    def _use_by_attribute(self, at: int) -> Use:
+        name = self._ops[at].value
+        if name == "get":
+            for key, end in expressions_from(self._ops, at + 1):
+                if self._ends_call_of_get(end):
+                    return self._entry(key, WHOLE)
+        if name == "__dict__":
+            return WHOLE if self._picks_by_name(at + 1) else (Verb.OPEN,)
+        return (_OF_ATTRIBUTES[name],) if name in _OF_ATTRIBUTES else WHOLE
 
+    def _use_as_argument(self, start: int, call: int) -> Use:
+        callee = self._ops[start - 1]
+        is_alone = self._ops[call].arg == 1 and not any(
+            op.is_jump_target for op in self._ops[start : call + 1]
+        )
+        is_known = callee.name == "LOAD_GLOBAL" and callee.starts_call and callee.value in _OF_FUNCTIONS
+        return (_OF_FUNCTIONS[callee.value],) if is_alone and is_known else WHOLE
 
-def _picks_by_name(ops: Instructions, at: int) -> bool:
-    """Whether the namespace on top of the stack is only asked for one name."""
-    use = _use_from(ops, at)
-    return ops[at].opname == "CONTAINS_OP" or (bool(use) and isinstance(use[0], str))
+    def _sides_of(self, at: int) -> tuple[Expression | None, Expression | None]:
+        right = expression_before(self._ops, at)
+        left = expression_before(self._ops, at - len(right.ops)) if right else None
+        left, right = (x if x and self._is_settled(x) else None for x in (left, right))
+        return left, right
 
+    def _is_subscript(self, at: int) -> bool:
+        """Whether the constant at `at` is the key of an entry, and so names no attribute."""
+        is_for_get = self._ops[at - 1].value == "get" and self._ends_call_of_get(at + 1)
+        return is_for_get or self._ops[at + 1].name in ("BINARY_SUBSCR", "STORE_SUBSCR")
 
-def _note_reflection(summary: Summary, code: CodeType, ops: Instructions, at: int) -> None:
-    name, before, after = ops[at].argval, ops[at - 1], ops[at + 1]
-    if name in _BY_NAME and code.co_name not in ("__getattribute__", "__getattr__"):
-        summary.opens_anything |= not (_is_key(after) and ops[at + 2].opname == "CALL")
-    elif name == "__dict__" and not _picks_by_name(ops, at + 1):
-        if argument := _argument_loaded_by(before, code, ops):
-            summary.opened_arguments.add(argument)
-        elif before.opname not in ("LOAD_ATTR", "LOAD_GLOBAL") and before.argval not in code.co_freevars:
-            summary.opens_anything = True  # for those three, `Verb.OPEN` tells which object it is
+    def _ends_call_of_get(self, at: int) -> bool:
+        """Whether no more than a constant default comes before the call."""
+        has_default = self._ops[at].name in CONSTANTS
+        call = self._ops[at + has_default]
+        return call.name == "CALL" and call.arg == 1 + has_default
 
+    def _picks_by_name(self, at: int) -> bool:
+        """Whether the namespace on top of the stack is only asked for one name."""
+        use = self._use_of(None, at)
+        return self._ops[at].name == "CONTAINS_OP" or (bool(use) and isinstance(use[0], str))
 
-def _argument_loaded_by(op: dis.Instruction, code: CodeType, ops: Instructions) -> str | None:
-    """The argument that `op` leaves on top of the stack, if the code never binds its name again."""
-    if not op.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-        return None
-    name = _locals_of(op)[-1]
-    stores = (other for other in ops if other.opname.startswith(("STORE_FAST", "STORE_DEREF")))
-    is_argument = name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return name if is_argument and not any(name in _locals_of(store) for store in stores) else None
+    def _note_reflection(self, summary: Summary, at: int) -> None:
+        ops, code = self._ops, self._code
+        name, before, after = ops[at].value, ops[at - 1], ops[at + 1]
+        if name in _BY_NAME and code.co_name not in ("__getattribute__", "__getattr__"):
+            summary.opens_anything |= not (_is_constant_key(after) and ops[at + 2].name == "CALL")
+        elif name == "__dict__" and not self._picks_by_name(at + 1):
+            if self._is_argument(before):
+                summary.opened_arguments.add(before.value)
+            elif before.name not in ("LOAD_ATTR", "LOAD_GLOBAL") and before.value not in code.co_freevars:
+                summary.opens_anything = True  # for those three, `Verb.OPEN` tells which object it is
 
-
-def _locals_of(op: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13 on, one instruction may do the work of two."""
-    return op.argval if isinstance(op.argval, tuple) else (op.argval,)
+    def _is_argument(self, op: Op) -> bool:
+        """Whether `op` loads an argument whose name the code never binds again."""
+        arguments = self._code.co_varnames[: self._code.co_argcount + self._code.co_kwonlyargcount]
+        stored = (x.value for x in self._ops if x.name in ("STORE_FAST", "STORE_DEREF"))
+        return op.name in ("LOAD_FAST", "LOAD_DEREF") and op.value in arguments and op.value not in stored

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +27,15 @@ from .plain import (
 
 _DEEPEST = 6  # which also ends the search in an object that holds itself
 _LASTING = (type, FunctionType, torch.nn.Module)  # a step refers to these, and never makes them
+
+
+class Message(NamedTuple):
+    """What an objective has logged, or warned of."""
+
+    say: Callable[..., None]
+    arguments: tuple[Any, ...]  # of `say`
+    line: str
+    withheld: Callable[[], AbstractContextManager[Any]]  # inside which the objective's own one goes nowhere
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,24 @@ class Appending:
         return lambda: refill(self.log, held)
 
 
-Effect = Assignment | Appending
+@dataclass(frozen=True)
+class Saying:
+    """A record for a logger, or a warning."""
+
+    message: Message
+    arguments: tuple[Any, ...]
+
+    def make(self, evaluate: Reckoner) -> None:
+        self.message.say(*map(evaluate, self.arguments))
+
+    def undoing(self) -> Callable[[], None]:
+        """Nothing can take a message back, so until then it is withheld."""
+        stack = ExitStack()
+        stack.enter_context(self.message.withheld())
+        return stack.close
+
+
+Effect = Assignment | Appending | Saying
 
 
 class UnrepeatableError(Exception):
@@ -110,6 +137,17 @@ class Templates:
     def __init__(self, results: dict[int, Any], is_old: Callable[[Any], bool]) -> None:
         """`results` has what stands for each fake tensor and traced number, by `id`."""
         self._made, self._is_old = dict(results), is_old
+
+    def saying(self, message: Message) -> Saying:
+        """A message only shows the objects that were there before, so it can refer to them."""
+
+        def template(value: Any) -> Any:
+            if type(value) is tuple:
+                return Computed(_built, (tuple, None, *map(template, value)))
+            is_referred_to = self._is_old(value) and not tensors_within(value)
+            return value if is_referred_to else self.of(value)
+
+        return Saying(message._replace(arguments=()), tuple(map(template, message.arguments)))
 
     def of(self, value: Any, depth: int = 0) -> Any:
         if id(value) in self._made:

@@ -14,11 +14,23 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..frontend.tracing.hooks import hook_tables
 from ..support.private.autograd import GRADIENT_HOOKS
 from ..support.private.objects import TensorGuards, dict_version
 from .effects import likeness
 from .places import Place
-from .plain import ABSENT, NUMBERS, equivalent, is_frozen, is_plain, stored
+from .plain import (
+    ABSENT,
+    NUMBERS,
+    are_identical,
+    bytes_of,
+    equivalent,
+    flattened,
+    is_atom,
+    is_frozen,
+    is_plain,
+    stored,
+)
 
 Rebind = Callable[[torch.Tensor, torch.Tensor], bool]
 
@@ -42,6 +54,7 @@ def silhouette(container: Any) -> Any:
 # What the tests of facts may use.
 _SCOPE = {"ABSENT": ABSENT, "NUMBERS": NUMBERS}
 _SCOPE |= {"likeness": likeness, "silhouette": silhouette, "version": dict_version}
+_SCOPE |= {"are_identical": are_identical, "bytes_of": bytes_of, "flattened": flattened}
 
 
 @functools.cache
@@ -154,22 +167,80 @@ class Attribute(Fact):
     test = "getattr({owner}, {key}, ABSENT) is {value}"
 
 
+class Lacks(Fact):
+    test = "{value} not in {owner}"
+
+
+class Unshadowed(Fact):
+    """A module has no global in front of a builtin, unless it is the `value` that a trace puts there."""
+
+    test = "{owner}.get({key}, {value}) is {value}"
+
+    def change(self) -> str:
+        return f"{self.path} was defined"
+
+
 class Contents(Fact):
-    """A set or a long container has the same plain values, of which `value` is a copy."""
+    """A set or a long container has the same plain values, which `value` lists."""
 
-    test = "{owner} == {value}"
+    test = "are_identical(flattened({owner}), {value})"
+
+    def renew(self) -> bool:
+        container = _held(self.owner)
+        new = flattened(container) if is_plain(container) else []
+        if len(new) != len(self.value) or not all(map(_is_alike, self.value, new)):
+            return False
+        self.value = new
+        return True
 
     def cost(self) -> int:
-        return len(self.value)
+        return 2 if self.table else len(self.value)
 
 
-class Array(Fact):
-    """A NumPy array, which a trace takes as a constant."""
+class Atoms(Contents):
+    """The same for a sequence or a set that holds no container, which is quicker to compare."""
 
-    test = "{owner}.shape == {key} and {owner}.tobytes() == {value}"
+    test = "are_identical({owner}, {value})"
+
+    def renew(self) -> bool:
+        new = stored(_held(self.owner))
+        if len(new) != len(self.value) or not all(map(equivalent, self.value, new)):
+            return False
+        self.value = new
+        return True
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    """Of two entries in `flattened` lists, where what a container holds comes later."""
+    return equivalent(old, new) if is_atom(old) or old is ABSENT else type(old) is type(new)
+
+
+class ArrayType(Fact):
+    """A NumPy array has the same shape, type and strides."""
+
+    test = "({owner}.shape, {owner}.dtype, {owner}.strides) == {value}"
+
+
+class Bytes(Fact):
+    """An array, or a part of one, which a trace takes as a constant."""
+
+    test = "bytes_of({owner}) == {value}"
 
     def cost(self) -> int:
-        return 1 + len(self.value) // 64
+        return 1 + len(self.value) // 256
+
+
+class Returns(Fact):
+    """The function `owner`, which only asks about something, gives the same answer."""
+
+    test = "{owner}() == {value}"
+
+    @staticmethod
+    def of(path: str, function: Callable[[], Any]) -> "Returns":
+        return Returns(path, function, value=function())
+
+    def cost(self) -> int:
+        return 10
 
 
 class Like(Fact):
@@ -186,7 +257,18 @@ class Empty(Fact):
 
 
 class Unhooked(Fact):
-    test = " and ".join(f"not {{owner}}.{table}" for table in GRADIENT_HOOKS)
+    """A weight has no gradient hook. Nor has its autograd node, whose tables are `key` and `value`."""
+
+    test = " and ".join(
+        [*(f"not {{owner}}.{table}" for table in GRADIENT_HOOKS), "not {key} and not {value}"]
+    )
+
+    def __init__(self, path: str, weight: torch.Tensor) -> None:
+        self._node = None  # a node lasts only while something holds it
+        if weight.requires_grad:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._node = torch.autograd.graph.get_gradient_edge(weight).node
+        super().__init__(path, weight, *(hook_tables(self._node) if self._node else ()))
 
     def change(self) -> str:
         return f"{self.path} gained a hook"
@@ -221,15 +303,6 @@ class Class(Fact):
         return f"the class of {self.path} changed"
 
 
-class Variable(Fact):
-    """An environment variable has the same value, or is still unset."""
-
-    test = "{owner}.get({key}) == {value}"
-
-    def cost(self) -> int:
-        return 20
-
-
 class ContextValue(Fact):
     """A `ContextVar` holds the same object."""
 
@@ -241,15 +314,6 @@ class ContextValue(Fact):
             return False
         self.value = new
         return True
-
-
-class Uncleared(Fact):
-    """A cached function has not forgotten its results, so its code would not run again."""
-
-    test = "{owner}.cache_info().currsize >= {value}"
-
-    def change(self) -> str:
-        return f"the cache of {self.path} was cleared"
 
 
 class Unfilled(Fact):
@@ -271,22 +335,37 @@ class Untouched(Fact):
         return Untouched(path, table, value=dict_version(table))
 
 
+class Unpatched(Untouched):
+    """The namespace of a class has the same members, of which `key` is a copy."""
+
+    def renew(self) -> bool:
+        names = self.owner.keys() | self.key.keys()
+        changed = {name for name in names if self.owner.get(name) is not self.key.get(name)}
+        if changed - {"__slotnames__", "__annotations__", "__annotations_cache__"}:  # Python's own notes
+            return False
+        self.value = dict_version(self.owner)
+        return True
+
+    def change(self) -> str:
+        return f"{self.path} was patched"
+
+
 class Keys(Fact):
     """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those)."""
 
-    test = "len({owner}) == {value}"
+    test = "[*{owner}] == {value}"
 
     @staticmethod
     def of(
         path: str, namespace: Mapping[str, Any], is_wanted: Callable[[str], bool], table: Place | None = None
     ) -> "Keys":
-        return Keys(path, namespace, (frozenset(namespace), is_wanted), len(namespace), table)
+        return Keys(path, namespace, (frozenset(namespace), is_wanted), list(namespace), table)
 
     def renew(self) -> bool:
-        before, is_wanted = self.key
-        if any(map(is_wanted, self.owner.keys() - before)):
+        (before, is_wanted), names = self.key, list(self.owner)
+        if any(map(is_wanted, set(names) - before)):
             return False
-        self.value = len(self.owner)
+        self.value = names
         return True
 
     def change(self) -> str:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from .bytecode import WHOLE, Use, Verb
+from .bytecode import WHOLE, WRITES, Use
 
 Follower = Callable[[Use], None]
 
@@ -30,5 +30,4 @@ class Mentions:
             follow(use)
 
     def is_assigned(self, name: Hashable) -> bool:
-        uses = self._uses.get(name, ())
-        return (Verb.STORE,) in uses or (Verb.UPDATE,) in uses
+        return any(use in self._uses.get(name, ()) for use in WRITES)

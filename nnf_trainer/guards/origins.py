@@ -18,10 +18,19 @@ from google import protobuf
 from ..support.notices import PACKAGE
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (
+_PACKAGES = (
     *(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, np, onnx, protobuf)),
-    *(PACKAGE, "<frozen ", "<nnf_trainer"),
+    *(PACKAGE, "<nnf_trainer"),
 )
+_LIBRARIES = (*_PACKAGES, "<frozen ")
+_TRUSTED = (PACKAGE, "<nnf_trainer", _TORCH)
+# The parts of torch that deal with files, devices, other processes and the settings of this one.
+_BEYOND_TENSORS = """__init__.py accelerator backends cuda distributed export futures hub.py monitor
+    onnx multiprocessing package profiler random.py serialization.py utils/benchmark
+    utils/data utils/tensorboard"""
+_TORCH_BEYOND_TENSORS = tuple(_TORCH + name for name in _BEYOND_TENSORS.split())
+# It names all that a module has, but only to set up a new one.
+MODULE_SETUP = torch.nn.Module.__init__.__code__
 _STANDARD = sysconfig.get_path("stdlib")
 _LAYER_PACKAGES = ("nn", "ao", "distributions")
 _LAYER_FOLDERS = tuple(_TORCH + name + os.sep for name in _LAYER_PACKAGES)
@@ -51,6 +60,18 @@ def is_library_code(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
     )
 
 
+def is_trusted(filename: str) -> bool:
+    """Whether a library's file is one whose calls are not judged: ours, or a part of torch that computes.
+
+    Any effect that such code has is on tensors, where the tracer sees it, or on caches of its own.
+    """
+    return filename.startswith(_TRUSTED) and not filename.startswith(_TORCH_BEYOND_TENSORS)
+
+
+def is_standard(filename: str) -> bool:
+    return is_library(filename) and not filename.startswith(_PACKAGES)
+
+
 def is_library_object(value: Any) -> bool:
     """Whether `value` is a library's Python module."""
     return issubclass(type(value), types.ModuleType) and is_library_module(value.__name__)
@@ -67,6 +88,11 @@ def is_optimizer(filename: str) -> bool:
 
 def is_layer_class(kind: type) -> bool:
     return str(kind.__module__).startswith(_LAYER_MODULES) and not issubclass(kind, torch.Tensor)
+
+
+def is_seen_by_tracer(kind: type) -> bool:
+    """Whether it is a class of tensors or of operators, all of whose methods end in the dispatcher."""
+    return issubclass(kind, torch.Tensor) or str(kind.__module__).startswith(("torch._ops", "torch._library"))
 
 
 def package_of(kind: type) -> str:

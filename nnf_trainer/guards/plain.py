@@ -19,7 +19,7 @@ ABSENT: Any = object()
 NO_NAMESPACE: Mapping[str, Any] = {}
 CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 NUMBERS = frozenset({int, float, np.float64})  # the types of the values that can be inputs of a step
-_ATOMS = (
+ATOMS = (
     *(NoneType, int, float, complex, str, bytes, range, slice, Enum, np.generic, np.dtype),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
 )
@@ -29,12 +29,17 @@ _PLAIN_DEPTH = 4  # which also ends the search in a container that holds itself
 
 
 def is_atom(value: Any) -> bool:
-    return issubclass(type(value), _ATOMS)
+    return issubclass(type(value), ATOMS)
+
+
+def has_attributes(atom: Any) -> bool:
+    """Whether there is more to an atom than its value, as there is to an enum member."""
+    return bool(type(atom).__dictoffset__) or hasattr(type(atom), "__slots__")
 
 
 def are_atoms(values: Collection[Any]) -> bool:
     """`all(map(is_atom, values))`, but quick for a million."""
-    return all(issubclass(kind, _ATOMS) for kind in set(map(type, values)))
+    return all(issubclass(kind, ATOMS) for kind in set(map(type, values)))
 
 
 def is_plain(value: Any) -> bool:
@@ -50,7 +55,7 @@ def is_frozen(value: Any) -> bool:
 def _is_made_of(containers: frozenset[type], value: Any) -> bool:
     level = [value]
     for _ in range(_PLAIN_DEPTH + 1):
-        kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _ATOMS)}
+        kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, ATOMS)}
         if not kinds:
             return True
         if not kinds <= containers:
@@ -91,6 +96,10 @@ def stored(container: Any) -> Any:
     return list(builtin.__iter__(container))
 
 
+def bytes_of(array: Any) -> bytes:
+    return np.ndarray.tobytes(array) if isinstance(array, np.ndarray) else bytes(array)
+
+
 def are_identical(old: Collection[Any], new: Collection[Any]) -> bool:
     """Whether both have the very same objects, in the same order."""
     return len(old) == len(new) and all(map(operator.is_, old, new))
@@ -105,7 +114,7 @@ def equivalent(old: Any, new: Any) -> bool:
     if type(old) is MethodType:
         return bool(old == new)
     if is_atom(old):
-        return bool(exact_key(old) == exact_key(new))
+        return not has_attributes(old) and bool(exact_key(old) == exact_key(new))
     if not (is_plain(old) and is_plain(new) and len(old) == len(new)):
         return False
     if type(old) is dict:
@@ -113,20 +122,19 @@ def equivalent(old: Any, new: Any) -> bool:
     return all(map(equivalent, old, new))
 
 
-class _InOrder(dict[Any, Any]):
-    """Equals a dict only if their keys also come in the same order."""
-
-    def __eq__(self, other: Any) -> bool:
-        return super().__eq__(other) is True and list(self) == list(other)
-
-
-def snapshot(value: Any) -> Any:
-    """A copy of a plain value, which equals it until it changes."""
-    if type(value) is dict:
-        return _InOrder(zip(value, snapshot(list(value.values()))))
-    if is_frozen(value):
-        return value
-    return type(value)(value if are_atoms(value) else map(snapshot, value))
+def flattened(value: Any) -> list[Any]:
+    """All that is in a plain value, level by level. It is the same objects until the value changes."""
+    found, level = [], [value]
+    for _ in range(_PLAIN_DEPTH + 1):
+        containers, level = [x for x in level if type(x) in _PLAIN_CONTAINERS], []
+        for container in containers:
+            level += container
+            level += container.values() if type(container) is dict else ()
+            level.append(ABSENT)
+        found += level
+        if _PLAIN_CONTAINERS.isdisjoint(map(type, level)):
+            break
+    return found
 
 
 def namespace_of(value: Any) -> Mapping[str, Any]:

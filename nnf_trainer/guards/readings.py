@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType
 from typing import Any
 
-from .bytecode import WHOLE, Use, Verb
+from .bytecode import WHOLE, WRITES, Use, Verb, is_key
+from .expressions import Span
 from .facts import (
+    Atoms,
     Class,
     Contents,
     Fact,
     Has,
     Holds,
+    Lacks,
     Length,
     Number,
     Order,
@@ -27,12 +30,13 @@ from .plain import (
     CONTAINERS,
     NUMBERS,
     are_atoms,
+    flattened,
+    has_attributes,
     is_atom,
     is_customized,
     is_frozen,
     is_named_tuple,
     is_plain,
-    snapshot,
     stored,
 )
 
@@ -42,6 +46,8 @@ LONG = 256
 _REPLACEABLE = (dict, list, tuple, deque, set)
 # Those in which a constant subscript, or `get`, touches nothing but that entry.
 _SUBSCRIPTED = (dict, list, tuple, deque, OrderedDict, defaultdict)
+_HASHED = (dict, OrderedDict, defaultdict, set, frozenset)
+_BUILT_IN = frozenset({*_SUBSCRIPTED, *_HASHED})
 
 
 class Readings:
@@ -59,7 +65,9 @@ class Readings:
         self.uses: dict[Place, set[Use]] = defaultdict(set)
         # Each mutable container's entries have facts by way of one place, its home. Keyed by `id`.
         self._homes: dict[int, Place] = {}
-        self.builtins: list[Place] = []  # the places where it has found functions written in C
+        self._read_whole: set[Place] = set()
+        self.containers: dict[Place, Any] = {}  # the replaceable ones, as they were first found
+        self.builtins: dict[Place, Any] = {}  # the functions written in C that it has found
         self._running = set(running)
         self._running_locations = {place.location(): place for place in running}
         self._on_the_way = {step.parent() for place in running for step in place.way()}
@@ -102,13 +110,14 @@ class Readings:
             # It has the stand-in of another place, as `rates[-1]` has that of `rates[0]` in a list of one.
             self.state(Same, place, key=self._running_locations[place.location()])
             return
-        if use == (Verb.CALL,) and (is_atom(value) or type(value) in CONTAINERS):
+        if use == (Verb.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
             return  # it is a method of some other object that has the same name
         self.uses[place].add(use)
         is_replaceable = type(value) in _REPLACEABLE or is_named_tuple(value)
         if value is ABSENT:
             self.state(Vacant, place, place)
         elif is_replaceable and not self._is_constant(place, value, use):
+            self.containers[place] = value
             self.state(Class, place, type(value))
             self._found(place.path, type(value), WHOLE)
             self.read_entries(place, value, use)
@@ -116,7 +125,7 @@ class Readings:
             self.state(Holds, place, value, table=table)
             self._found(place.path, value, use)
             if type(value) is BuiltinFunctionType and place.is_writable():
-                self.builtins.append(place)
+                self.builtins[place] = value
 
     def _is_constant(self, place: Place, value: Any, use: Use) -> bool:
         """Whether `value` is a tuple for which one fact is enough."""
@@ -126,21 +135,53 @@ class Readings:
         )
 
     def read_entries(self, place: Place, container: Any, use: Use) -> None:
+        first, kind = use[0] if use else None, type(container)
+        if kind in _BUILT_IN and first in (Verb.IDENTIFY, Verb.MEASURE):
+            self.uses[place].add(use)
+            if first is Verb.MEASURE:
+                self.state(Length, place, len(self._journal.first_contents(container)))
+            return
         if isinstance(container, tuple | frozenset):
             contents = stored(container)
         else:
             contents = self._journal.keep_container(place.path, container)
             place = self._settle(place, container)
-        first = use[0] if use else None
+            self._allow_writes(container, use)
         self.uses[place].add(use)
-        if first is Verb.APPEND and type(container) is list:
+        if first is Verb.APPEND and kind is list:
             return
-        if type(first) in (str, int) and type(container) in _SUBSCRIPTED:
-            if type(container) is defaultdict and first in contents:
-                self._facts.setdefault((Has, place, first), Has(place.path, place, value=first))
+        if use[1:] == (Verb.CONTAIN,) and kind in _HASHED:
+            self._state_membership(place, first, first in contents)
+        elif _takes_one_entry(use) and kind in _SUBSCRIPTED:
+            if kind is defaultdict and first in contents:
+                self._state_membership(place, first, True)
             self.read(place.entry(first), _entry(contents, first), use[1:])
+        elif type(first) is Span and kind in (list, tuple) and len(contents) > LONG and first.step != 0:
+            self.state(Length, place, len(contents))
+            for position in range(len(contents))[slice(*first)]:
+                self.read(place.entry(position), contents[position], WHOLE)
         else:
             self._read_all(place, container, contents)
+
+    def _state_membership(self, place: Place, key: Any, is_member: bool) -> None:
+        kind = Has if is_member else Lacks
+        self._facts.setdefault((kind, place, key), kind(place.path, place, value=key))
+
+    def _allow_writes(self, container: Any, use: Use) -> None:
+        is_subscripted = bool(use) and is_key(use[0])
+        if type(container) is dict and is_subscripted and use[1:] in WRITES:
+            self._journal.allow_write(container, use[0])
+        elif type(container) in _BUILT_IN - {defaultdict} and use[1:] not in WRITES:
+            if not is_subscripted and use != (Verb.READ,):
+                self._journal.allow_write(container)
+        else:
+            self._journal.allow_write(container)
+
+    def pin_containers(self) -> None:
+        """For code that tells a container from an equal one."""
+        for place, container in self.containers.items():
+            if place.held() is container:
+                self.state(Holds, place, container)
 
     def _read_all(self, place: Place, container: Any, contents: Any) -> None:
         is_set = isinstance(container, set | frozenset)
@@ -153,16 +194,17 @@ class Readings:
             kind, shape = Order, list(contents)
         else:
             kind, shape = Length, len(contents)
-        if (kind, place) in self._facts or (Contents, place) in self._facts:
+        if place in self._read_whole:
             return
+        self._read_whole.add(place)
         if (is_set or len(contents) > LONG) and type(container) in _REPLACEABLE and is_plain(container):
             self.state(Length, place, len(contents))
-            self.state(Contents, place, snapshot(contents if kind is Order else type(container)(contents)))
+            self._state_contents(place, contents)
             self.search_plain(place.path, contents)
             return
         self.state(kind, place, shape)
         for member in shape if isinstance(shape, list) else ():
-            if not is_atom(member):
+            if not is_atom(member) or has_attributes(member):
                 self._found(f"a member of {place.path}", member, WHOLE)
         if is_set:
             self.search_plain(place.path, list(filter(is_atom, contents)))
@@ -172,18 +214,30 @@ class Readings:
         for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
             self.read(place.entry(key), value, WHOLE)
 
+    def _state_contents(self, place: Place, contents: Any) -> None:
+        if not isinstance(contents, dict) and are_atoms(contents):
+            self.state(Atoms, place, contents)
+        else:
+            is_flat = isinstance(contents, dict) and are_atoms(contents.values())
+            self.state(Contents, place, flattened(contents), table=place if is_flat else None)
+
     def search_plain(self, path: str, contents: Any) -> None:
-        """Finds the strings in a plain container, and keeps the containers in it in the journal."""
+        """Finds the strings and enum members in a plain container, and journals the containers in it."""
         values = contents.values() if isinstance(contents, dict) else contents
-        if are_atoms(values) and str not in set(map(type, values)):
+        if NUMBERS.issuperset(map(type, values)):
             return
         for value in values:
-            if type(value) is str:
+            if type(value) is str or (is_atom(value) and has_attributes(value)):
                 self._found(path, value, WHOLE)
             elif isinstance(value, tuple | frozenset):
                 self.search_plain(path, value)
             elif not is_atom(value):
+                self._journal.allow_write(value)
                 self.search_plain(path, self._journal.keep_container(f"{path}[...]", value))
+
+
+def _takes_one_entry(use: Use) -> bool:
+    return bool(use) and is_key(use[0]) and type(use[0]) is not Span and use[1:] != (Verb.CONTAIN,)
 
 
 def _entry(contents: Any, key: Any) -> Any:

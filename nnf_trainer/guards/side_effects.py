@@ -15,11 +15,11 @@ from ..frontend.exporter import Exported
 from ..frontend.tracing.floats import is_stand_in
 from .attempts import Attempt
 from .bytecode import Verb
-from .effects import Effect, appended, likeness, tensors_within
+from .effects import Effect, Message, appended, likeness, tensors_within
 from .facts import Contents, Fact, Holds, Length, Like
 from .journal import Change
 from .places import Place
-from .plain import ABSENT, CONTAINERS, NUMBERS
+from .plain import ABSENT, CONTAINERS, NUMBERS, is_plain
 from .stand_ins import Materializer
 
 
@@ -69,7 +69,20 @@ class Writes:
         if second is None or not _is_program(second) or second.changes or self.placeholders:
             return None
         is_kept = not any(map(is_stand_in, first.stand_ins))  # the next call's number would be another
-        return second if is_kept and second.computes_the_same_as(first) else None
+        return second if is_kept and second.computes_the_same_as(first) and self._first_says_more() else None
+
+    def _first_says_more(self) -> bool:
+        """Whether the first attempt's messages are the second's, and perhaps others that need no step."""
+        said_once = self.said_once()
+        assert self.second is not None
+        is_superset = len(self.first.sayings) == len(said_once) + len(self.second.sayings)
+        return is_superset and is_plain([message.arguments for message in said_once])
+
+    def said_once(self) -> list[Message]:
+        """The messages that go with the writes that settle, as a warning does with the flag that ends it."""
+        lasting = {saying.message.line for saying in (self.second or self.first).sayings}
+        messages = self.first.watch.outbox.messages if self.first.sayings else []
+        return [message for message in messages if message.line not in lasting]
 
     def counters(self) -> list[Place]:
         """The places whose numbers the objective reads and keeps changing, which should be inputs."""
@@ -115,7 +128,7 @@ class Writes:
     def repetition(self) -> Repetition:
         first, second = self.first, self.second
         assert second is not None
-        effects = [effect for change in first.changes if (effect := first.effects[change])]
+        effects = [*(effect for change in first.changes if (effect := first.effects[change])), *first.sayings]
         read_next = _tensors_read(second)
         never_read = {
             change.location()
@@ -205,7 +218,7 @@ def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
         way = fact.owner.way() if type(fact.owner) is Place else []
         locations = {step.location() for step in way}
         is_of_entry = any(holder in logs for holder, _ in locations)
-        is_of_log = type(fact) in (Length, Contents) and bool(way) and id(fact.owner.held()) in logs
+        is_of_log = isinstance(fact, Length | Contents) and bool(way) and id(fact.owner.held()) in logs
         if locations & ignored or is_of_entry or is_of_log:
             continue
         tensors = tensors_within(fact.value) if type(fact) is Holds and locations & replaced else []

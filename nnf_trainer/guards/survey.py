@@ -1,11 +1,16 @@
 """Walks from an objective's roots to the objects that its code can reach, by the names that the code uses."""
 
+import builtins
+import contextlib
 import contextvars
 import functools
+import gc
+import math
 import os
 import random
 import sys
 import types
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,12 +22,19 @@ from torch.nn.modules import module as torch_module
 
 from ..support.private.autograd import gradient_hooks
 from ..support.private.dispatch import without_function_modes
-from ..support.private.objects import GLOBAL_MODULE_HOOKS, MODULE_HOOK_OPTIONS, MODULE_HOOKS, MODULE_MEMBERS
-from . import origins
+from ..support.private.objects import (
+    GLOBAL_MODULE_HOOKS,
+    MODULE_HOOK_OPTIONS,
+    MODULE_HOOKS,
+    MODULE_MEMBERS,
+    dict_version,
+)
+from . import origins, purity
 from .anatomy import methods_of, parts_of, slots_of
-from .bytecode import WHOLE, Mention, Scope, Summary, Use, Verb, names_in, summarize, with_nested
+from .arrays import ARRAYS, Arrays
+from .bytecode import WHOLE, WRITES, Line, Mention, Scope, Use, Verb, names_in, summarize, with_nested
 from .caches import Cache, CachedFunction, results_of
-from .facts import Array, Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order
+from .facts import Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order, Unpatched, Unshadowed
 from .journal import Journal
 from .mentions import Mentions
 from .places import Holding, Place, joined
@@ -32,12 +44,13 @@ from .plain import (
     NO_NAMESPACE,
     NUMBERS,
     class_dict,
+    has_attributes,
     is_atom,
     is_frozen,
     namespace_of,
 )
 from .readings import LONG, Readings
-from .reflection import REFLECTIVE_BUILTINS, is_shadow
+from .reflection import SHADOWS, is_shadow
 
 OnModule = Callable[[nn.Module], None]
 
@@ -45,11 +58,20 @@ _BOOKKEEPING = frozenset({*MODULE_HOOKS, *MODULE_HOOK_OPTIONS, *MODULE_MEMBERS})
 # There are many of these, and few have attributes. So no fact says that one still has none.
 _RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, OrderedDict)
 # The packages whose methods read an object's attributes on the user's behalf, as `UserDict` reads `data`.
-_STATEFUL = sys.stdlib_module_names - {"logging"}
+_STATEFUL = sys.stdlib_module_names - {"logging", "random"}
 # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
 _BY_USER = "by user"
 _IMPORTED = "imported"
+_IN_TEXT = "in a string"
 _OPEN: Use = (Verb.OPEN,)
+_DOTTED: Use = (Verb.IDENTIFY,)  # of a library's module, whose attribute has a mention of its own
+_ASSIGNERS = ("__setattr__", "__delattr__", "__set__", "delattr")
+# Python's own, which nobody replaces.
+_STANDARD_BUILTINS = frozenset(
+    name
+    for name, value in vars(builtins).items()
+    if getattr(value, "__module__", None) in ("builtins", "io", "_io")
+)
 
 
 class Survey:
@@ -58,10 +80,12 @@ class Survey:
     def __init__(
         self, roots: Mapping[str, Any], on_module: OnModule | None, running: Sequence[Place]
     ) -> None:
-        self.journal = Journal()
+        self.journal = Journal(self._is_assigned)
         self.readings = Readings(self.journal, self.find, running)
         self.refusals: list[str] = []
-        self.sees_iterator = False
+        self.assigns_by_name = False  # whether code may assign to attributes that it does not name
+        self.locks: list[str] = []  # the paths of those that it has come across
+        self.variables: dict[contextvars.ContextVar[Any], str] = {}  # the path of each
         self.caches: list[Cache] = []  # the cached functions that it has come across
         self._on_module = on_module
         self._facts: list[Fact] = []
@@ -71,17 +95,22 @@ class Survey:
         self._paths: dict[int, str] = {}
         self._opened: set[int] = set()
         self._first_values: dict[Place, Any] = {}
+        self._builtins: set[tuple[int, str]] = set()  # by the `id` of the globals behind which they are
+        self.arrays = Arrays(self.journal)
+        self._functions: set[types.CodeType] = set()  # the code of those that it has come across
         self._patchable: dict[Place, None] = {}
         self._context = contextvars.copy_context()
         for name in GLOBAL_MODULE_HOOKS:
             self._hooks(Place("a global module hook", vars(torch_module), (name,)))
+        tensors = class_dict(torch.Tensor)
+        self._facts.append(Unpatched("torch.Tensor", tensors, dict(tensors), dict_version(tensors)))
         for path, root in roots.items():
             self.find(path, root)
 
     def facts(self) -> list[Fact]:
         """To be asked after the trace, during which torch's own functions may be swapped for others."""
         unpatched = [Holds(x.path, x, value=x.held(), table=_table_of(x.owner)) for x in self._patchable]
-        return [*self.readings.facts(), *self._facts, *unpatched]
+        return [*self.readings.facts(), *self._facts, *self.arrays.facts, *unpatched]
 
     def has_visited(self, value: Any) -> bool:
         return id(value) in self._visited
@@ -89,6 +118,18 @@ class Survey:
     def is_known(self, value: Any) -> bool:
         """Whether the journal would tell of a write to `value`."""
         return self.has_visited(value) or self.journal.has(value)
+
+    def knows_function(self, code: types.CodeType) -> bool:
+        return code in self._functions
+
+    def objects(self) -> list[Any]:
+        """All that it has come across."""
+        return [*self._visited.values(), *self.readings.containers.values()]
+
+    def _is_assigned(self, name: str) -> bool:
+        is_cell = name in ("cell_contents", "__code__", "__defaults__", "__kwdefaults__")
+        is_stored = self._mentions.is_assigned(name) or self._mentions.is_assigned((Scope.GLOBAL, name))
+        return is_cell or is_stored or self.assigns_by_name or (_IN_TEXT, name) in self._mentions
 
     def has_work(self) -> bool:
         return bool(self._due)
@@ -116,42 +157,63 @@ class Survey:
     def note_call(self, code: types.CodeType) -> None:
         self._mentions.add(code)
 
-    def note_code(self, code: types.CodeType, namespace: dict[str, Any], by_user: bool) -> None:
-        """Follows the names in a function of the user's or of torch's layers, with these globals."""
-        if code is nn.Module.__init__.__code__:
-            return  # it names all that a module has, but only to set up a new one
-        summary = summarize(code)
-        for text in sorted(summary.strings):
-            self.mention(text, WHOLE, by_user)
-        for mention in summary.mentions:
-            for use in (mention.use, _OPEN) if by_user and summary.opens_anything else (mention.use,):
-                self._note_mention(mention._replace(use=use), namespace, by_user)
-        if by_user:
-            self._note_indirect_globals(summary, namespace)
+    def note_line(
+        self, code: types.CodeType, line: Line, frame: types.FrameType, by_user: bool, is_due: bool = False
+    ) -> None:
+        """Follows the names in a line of the user's or of torch's layers. One that `is_due` runs next."""
+        for text in sorted(line.strings):
+            self._note_text(text, by_user)
+        for mention in line.mentions:
+            self.note_mention(mention.within(frame if is_due else None), frame.f_globals, by_user)
+            if by_user and summarize(code).opens_anything:
+                self.note_mention(mention._replace(use=_OPEN), frame.f_globals, by_user)
+            is_override = code.co_name in _ASSIGNERS  # which passes on a name that it was given
+            self.assigns_by_name |= by_user and mention.name in _ASSIGNERS and not is_override
+        for name in _modules_meant(line.imports if by_user else set(), frame.f_globals.get("__package__")):
+            self._follow((_IMPORTED, name), self._imported_module, name)
+            if name in sys.modules:
+                self.note_import(name)
 
-    def _note_mention(self, mention: Mention, namespace: dict[str, Any], by_user: bool) -> None:
+    def _note_text(self, name: str, by_user: bool = True) -> None:
+        self._mentions.add((_IN_TEXT, name))
+        self.mention(name, WHOLE, by_user)
+
+    def note_mention(self, mention: Mention, namespace: dict[str, Any], by_user: bool) -> None:
         scope, name, use = mention.scope, mention.name, mention.use
         if scope is Scope.ATTRIBUTE:
             if library := _library_named(mention.receiver, namespace):
-                self._later(self._library_attribute, library, name, use, by_user or _is_patched(namespace))
+                use = _as_used(mention, vars(library).get(name))
+                self._later(self._library_attribute, library, name, use, by_user, _is_patched(namespace))
             else:
                 self.mention(name, use, by_user)
         elif by_user and scope is Scope.CELL:
             self._mentions.add((Scope.CELL, name), use)
+        elif by_user and scope is Scope.NAMESPACE:
+            self._namespace_entry(namespace, use)
         elif by_user:
-            self._later(self._global, "", namespace, name, use)
+            self._mentions.add((Scope.GLOBAL, name), use)
+            value = namespace.get(name, vars(builtins).get(name))
+            self._later(self._global, "", namespace, name, _as_used(mention, value))
 
-    def _note_indirect_globals(self, summary: Summary, namespace: dict[str, Any]) -> None:
-        for name in _modules_meant(summary.imports, str(namespace.get("__package__") or "")):
-            self._follow((_IMPORTED, name), self._imported_module, name)
-            if name in sys.modules:
-                self.note_import(name)
-        if any(mention.name == "globals" for mention in summary.mentions):
-            for name in sorted(filter(str.isidentifier, summary.strings - REFLECTIVE_BUILTINS.keys())):
-                self._later(self._read, Place(name, namespace, (name,)), WHOLE)
+    def _namespace_entry(self, namespace: dict[str, Any], use: Use) -> None:
+        """Code makes `use` of `globals()`."""
+        if use and type(name := use[0]) is str:
+            self.journal.allow_write(namespace, name)
+            rest = (Verb.IDENTIFY,) if use[1:] == (Verb.CONTAIN,) else use[1:]
+            self._later(self._read, Place(name, namespace, (name,)), rest)
+        else:
+            self.refusals.append("it uses globals() with a key that cannot be told beforehand")
 
-    def note_import(self, name: str) -> None:
+    def note_import(self, name: str, is_by_user: bool = False) -> None:
         self._mentions.add((_IMPORTED, name))
+        if is_by_user:
+            self._later(self._imported_module, name, WHOLE)
+
+    def find_functions_of(self, code: types.CodeType) -> None:
+        """This searches the whole process, so it is for a function that has been reached in no other way."""
+        for function in gc.get_referrers(code):
+            if type(function) is types.FunctionType and function.__code__ is code:
+                self.find(code.co_name, function)
 
     def _imported_module(self, name: str, _: Use) -> None:
         self.find(name, sys.modules.get(name))
@@ -176,12 +238,21 @@ class Survey:
         """Code can get at `value`."""
         if type(value) is str:
             for name in names_in(value):
-                self.mention(name)
-        if is_atom(value) or value is os.environ:
+                self._note_text(name)
+        if value is os.environ or (
+            is_atom(value) and not has_attributes(value) and type(value) is not np.void
+        ):
             return
+        if cause := purity.objection_to(value, use):
+            self.refusals.append(f"it uses {path}, {cause}")
+            return
+        if issubclass(type(value), ARRAYS):
+            self._later(self.arrays.read, path, value, use)
         if id(value) not in self._visited:
             self._visited[id(value)], self._paths[id(value)] = value, path
             self._later(self._visit, path, value)
+        if origins.is_library_object(value) and use != _DOTTED:
+            self._later(self._aliased_module, value)
         if issubclass(type(value), CONTAINERS):
             self._later(self._container, path, value, use)
         if use == _OPEN:
@@ -200,24 +271,38 @@ class Survey:
         self.readings.read(Place(joined(path, name), namespace, (name,)), value, use)
 
     def _global(self, path: str, namespace: dict[str, Any], name: str, use: Use) -> None:
-        is_written = use in ((Verb.STORE,), (Verb.UPDATE,))
-        if not is_written and (name not in namespace or is_shadow(namespace, name)):
-            return
-        if origins.is_library_object(namespace.get(name)):
-            self.find(name, namespace[name])
+        if use not in WRITES and (name not in namespace or is_shadow(namespace, name)):
+            self._builtin(namespace, name, use)
+        elif origins.is_library_object(namespace.get(name)) and use not in WRITES:
+            self.find(joined(path, name), namespace[name], use)
         else:
             self._read(Place(joined(path, name), namespace, (name,)), use)
 
-    def _library_attribute(self, module: types.ModuleType, name: str, use: Use, is_guarded: bool) -> None:
+    def _builtin(self, namespace: dict[str, Any], name: str, use: Use) -> None:
+        if (id(namespace), name) not in self._builtins:
+            self._builtins.add((id(namespace), name))
+            self._facts.append(Unshadowed(name, namespace, name, SHADOWS.get(name, ABSENT)))
+        if name not in _STANDARD_BUILTINS:
+            self._read(Place(name, vars(builtins), (name,)), use)
+        else:
+            self.find(name, vars(builtins)[name], use)
+
+    def _library_attribute(
+        self, module: types.ModuleType, name: str, use: Use, by_user: bool, is_patched: bool
+    ) -> None:
         """Users do patch torch's functions and classes, as in `F.gelu = ...`."""
         value = vars(module).get(name)
         place = Place(f"{module.__name__}.{name}", vars(module), (name,))
-        if use == (Verb.STORE,) and is_guarded:
-            self._read(place, use)
-        elif value is np.random:
-            self.find(place.path, value)
-        elif is_guarded and callable(value) and module.__name__.partition(".")[0] == "torch":
-            self._torch_member(place, use)
+        is_torchs = module.__name__.partition(".")[0] == "torch"
+        if is_torchs and callable(value) and use not in WRITES:
+            if by_user or is_patched:
+                self._torch_member(place, use)
+        elif by_user and not (module in (math, warnings) and callable(value)):  # those are swapped meanwhile
+            self._mentions.add((Scope.GLOBAL, name), use)
+            if module in (random, np.random) and name in purity.GENERATOR_STATE:
+                self.refusals.append(f"it uses the state of {module.__name__}")
+            elif name in vars(module) or use in WRITES:
+                self._global(module.__name__, vars(module), name, use)
 
     def _torch_member(self, place: Place, use: Use) -> None:
         self._patchable[place] = None
@@ -239,15 +324,12 @@ class Survey:
             return self._python_module(path, value)
         if issubclass(kind, type):
             return self._class(value)
-        if issubclass(kind, np.ndarray):
-            self._facts.append(Array(path, value, value.shape, value.tobytes()))
-            self.journal.keep_array(path, value)
-        elif issubclass(kind, Iterator):
-            self.sees_iterator = True
-        elif issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):
-            if not issubclass(kind, random.SystemRandom):  # which has no state
-                self.journal.keep_generator(path, value)
+        if issubclass(kind, purity.GENERATORS):
+            return self._generator(path, value)
+        if kind in purity.LOCKS:
+            self.locks.append(path)
         elif kind is types.FunctionType:
+            self._functions.add(value.__code__)
             self._follow(value.__code__, self._function, value)
             if origins.is_library(value.__code__.co_filename):
                 return None
@@ -255,10 +337,22 @@ class Survey:
             self._cached_function(path, value)
         elif kind is contextvars.ContextVar:
             self._facts.append(ContextValue(path, value, value=self._context.get(value, ABSENT)))
+            self.variables[value] = path
             self.find(path, self._context.run(_value_of, value))
         for part in parts_of(value):
             self.find(path, part)
         return self._instance(path, value)
+
+    def _generator(self, path: str, generator: Any) -> None:
+        """The journal tells of a draw, but not of seeding that leaves the state as it was."""
+        if not isinstance(generator, random.SystemRandom):  # which has no state
+            self.journal.keep_generator(path, generator)
+        for name in purity.GENERATOR_STATE:
+            self._follow((_BY_USER, name), self._generator_state, path, name)
+
+    def _generator_state(self, path: str, name: str, use: Use) -> None:
+        if use == (Verb.CALL,) or name == "bit_generator":
+            self.refusals.append(f"it uses the state of {path}")
 
     def _container(self, path: str, container: Any, use: Use) -> None:
         if is_frozen(container):
@@ -267,14 +361,25 @@ class Survey:
             self.readings.read_entries(Place(path, container), container, use)
 
     def _python_module(self, path: str, module: types.ModuleType) -> None:
-        if module is random or module is np.random:
-            self.find(path, module.random.__self__)
-        elif module is np:
-            self._follow("random", lambda _: self.find(f"{path}.random", np.random))
-        elif not origins.is_library_module(module.__name__):
+        if not origins.is_library_module(module.__name__):
             self._watch_for_gains(path, module)
             for name in list(vars(module)):
                 self._follow(name, self._global, path, vars(module), name)
+
+    def _aliased_module(self, module: types.ModuleType) -> None:
+        """Code has a library's module in a variable or an attribute, so any name may be one of its."""
+        if id(module) in self._opened:
+            return
+        self._opened.add(id(module))
+        if module is random or module is np.random:
+            self.find(module.__name__, module.random.__self__)
+        for name in [name for name in vars(module) if not name.startswith("_")]:
+            self._follow((_BY_USER, name), functools.partial(self._aliased_attribute, module, name))
+
+    def _aliased_attribute(self, module: types.ModuleType, name: str, use: Use) -> None:
+        """The watch sees a call. What is left is data, such as `sys.argv`."""
+        if not callable(vars(module).get(name)):
+            self._library_attribute(module, name, use, by_user=True, is_patched=False)
 
     def _watch_for_gains(self, path: str, owner: Any) -> None:
         """A class or a Python module may gain an attribute that code looks for, or hide an inherited one."""
@@ -286,27 +391,29 @@ class Survey:
                 return callable(namespace.get(name))
             return name in mentions
 
-        self._facts.append(Keys.of(path, namespace, is_wanted, _table_of(owner)))
+        self._facts.append(Keys.of(path, namespace, is_wanted, Place(path, namespace)))
         self.journal.keep_gains(path, owner, lambda name: mentions.is_assigned((_BY_USER, name)))
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__[1:]:
             self.find(base.__name__, base)
+        self.find(type(kind).__name__, type(kind))
         package = origins.package_of(kind)
         is_users = not origins.is_library_module(str(kind.__module__))
         if is_users or origins.is_layer_class(kind):
             self._watch_for_gains(kind.__name__, kind)
             for name, member in list(vars(kind).items()):
                 self._class_member(kind, name, member, is_users)
-        elif package in _STATEFUL or (package == "torch" and not issubclass(kind, torch.Tensor)):
+        elif package in _STATEFUL or (package == "torch" and not origins.is_seen_by_tracer(kind)):
             for code in methods_of(kind):
                 self._follow(code, self._library_method, code, package != "torch")
 
     def _class_member(self, kind: type, name: str, member: Any, is_users: bool) -> None:
         """A method counts as read once its code runs. Those of torch and special ones count only then."""
         is_method = isinstance(member, types.FunctionType)
-        if is_method:
-            self._follow(member.__code__, self._class_attribute, kind, name)
+        for function in (member,) if is_method else parts_of(member):
+            if isinstance(function, types.FunctionType):
+                self._follow(function.__code__, self._class_attribute, kind, name)
         is_special = name.startswith("__") and name != "__match_args__"
         if not is_special and (is_users or not is_method):
             self._follow(name, self._class_attribute, kind, name)
@@ -315,7 +422,7 @@ class Survey:
         for part in with_nested(code):
             for mention in summarize(part).mentions:
                 if mention.scope is Scope.ATTRIBUTE:
-                    self.mention(mention.name, mention.use, by_user)
+                    self.mention(mention.name, mention.within(None).use, by_user)
 
     def _function(self, function: types.FunctionType, _: Use) -> None:
         is_users = not origins.is_library_code(function.__code__, function.__globals__)
@@ -337,8 +444,9 @@ class Survey:
         """Its results are as much within reach as a global is."""
         self.caches.append(Cache(path, function))
         self.find(path, function.__wrapped__)
-        if function.cache_info().currsize <= LONG:
-            for result in results_of(function):
+        are_many = function.cache_info().currsize > LONG
+        for result in results_of(function):
+            if not (are_many and is_frozen(result)):
                 self.find(f"{path}(...)", result)
 
     def _instance(self, path: str, value: Any) -> None:
@@ -375,6 +483,7 @@ class Survey:
         namespace = namespace_of(value)
         if namespace is not NO_NAMESPACE:
             attributes = self.journal.keep_container(path, namespace, is_namespace=True)
+            self.journal.allow_write(namespace)
             self.readings.state(Order, Place(path, namespace), list(attributes))
             for name in _own_names(value, attributes):
                 self._attribute(path, namespace, name, attributes[name], WHOLE)
@@ -400,6 +509,7 @@ class Survey:
         """A module's parameters, buffers or children."""
         table = place.held()
         members = self.journal.keep_container(place.path, table, is_namespace=True)
+        self.journal.allow_write(table)
         if not members:
             self._facts.append(Empty(place.path, place))
             return
@@ -421,7 +531,13 @@ def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.
     return module if origins.is_library_object(module) else None
 
 
-def _modules_meant(imports: set[str], package: str) -> Iterator[str]:
+def _as_used(mention: Mention, value: Any) -> Use:
+    if mention.is_dotted and origins.is_library_object(value):
+        return _DOTTED
+    return (Verb.CALL,) if mention.is_called and mention.use == WHOLE and callable(value) else mention.use
+
+
+def _modules_meant(imports: set[str], package: str | None) -> Iterator[str]:
     """The full names that these imports may stand for in `package`, as any may be a relative one."""
     parts = package.split(".") if package else []
     for name in sorted(imports):
@@ -443,7 +559,9 @@ def _table_of(owner: Any) -> Place | None:
 
 
 def _own_names(value: Any, attributes: Mapping[str, Any]) -> list[str]:
-    skipped = _BOOKKEEPING if issubclass(type(value), nn.Module) else ()
+    skipped = _BOOKKEEPING if issubclass(type(value), nn.Module) else frozenset()
+    if issubclass(type(value), contextlib.ContextDecorator):  # each call of what it decorates makes a new one
+        skipped |= {"gen"}
     return [name for name in attributes if name not in skipped]
 
 

@@ -8,6 +8,9 @@ from ..frontend.leeway import RetraceError
 from ..frontend.objective import Objective
 from ..frontend.tracing.floats import RunningNumbers
 from ..support import trees
+from ..support.interrupts import collector_paused, signals_held
+from ..support.process import forks_held
+from .arguments import ArgumentGuard
 from .attempts import Arguments, Attempt, Inputs
 from .effects import Effect
 from .facts import Fact
@@ -27,6 +30,7 @@ class Traced:
     effects: Sequence[Effect] = ()
     carried: Sequence[str] = ()  # the paths of those that the next call reads or depends on
     places: Sequence[Place] = ()  # whose numbers are further leaves, after those of the arguments
+    argument_guard: ArgumentGuard | None = None
 
 
 def trace(
@@ -36,6 +40,14 @@ def trace(
 
     Python's state is left as it was, but for writes that every later call would find already made.
     """
+    # A finalizer or a signal's handler would otherwise run as if it were part of the objective.
+    with forks_held(), collector_paused(), signals_held():
+        return _trace(objective, arguments, on_module, moving)
+
+
+def _trace(
+    objective: Objective, arguments: Arguments, on_module: OnModule, moving: Collection[Place | int]
+) -> Traced:
     inputs = _inputs(arguments, moving)
     tried = set(inputs.places)
     while True:
@@ -47,7 +59,10 @@ def trace(
             continue
         inputs = writes.first.inputs
         if settled := writes.settled():
-            return Traced(settled.outcome, settled.facts, places=inputs.places)
+            for message in writes.said_once():
+                message.say(*message.arguments)
+            guard = settled.argument_guard()
+            return Traced(settled.outcome, settled.facts, settled.sayings, (), inputs.places, guard)
         writes.first.undo()
         counters = [place for place in writes.counters() if place not in tried]
         if not counters or objective.standalone:
@@ -55,7 +70,9 @@ def trace(
         tried.update(counters)
         inputs = replace(inputs, places=(*inputs.places, *counters))
     if writes.can_be_repeated():
-        return Traced(writes.first.outcome, *writes.repetition(), inputs.places)
+        return Traced(
+            writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
+        )
     return Traced(refusal_of(writes), refusal_facts(writes, moving))
 
 
@@ -70,13 +87,21 @@ def _writes(objective: Objective, arguments: Arguments, inputs: Inputs, on_modul
     # A second attempt, from the state that the first one left, shows which writes would go on.
     try:
         if not first.changes or first.watch.refusals or (placeholders := materialize(first)) is None:
+            _refuse_locks(first)
             return Writes(first)
         second = Attempt(objective, arguments, inputs, on_module)
         second.undo()
     except BaseException:
         first.undo()
         raise
+    _refuse_locks(second)
     return Writes(first, second, placeholders)
+
+
+def _refuse_locks(attempt: Attempt) -> None:
+    """A step would not wait for a lock. That does no harm where only a first call takes it."""
+    for path in attempt.watch.survey.locks:
+        attempt.watch.refuse(f"it takes the lock {path}")
 
 
 def _inputs(arguments: Arguments, moving: Collection[Place | int]) -> Inputs:

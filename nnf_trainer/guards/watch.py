@@ -1,63 +1,58 @@
 """Sees the Python code that an objective runs, which a trace of tensor ops cannot.
 
-A profile hook sees each function just before it first runs, and has a `Survey` follow the names in it. The
-hook also notices the calls that no compiled step could repeat.
+Each line of the user's is seen just before it runs, and a `Survey` follows the names in it. So is each call,
+and the objective is stopped before one that no compiled step could repeat.
 """
 
 import copy
-import cProfile
 import dataclasses
 import inspect
-import os
+import logging
 import sys
-import time
-import traceback
 import types
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
-import torch
-import torch.utils.checkpoint
-from torch import nn
-
-from ..errors import UnsupportedError
 from ..frontend.leeway import Leeway
-from ..frontend.tracing.conversions import CONVERSIONS
 from ..frontend.tracing.floats import MATH
 from ..frontend.tracing.frames import user_line
+from ..support.observers import Unobserved, observe, observed_by
+from ..support.private.dispatch import FakeTensor, without_dispatch_modes, without_function_modes
 from . import origins
-from .bytecode import WHOLE, Scope, Verb, summarize
+from .arguments import ArgumentUses
+from .bytecode import WHOLE, Line, Verb, summarize
 from .caches import Cache
-from .facts import Fact, Variable
+from .calls import Calls
+from .catching import TryBlocks
+from .facts import Fact
+from .messages import DIVERSIONS, Outbox
 from .places import Place
+from .plain import ABSENT
 from .reflection import REFLECTIVE_BUILTINS, Shadows
 from .stand_ins import Substitutions, stand_ins_in
 from .survey import OnModule, Survey
 
 Frame = types.FrameType
 
-_IMPURE = frozenset(
-    {print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic}
-)
-# Calls that must not happen during a trace, because nothing could take them back.
-_IRREVERSIBLE: dict[Any, str] = {
-    torch.manual_seed: "it sets torch's random state",
-    torch.seed: "it sets torch's random state",
-    torch.set_rng_state: "it sets torch's random state",
-    nn.parallel.DistributedDataParallel.forward: (
-        "it calls a DistributedDataParallel module that is not the Trainer's model"
-    ),
-}
 # These read every attribute of their first argument.
 _COPYING: tuple[Any, ...] = (copy.copy, copy.deepcopy, dataclasses.replace)
-# The modules through which user code reads environment variables.
-_ENVIRONMENT_READERS = (os.__name__, Mapping.__module__)
+_LOAD_MODULE = vars(sys.modules["importlib._bootstrap"])["_find_and_load"]
+_SHOW_WARNING = vars(warnings)["_showwarnmsg"]
+_MAKE_RECORD = vars(logging.Logger)["_log"]
+
+
+class StopObjective(BaseException):
+    """Ends the objective before it does what could not be undone. It passes any `except Exception`."""
 
 
 class Watch:
-    """Collects facts for guards, `refusals` of impure calls, and a `journal` of the state that it sees."""
+    """Collects facts for guards, `refusals`, withheld messages, and a `journal` of the state that it sees.
+
+    If it has to stop the code inside it, the `with` block just ends, and `refusals` says why.
+    """
 
     def __init__(
         self,
@@ -67,59 +62,64 @@ class Watch:
         running: Sequence[Place] = (),
         leeway: Leeway | None = None,
     ) -> None:
-        """An `undoable` watch stops code before it does what `journal.undo` could not take back.
+        """An `undoable` watch lets code do nothing that `journal.undo` could not take back.
 
         The `running` places hold numbers that are inputs of the step.
         """
         self.survey = Survey(roots, on_module, running)
         self.journal = self.survey.journal
-        self.substitutions = Substitutions()
-        self._refusals: dict[str, None] = {}
-        self._swaps_math = False
-        self._undoable, self._leeway = undoable, leeway
-        self._codes: dict[int, types.CodeType] = {}
+        self.substitutions, self.arguments = Substitutions(), ArgumentUses()
+        self.errors: list[BaseException] = []  # that have passed through the user's code
         self._user_codes: dict[int, types.CodeType] = {}
-        self._shadows = Shadows()
-        self._environment = dict(os.environ)
-        self._variables: dict[str, Fact] = {}
+        self._calls = Calls(self._user_codes)
+        self.try_blocks = TryBlocks(self._own_frames)
+        self.outbox = Outbox(self._calls, withholds=undoable)
+        self._refusals: dict[str, None] = {}
+        self._undoable, self._swapped = undoable, dict(DIVERSIONS)
+        self._shadows = Shadows(leeway)
+        self._codes: dict[int, types.CodeType] = {}
+        self._judged: set[int] = set()  # the `id` of each code object whose calls into C are looked at
+        self._lines: dict[tuple[int, ...], Line] = {}  # those that have run
         self._caches: list[Cache] = []
         self._filling: dict[Frame, Cache] = {}
         self._each_call: dict[int, list[Callable[[Frame], None]]] = defaultdict(list)  # by the code's `id`
+        self._is_open = self._has_stopped = False
         self._watch_library_functions()
         self._explore()
 
     def __enter__(self) -> "Watch":
-        self._outer = sys.getprofile()
-        sys.setprofile(self._on_event)
+        self._entry: Frame | None = sys._getframe(1)
+        with ExitStack() as stack:
+            stack.callback(self.substitutions.remove)
+            stack.callback(self._shadows.remove)
+            stack.enter_context(self.outbox)
+            self._exits, self._is_open = stack.pop_all(), True
+        self._exits.enter_context(observed_by(self._on_event))
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        if isinstance(self._outer, cProfile.Profile):  # on Python 3.11, where it is not a function
-            self._outer.enable()
-        else:
-            sys.setprofile(self._outer if callable(self._outer) else None)
-        self._shadows.remove()
-        self.substitutions.remove()
+    def __exit__(self, kind: type | None, *details: object) -> bool:
+        self._is_open, self._entry = False, None
+        self._exits.close()
+        return kind is StopObjective
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Inside, nothing is watched, and the user's objects hold no stand-in of ours."""
-        hook = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with self.substitutions.lifted():
-                yield
-        finally:
-            sys.setprofile(hook)
+        with Unobserved(), self.substitutions.lifted():
+            yield
 
     @property
     def refusals(self) -> list[str]:
-        unfilled = [cache.refusal for cache in self._caches if cache.refusal]
-        return [*self.survey.refusals, *self._refusals, *unfilled]
+        return [*self.survey.refusals, *self._refusals, *self.outbox.refusals]
+
+    def refuse(self, cause: str) -> None:
+        self._refusals[cause] = None
 
     def facts(self) -> list[Fact]:
         caches = [fact for cache in self._caches if (fact := cache.fact())]
-        return [*caches, *self._variables.values(), *self.survey.facts()]
+        if self.arguments.compares_containers:
+            self.survey.readings.pin_containers()
+        return [*caches, *self._calls.facts(), *self.survey.facts()]
 
     def source_line(self, name: str) -> str | None:
         """Where user code assigns to `name`, or else first uses it."""
@@ -134,20 +134,34 @@ class Watch:
         _, code, line = min(uses, key=lambda use: use[0])
         return f"{code.co_filename}:{line}"
 
+    def _own_frames(self) -> Iterator[Frame]:
+        """The running frames of the objective's own code, from the innermost outwards."""
+        frame: Frame | None = sys._getframe()
+        while frame is not None and frame is not self._entry:
+            if id(frame.f_code) in self._user_codes:
+                yield frame
+            frame = frame.f_back
+
     def _watch_library_functions(self) -> None:
-        for function, cause in _IRREVERSIBLE.items():
-            self._on_each_call(inspect.unwrap(function), lambda frame, cause=cause: self._stop(cause, frame))
         for function in _COPYING:
             self._on_each_call(function, self._open_first_argument)
         for name in ("getattr", "hasattr", "setattr"):
             self._on_each_call(REFLECTIVE_BUILTINS[name], self._named_attribute)
         self._on_each_call(REFLECTIVE_BUILTINS["vars"], self._all_attributes)
-        self._on_each_call(type(os.environ).__getitem__, self._environment_variable)
         for function in (dataclasses.asdict, dataclasses.astuple):
             self._on_each_call(function, lambda frame: self._shadows.add(frame.f_globals, "getattr"))
+        for function in self.arguments.HASHES:
+            self._on_each_call(function, self._hashed)
+        self._on_each_call(_LOAD_MODULE, self._importing)
+        self._on_each_call(_SHOW_WARNING, self._look_away_from)
+        self._on_each_call(
+            _MAKE_RECORD, lambda frame: self._look_away_from(frame, self.outbox.logging(frame))
+        )
 
-    def _on_each_call(self, function: Any, handler: Callable[..., None]) -> None:
+    def _on_each_call(self, function: Any, handler: Callable[[Frame], None]) -> None:
         self._each_call[id(function.__code__)].append(handler)
+
+    # Calls
 
     def _on_event(self, frame: Frame, event: str, argument: Any) -> None:
         """This runs for every call that tracing makes, so it does as little as it can."""
@@ -155,59 +169,149 @@ class Watch:
             code = id(frame.f_code)
             if code not in self._codes:
                 self._first_call(frame)
+            if code in self._user_codes:
+                frame.f_trace = self._on_line
+                if self._has_stopped:
+                    self._note_function(frame, by_user=True)
             if code in self._each_call:
                 for handler in tuple(self._each_call[code]):
                     handler(frame)
-                self._explore()
+            if self.survey.has_work():
+                self._explore_from(frame)
         elif event == "c_call":
-            if id(frame.f_code) in self._user_codes:
+            if id(frame.f_code) in self._judged:
                 self._builtin_call(frame, argument)
         elif self._filling and event == "return" and frame in self._filling:
-            self._cache_result(self._filling.pop(frame), argument)
+            self._cache_result(frame, argument)
 
     def _first_call(self, frame: Frame) -> None:
         code = frame.f_code
-        if _is_import(frame):
-            return self._look_away_from(frame)
-        self._codes[id(code)] = code
+        self._codes[id(code)], handlers = code, []
         self.survey.note_call(code)
         if not origins.is_library_code(code, frame.f_globals):
             self._user_function(frame)
         elif origins.is_layer(code.co_filename):
-            self.survey.note_code(code, frame.f_globals, by_user=False)
+            self._note_function(frame, by_user=False)
         elif origins.is_optimizer(code.co_filename):
-            self._shadow(frame, self._conversions(code))
-        return self._explore()
-
-    def _look_away_from(self, module_frame: Frame) -> None:
-        """A module's code runs once, when it is imported. What it reads and writes is no part of a step."""
-
-        def await_return(frame: Frame, event: str, argument: Any) -> None:
-            if frame is module_frame and event == "return":
-                self.survey.note_import(str(frame.f_globals.get("__name__")))
-                self._explore()
-                sys.setprofile(self._on_event)
-
-        sys.setprofile(await_return)
+            self._shadows.add_conversions(frame)
+        if not origins.is_trusted(code.co_filename):
+            self._judged.add(id(code))
+            handlers += [self.try_blocks.note_call] if code.co_name in ("__enter__", "__exit__") else []
+        if id(code) not in self._user_codes and self._calls.needs_judging(code, frame.f_globals):
+            handlers.append(self._library_call)
+        if handlers:
+            self._each_call[id(code)] += handlers
 
     def _user_function(self, frame: Frame) -> None:
         code, summary = frame.f_code, summarize(frame.f_code)
         self._user_codes[id(code)] = code
-        self.survey.note_code(code, frame.f_globals, by_user=True)
-        self._shadow(frame, REFLECTIVE_BUILTINS.keys() | self._conversions(code))
+        if None in summary.lines:
+            self.survey.note_line(code, summary.lines[None], frame, by_user=True)
+        self._shadows.add_functions(frame)
         if summary.opens_anything or summary.opened_arguments:
             self._each_call[id(code)].append(self._open_arguments)
+        self._explore()
+        if set(code.co_freevars) - {"__class__"} and not self._has_seen_closure_of(code):
+            self.survey.find_functions_of(code)
 
-    def _conversions(self, code: types.CodeType) -> set[str]:
-        """A class in front of `int` or `float` is not right for every use, so only those who ask get one."""
-        if self._leeway is None:
-            return set()
-        return set(CONVERSIONS) - (set() if code.co_filename in self._leeway.converting else {"int", "float"})
+    def _has_seen_closure_of(self, code: types.CodeType) -> bool:
+        """If not, a library has called a function that it was given earlier, such as a custom gradient."""
+        is_made_here = any(x is code for outer in self._user_codes.values() for x in outer.co_consts)
+        return self.survey.knows_function(code) or is_made_here
 
-    def _shadow(self, frame: Frame, names: Container[str]) -> None:
-        for mention in summarize(frame.f_code).mentions:
-            if mention.scope is Scope.GLOBAL and mention.name in names:
-                self._shadows.add(frame.f_globals, mention.name)
+    def _note_function(self, frame: Frame, by_user: bool) -> None:
+        if frame.f_code is origins.MODULE_SETUP:
+            return
+        for line in summarize(frame.f_code).lines.values():
+            self.survey.note_line(frame.f_code, line, frame, by_user)
+
+    def _library_call(self, frame: Frame) -> None:
+        if cause := self._calls.judge_function(frame):
+            self._stop(cause, frame)
+        elif self._calls.is_guarded(frame):
+            self._look_away_from(frame)
+
+    def _builtin_call(self, frame: Frame, function: Any) -> None:
+        if function is id and id(frame.f_code) in self._user_codes:
+            self.arguments.compares_identities = True
+        elif function in (setattr, delattr):
+            self.survey.assigns_by_name |= id(frame.f_code) in self._user_codes
+        elif cause := self._calls.judge_builtin(frame, function):
+            self._stop(cause, frame)
+
+    def _hashed(self, frame: Frame) -> None:
+        if frame.f_back and id(frame.f_back.f_code) in self._user_codes:
+            self.arguments.compares_identities = True
+
+    def _look_away_from(self, outer: Frame, *contexts: AbstractContextManager[Any]) -> None:
+        """Nothing is watched until that frame returns, and until then the `contexts` are entered."""
+        stack = ExitStack()
+        for context in contexts:
+            stack.enter_context(context)
+
+        def await_return(frame: Frame, event: str, argument: Any) -> None:
+            if frame is outer and event == "return":
+                stack.close()
+                sys.setprofile(self._on_event)
+                self._on_event(frame, event, argument)
+                self._explore_from(frame)
+
+        sys.setprofile(await_return)
+
+    def _made_once(self) -> list[AbstractContextManager[None]]:
+        """Surrounds code that eager PyTorch too would run only once. What it does is done for real."""
+        return [self.substitutions.lifted(), self.outbox.lifted(), self.journal.ignoring()]
+
+    def _importing(self, frame: Frame) -> None:
+        """A module's code runs once, for real. What it reads, writes and makes is no part of a step."""
+        name = frame.f_locals["name"]
+        finding = ExitStack()
+        finding.callback(self.survey.note_import, name, bool(self._calls.way_from_user(frame)))
+        if name in sys.modules:
+            return self._look_away_from(frame, finding)
+        for_real = without_dispatch_modes(), without_function_modes()
+        return self._look_away_from(frame, finding, *self._made_once(), *for_real)
+
+    # Lines
+
+    def _on_line(self, frame: Frame, event: str, argument: Any) -> Callable[..., Any] | None:
+        if not self._is_open:  # a generator that the trace began has outlived it
+            return None
+        if event == "line":
+            self._line(frame)
+        elif event == "return" and self._shadows.has_classes:
+            callers = (caller for caller in self._own_frames() if caller is not frame)
+            self._shadows.set_classes(caller := next(callers, frame), _line_of(caller))
+        elif event == "exception":
+            self.errors.append(argument[1])
+            if sys.getprofile() is None and self._has_stopped:  # Python drops a hook that has raised
+                sys.setprofile(self._on_event)
+        return self._on_line
+
+    def _line(self, frame: Frame) -> None:
+        key = id(frame.f_code), frame.f_lineno, id(frame.f_globals)
+        if (line := self._lines.get(key)) is None:
+            line = self._lines[key] = _line_of(frame)
+            self.survey.note_line(frame.f_code, line, frame, by_user=True, is_due=True)
+        else:
+            for mention in line.variable_mentions:
+                self.survey.note_mention(mention.within(frame), frame.f_globals, by_user=True)
+        for sides in line.identities:
+            self.arguments.note_identity_test([side.value(frame) if side else ABSENT for side in sides])
+        if any(type(owner.value(frame)) is FakeTensor for owner in line.classes_asked):
+            self._stop("it reads the __class__ of a tensor, where type() would compile", frame)
+        self._shadows.set_classes(frame, line)
+        if self.survey.has_work():
+            self._explore_from(frame)
+
+    def _explore_from(self, frame: Frame) -> None:
+        self._explore()
+        frame.f_locals  # noqa: B018  up to Python 3.12, a hook's return writes the last copy of these back
+        if self.survey.refusals and self._undoable:
+            cause = self.survey.refusals[0]
+            self.survey.refusals.clear()
+            if not self._has_stopped:
+                self._stop(cause, frame)
 
     def _explore(self) -> None:
         survey = self.survey
@@ -217,18 +321,33 @@ class Watch:
             survey.explore()
         while survey.caches:
             self._watch_cache(survey.caches.pop())
-        if self._swaps_math:
-            self.swap_math()
+        self._swap_builtins()
 
     def swap_math(self) -> None:
         """From here on, the functions that came by `from math import cos` accept stand-ins."""
-        self._swaps_math = True
-        builtins = self.survey.readings.builtins
-        while builtins:
-            place = builtins.pop()
-            function = place.held()
-            if type(function) is types.BuiltinFunctionType and function in MATH:
-                self.substitutions.put(place, MATH[function])
+        self._swapped |= MATH
+        self._swap_builtins()
+
+    def _swap_builtins(self) -> None:
+        places = self.survey.readings.builtins
+        for place in [x for x in places if self._is_open and places[x] in self._swapped]:
+            if place.held() is (function := places.pop(place)):
+                self.substitutions.put(place, self._swapped[function])
+
+    def _stop(self, cause: str, frame: Frame) -> None:
+        if not self._undoable:
+            return
+        if not self._has_stopped:
+            self.refuse(f"{cause} ({user_line()})")
+        self._has_stopped = True
+        # Python may send no more lines, though `finally` blocks are still to run.
+        for running in self._own_frames():
+            self._note_function(running, by_user=True)
+        self._explore()
+        self.survey.refusals.clear()
+        frame.f_trace = self._on_line
+        observe(self._on_event)
+        raise StopObjective
 
     # Reads by names that are not in the code.
 
@@ -243,47 +362,17 @@ class Watch:
 
     def _named_attribute(self, frame: Frame) -> None:
         arguments = frame.f_locals
-        if type(arguments["name"]) is str:
-            use = (Verb.STORE,) if "value" in arguments else WHOLE
-            self.survey.probe(arguments["owner"], arguments["name"], use)
+        owner, name = arguments["owner"], arguments["name"]
+        if type(owner) is FakeTensor:
+            self.arguments.note_attribute(name)
+        if type(name) is str:
+            self.survey.probe(owner, name, (Verb.STORE,) if "value" in arguments else WHOLE)
 
     def _all_attributes(self, frame: Frame) -> None:
         caller = frame.f_back or frame
         if not any(caller.f_lasti in call for call in summarize(caller.f_code).picking_calls):
             for owner in frame.f_locals["owners"]:
                 self.survey.open(owner)
-
-    def _environment_variable(self, frame: Frame) -> None:
-        name = frame.f_locals["key"]
-        callers = (caller for caller, _ in traceback.walk_stack(frame))
-        reader = next(x for x in callers if x.f_globals.get("__name__") not in _ENVIRONMENT_READERS)
-        if type(name) is str and id(reader.f_code) in self._user_codes:
-            path = f"the environment variable {name}"
-            self._variables[name] = Variable(path, os.environ, name, self._environment.get(name))
-
-    # Calls that a step could not repeat.
-
-    def _builtin_call(self, frame: Frame, function: Any) -> None:
-        if function is next and self.survey.sees_iterator:
-            self._stop("it may advance an iterator", frame)
-        if isinstance(function.__self__, types.ModuleType) and function in _IMPURE:
-            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            self._refusals[f"it calls {function.__name__} ({line})"] = None
-
-    def _stop(self, cause: str, frame: Frame) -> None:
-        """Refuses a call before it happens, unless checkpointing makes it to replay random draws."""
-        for caller, _ in traceback.walk_stack(frame):
-            if id(caller.f_code) in self._user_codes:
-                break
-            if caller.f_globals is vars(torch.utils.checkpoint):
-                return
-        if self._undoable:
-            self._refuse(cause)
-
-    def _refuse(self, cause: str) -> NoReturn:
-        refusal = f"{cause} ({user_line()})"
-        self._refusals[refusal] = None
-        raise UnsupportedError(refusal)
 
     # Nothing can take an entry out of a `functools` cache, so no stand-in may get in.
 
@@ -300,21 +389,29 @@ class Watch:
         arguments = inspect.getargvalues(frame)
         names = filter(None, (*arguments.args, arguments.varargs, arguments.keywords))
         if self._has_stand_ins([arguments.locals[name] for name in names]):
-            self._refuse(f"it passes a traced value to the cached function {cache.path}")
+            self._stop(f"it passes a traced value to the cached function {cache.path}", frame)
         self._filling[frame] = cache
+        if cache.has_room():
+            frame.f_trace = None
+            self._look_away_from(frame, *self._made_once())
 
-    def _cache_result(self, cache: Cache, result: Any) -> None:
-        if self._has_stand_ins(result):
-            cache.refusal = f"it fills the cache of {cache.path} with a tensor ({user_line()})"
-            raise UnsupportedError(cache.refusal)
-        self.survey.find(f"{cache.path}(...)", result)
-        self._explore()
+    def _cache_result(self, frame: Frame, result: Any) -> None:
+        cache = self._filling.pop(frame)
+        if self._has_stopped:
+            cache.is_unfilled = True
+        elif self._has_stand_ins(result):
+            cache.is_unfilled = True
+            self._stop(f"it fills the cache of {cache.path} with a tensor", frame.f_back or frame)
+        else:
+            self.survey.find(f"{cache.path}(...)", result)
+            self._explore_from(frame)
 
     def _has_stand_ins(self, value: Any) -> bool:
         return any(True for _ in stand_ins_in(value, self.survey.is_known))
 
 
-def _is_import(frame: Frame) -> bool:
-    if frame.f_code.co_name != "<module>" or frame.f_back is None:
-        return False
-    return frame.f_code.co_filename == frame.f_globals.get("__file__")
+_NO_LINE = Line()
+
+
+def _line_of(frame: Frame) -> Line:
+    return summarize(frame.f_code).lines.get(frame.f_lineno, _NO_LINE)

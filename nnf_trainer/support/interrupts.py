@@ -1,26 +1,29 @@
-"""Keeps Ctrl-C and the garbage collector from landing in the middle of other work."""
+"""Keeps Ctrl-C, other signals and the garbage collector from landing in the middle of other work."""
 
 import _signal as signal  # type: ignore[import-not-found]  # its wrapper `signal` is ten times slower
 import gc
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 GRACE = 2.0  # seconds
 
 
 class Uninterrupted:
-    """Holds SIGINT until the block ends. Another one, after a grace period, breaks a step that hangs."""
+    """Holds a signal until the block ends. Another one, after a grace period, breaks a step that hangs."""
+
+    def __init__(self, number: int = signal.SIGINT) -> None:
+        self._number = number
 
     def __enter__(self) -> None:
         self._received: float | None = None
         in_main_thread = threading.current_thread() is threading.main_thread()
-        handler = signal.getsignal(signal.SIGINT) if in_main_thread else None
+        handler = signal.getsignal(self._number) if in_main_thread else None
         self._handler = handler if callable(handler) else None
         if self._handler:
-            signal.signal(signal.SIGINT, self._hold)
+            signal.signal(self._number, self._hold)
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
         if self._received is None:
@@ -31,9 +34,19 @@ class Uninterrupted:
 
     def __exit__(self, *exception: object) -> None:
         if self._handler:
-            signal.signal(signal.SIGINT, self._handler)
+            signal.signal(self._number, self._handler)
             if self._received is not None:
-                self._handler(signal.SIGINT, None)
+                self._handler(self._number, None)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Every one that Python handles. An exception in some of torch's callbacks would end the process."""
+    with ExitStack() as stack:
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                stack.enter_context(Uninterrupted(number))
+        yield
 
 
 @contextmanager

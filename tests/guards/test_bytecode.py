@@ -1,8 +1,11 @@
 """Each version of Python has other instructions, which must come to the same uses."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from nnf_trainer.guards.bytecode import Verb, summarize
+from nnf_trainer.guards.expressions import Span
 
 
 def summary(body):
@@ -15,12 +18,23 @@ def summary(body):
     ("body", "uses"),
     [
         ("return self.a", {()}),
-        ("return self.a[key]", {()}),
-        ("return self.a[1:]", {()}),
+        ("return self.a[key]", {(2,)}),
+        ("return self.a[key + 1, self.start:]", {((3, Span(5, None)),)}),
+        ("return self.a[1:]", {(Span(1, None),)}),
+        ("return self.a[key.real]", {(Verb.READ,)}),
+        ("key = other(); return self.a[key]", {(Verb.READ,)}),
+        ("return other() + self.a[self.start]", {(Verb.READ,)}),
+        ("return key in self.a", {(2, Verb.CONTAIN)}),
+        ("return (key if other else 3) in self.a", {(Verb.READ,)}),
+        ("return len(self.a), self.a.shape[0], 1 if self.a else 0", {(Verb.MEASURE,)}),
+        ("return len(self.a['x'])", {("x", Verb.MEASURE)}),
+        ("return other(len, self.a)", {()}),
+        ("return self.a is None", {(Verb.IDENTIFY,)}),
+        ("return a[other()](key)", {()}),
         ("return other[self.a]", {()}),
         ("return self.a['x'][0][-1]", {("x", 0, -1)}),
         ("return self.a.get('x'), self.a.get('y', 2)", {("x",), ("y",)}),
-        ("return self.a.get('x' + key)", {()}),
+        ("return self.a.get('x' + key)", {(Verb.READ,)}),
         ("return self.a[0 if key else 1]", {()}),
         ("return self.a(key)", {(Verb.CALL,)}),
         ("self.a = key", {(Verb.STORE,)}),
@@ -34,7 +48,9 @@ def summary(body):
     ],
 )
 def test_how_much_of_a_value_is_used(body, uses):
-    assert {mention.use for mention in summary(body).mentions if mention.name == "a"} == uses
+    variables = {"self": SimpleNamespace(start=5), "key": 2}
+    frame = SimpleNamespace(f_locals=variables, f_globals={}, f_builtins={})
+    assert {x.within(frame).use for x in summary(body).mentions if x.name == "a"} == uses
 
 
 def test_whose_attributes_are_all_read():

@@ -226,7 +226,7 @@ def test_numbers_in_the_result_are_each_steps_own():
     [
         lambda m, x, loss: m.log.append(len(m.log)) or loss,
         lambda m, x, loss: m.log.append(f"{loss.item():.2f}") or loss,
-        lambda m, x, loss: loss * math.gamma(loss.item()),
+        lambda m, x, loss: loss * loss.item().as_integer_ratio()[0],
     ],
 )
 def test_what_a_step_cannot_repeat_is_refused(objective):

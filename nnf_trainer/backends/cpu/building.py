@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 
 from ...schedule.program import Program
+from ...support.files import write_file
 from ..base import Options
 from . import openmp
 from .compiler import Compiler
@@ -33,5 +34,5 @@ class Builder:
         files = source.files(options.source_files or automatic)
         if options.workdir and not one_by_one:
             for number, text in enumerate(files):
-                (options.workdir / f"step{number}.cpp").write_text(text, encoding="utf-8")
+                write_file(options.workdir / f"step{number}.cpp", text)
         return Manifest.of(self.program, source, files)

@@ -10,11 +10,14 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...onnx_io import values
 from ...onnx_io.values import Value
+from ...support.private.objects import pass_for_parameter
 from .aliasing import UNFOLLOWED_VIEW, Memory, Storage
 from .captures import require_plain
 from .fakes import Layout
 from .preview import Preview
 from .strides import StrideUses
+
+REAL_CLASS = "nnf_trainer_class"  # the attribute in which a fake has the class of what it stands for
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class FedTensors:
 
         With `capacities`, it stands for the leaf padded to that shape.
         """
+        kind = type(leaf) if isinstance(leaf, Tensor) else Tensor
         if isinstance(leaf, numpy.ndarray):
             leaf = torch.from_numpy(numpy.empty_like(leaf))
         require_plain(leaf)
@@ -54,6 +58,9 @@ class FedTensors:
         given = values.placeholder(leaf.shape, leaf.dtype)
         self._preview.give(given, leaf.detach)
         fake = self._memory.new(given, self._device, moved.stride())
+        vars(fake)[REAL_CLASS] = kind
+        if issubclass(kind, torch.nn.Parameter):
+            pass_for_parameter(fake)
         storage = self._memory.storage(fake)
         self.inputs[position] = FedTensor(given, fake, storage, real.stride(), type(real))
         self._strides.add_leaf(position, storage)

@@ -3,10 +3,14 @@
 While a trace runs, these are globals of the user's modules, in front of the builtins.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ...support.private.dispatch import FakeTensor
+from .batch import REAL_CLASS
 from .floats import is_stand_in
 
 
@@ -26,17 +30,8 @@ def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-class _Conversion(type):
+class _InFront(type):
     """Passes for its base wherever a class can."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        builtin = cls.__base__
-        if len(args) != 1 or kwargs:
-            return builtin(*args, **kwargs)  # type: ignore[misc]
-        number = args[0].item() if type(args[0]) is FakeTensor else args[0]
-        if is_stand_in(number):
-            return number if isinstance(number, cls) else number.ledger.derive(builtin, number)
-        return builtin(number)  # type: ignore[misc]
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__bases__)
@@ -51,5 +46,33 @@ class _Conversion(type):
         return hash(cls.__base__)
 
 
-CONVERSIONS: dict[str, Any] = {"len": _len, "min": _choosing(min), "max": _choosing(max)}
-CONVERSIONS |= {kind.__name__: _Conversion(kind.__name__, (kind,), {}) for kind in (int, float)}
+class _Conversion(_InFront):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        builtin = cls.__base__
+        if len(args) != 1 or kwargs:
+            return builtin(*args, **kwargs)  # type: ignore[misc]
+        number = args[0].item() if type(args[0]) is FakeTensor else args[0]
+        if is_stand_in(number):
+            return number if isinstance(number, cls) else number.ledger.derive(builtin, number)
+        return builtin(number)  # type: ignore[misc]
+
+
+class _Type(_InFront):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 3:  # a new class, which belongs to the caller's module
+            name, bases, members = args
+            return type(
+                name, bases, {"__module__": sys._getframe(1).f_globals["__name__"], **members}, **kwargs
+            )
+        kind = type(*args, **kwargs)
+        if is_stand_in(args[0]):
+            return args[0].__class__
+        if kind is FakeTensor:
+            return vars(args[0]).get(REAL_CLASS, torch.Tensor)
+        is_in_front = kind is type and sys._getframe(1).f_globals.get("type") is cls
+        return cls if is_in_front else kind  # so that `type(x) is type` holds
+
+
+FUNCTIONS: dict[str, Any] = {"len": _len, "min": _choosing(min), "max": _choosing(max)}
+CLASSES: dict[str, Any] = {kind.__name__: _Conversion(kind.__name__, (kind,), {}) for kind in (int, float)}
+CLASSES["type"] = _Type("type", (type,), {})

@@ -4,13 +4,15 @@ A stand-in records what Python computes from it. Where Python needs the number i
 it will be the same again.
 
 Most such numbers are known on the host before each step. A late one, such as `loss.item()`, is known only to
-the running step: an assumption about it is a guess, and Python's arithmetic on it is done after the step.
+the running step: an assumption about it is a guess. Python's arithmetic on it is done after the step, and
+inside it too where a tensor needs the result, or where it may raise.
 """
 
 import contextlib
 import functools
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ from ...onnx_io.values import Value
 from ...support.private.dispatch import NO_TORCH_FUNCTION, without_dispatch_modes
 from ..aten_rules import Site
 from ..formulas import Assumption, Formula
-from . import frames, late, number_calls
+from . import frames, host_ops, late, number_calls
 from .trace import Trace
 
 # The arithmetic on floats that the graph does for itself, so that it needs no further input.
@@ -81,6 +83,11 @@ class Ledger:
         self.inputs: dict[int, Value] = {}  # by position, among the leaves and then the formulas
         self.pinned: set[Value] = set()  # the scalars on whose exact numbers a guess rests
         self._leaves, self._running, self._next_position = leaves, running, len(leaves)
+        self._thread = threading.get_ident()
+
+    def is_recording(self) -> bool:
+        """For another thread, which may find one in the user's objects, a stand-in is a plain number."""
+        return threading.get_ident() == self._thread
 
     def stand_in(self, position: int) -> "RuntimeNumber":
         number = RuntimeNumber(self._leaves[position], position, frozenset([position]), self)
@@ -119,17 +126,22 @@ class Ledger:
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function` of stand-ins and plain numbers. The result is a stand-in too, if it is a number."""
         stand_ins = list(filter(is_stand_in, operands))
-        if self.standalone and function not in _IN_GRAPH and function is not type:
+        if not self.is_recording() or (
+            self.standalone and function not in _IN_GRAPH and function is not type
+        ):
             return function(*baked(operands))
+        is_late = any(x.is_late for x in stand_ins)
         try:
-            result = function(*(x.number if is_stand_in(x) else x for x in operands))
-        except Exception:  # the objective may catch it, and go another way
-            baked(stand_ins)
+            result = function(*_numbers_of(operands))
+        except Exception as error:  # the objective may catch it, and go another way
+            if is_late and not isinstance(error, TypeError):
+                self._ask_python(Recipe(function, operands), error)
+            else:
+                baked(stand_ins)
             raise
         sources = frozenset().union(*(x.sources for x in stand_ins))
-        if any(x.is_late for x in stand_ins):
-            number = self._late(result, Recipe(function, operands), sources)
-            return number if is_number(result) else number.plain()
+        if is_late:
+            return self._late_result(result, Recipe(function, operands), sources)
         position = self._record(function, [self._position(x) for x in operands])
         if not is_number(result):
             self.script.append(Assumption(position, result, sources, frames.user_line()))
@@ -138,6 +150,38 @@ class Ledger:
         if function in _IN_GRAPH and isinstance(result, float):
             number.value = self._in_graph(_IN_GRAPH[function], operands)
         return number
+
+    def _late_result(self, result: Any, recipe: Recipe, sources: frozenset[int]) -> Any:
+        """An error has to come before the step writes anything, even if only Python needs the result."""
+        number = self._late(result, recipe, sources)
+        if not is_number(result):
+            return number.plain()
+        if late.may_raise(recipe.function, [None if is_stand_in(x) else x for x in recipe.operands]):
+            number.value = self._computed(recipe, result)
+        return number
+
+    def _computed(self, recipe: Recipe, result: Any) -> Value:
+        function, operands = recipe
+        if not late.is_for_the_graph(function, _numbers_of(operands), result):
+            return self._ask_python(recipe, result)
+        scalars = [x.as_value() if is_stand_in(x) else values.scalar(x, _dtype_of(x)) for x in operands]
+        with self.trace.recording():
+            return late.in_graph(self.trace, function, scalars, _dtype_of(result))
+
+    def _ask_python(self, recipe: Recipe, outcome: Any) -> Value:
+        def term(x: Any) -> Any:
+            if not is_stand_in(x):
+                return x
+            is_arithmetic = x.is_late and x.origin.function in host_ops.FUNCTIONS.values()
+            return (
+                late.Term(x.origin.function, [*map(term, x.origin.operands)])
+                if is_arithmetic
+                else x.as_value()
+            )
+
+        whole = late.Term(recipe.function, [*map(term, recipe.operands)])
+        with self.trace.recording():
+            return late.in_python(self.trace, whole, outcome, _dtype_of(outcome))
 
     def _record(self, function: Callable[..., Any], operands: Sequence[int]) -> int:
         self.script.append(Formula(function, tuple(operands)))
@@ -158,10 +202,7 @@ class Ledger:
     def feed(self, number: "RuntimeNumber") -> Value:
         """Makes a number that the host knows an input of the step, and has the step compute a late one."""
         if isinstance(number.origin, Recipe):
-            function, operands = number.origin
-            scalars = [x.as_value() if is_stand_in(x) else values.scalar(x, _dtype_of(x)) for x in operands]
-            with self.trace.recording():
-                return values.cast(late.applied(self.trace, function, scalars), _dtype_of(number.number))
+            return self._computed(number.origin, number.number)
         dtype = self.derive(_dtype_of, number) if not self.standalone else torch.float64
         given = self.inputs[number.origin] = values.placeholder((), dtype)
         self.trace.preview.give(given, lambda: torch.tensor(number.number, dtype=dtype))
@@ -169,6 +210,8 @@ class Ledger:
 
     def bake(self, number: "RuntimeNumber") -> None:
         """Assumes that the number will be the same at every step."""
+        if not self.is_recording():
+            return
         if isinstance(number.origin, Recipe):
             self._guess(number)
             return
@@ -207,6 +250,10 @@ def _read_out_for(number: "RuntimeNumber") -> Iterator[Value]:
             yield operand
 
 
+def _numbers_of(operands: Sequence[Any]) -> list[Any]:
+    return [x.number if is_stand_in(x) else x for x in operands]
+
+
 def _dtype_of(number: int | float) -> torch.dtype:
     if isinstance(number, bool | numpy.bool_):
         return torch.bool
@@ -230,6 +277,9 @@ class RuntimeNumber:
         return type(self.number)
 
     def as_value(self) -> Value:
+        if host_ops.kind_of(self.number) == host_ops.BIG_INT:
+            with self.ledger.trace.recording():
+                raise UnsupportedError(f"Python computes {host_ops.BIG_INT}, and the step needs it")
         if self.value is None:
             self.value = self.ledger.feed(self)
         return self.value
@@ -296,7 +346,7 @@ def baked(tree: Any, keep: type | None = None) -> Any:
 def call_with_inputs(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """Calls a torch function so that stand-ins among its arguments stay inputs, or is `NotImplemented`."""
     for argument in (*args, *kwargs.values()):
-        if is_stand_in(argument):
+        if is_stand_in(argument) and argument.ledger.is_recording():
             ledger = argument.ledger
             call = number_calls.NumberCall(function, is_stand_in, ledger.trace, ledger.standalone)
             return call.run(args, kwargs)
@@ -361,12 +411,3 @@ MATH = {
     for name, function in vars(math).items()
     if callable(function) and not name.startswith("_")
 }
-
-
-@contextlib.contextmanager
-def math_accepting_stand_ins() -> Iterator[None]:
-    vars(math).update({function.__name__: wrapper for function, wrapper in MATH.items()})
-    try:
-        yield
-    finally:
-        vars(math).update({function.__name__: function for function in MATH})

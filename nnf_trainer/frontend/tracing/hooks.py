@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 from ...support.private.autograd import AccumulateGrad, has_saved_tensor_hooks, saved_tensor_hooks
 from ...support.private.dispatch import DefaultDeviceMode, FakeTensor, dispatch_modes
 from ...support.private.objects import active_modes
-from . import frames
+from . import frames, questions
 from .checkpoints import Checkpoints
 from .saved import GradFn, ancestors, slots_of
 from .trace import Handlers, Trace
@@ -98,7 +98,7 @@ class AutogradUses:
 
     def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> Tensor | None:
         """An objective may lend gradients to an optimizer, which sets each before it reads it."""
-        if isinstance(tensor, FakeTensor):
+        if isinstance(tensor, FakeTensor) or questions.is_converting_module(frames.caller()):
             return None
         if not self._lends_gradients or not (value or id(tensor) in self._lent):
             self._trace.refuse("a parameter's .grad is used inside the objective")
@@ -111,10 +111,13 @@ def _is_checkpoints(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
 
 
-def _has_hook(node: GradFn) -> bool:
+def hook_tables(node: GradFn) -> Iterator[dict[int, Any]]:
     """A node's hooks cannot be listed, but the handle of a new one leads to the dict that holds them all."""
     for register in (node.register_hook, node.register_prehook):
         with register(lambda *gradients: None) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
-                return True
-    return False
+            table = handle.hooks_dict_ref()
+        yield table
+
+
+def _has_hook(node: GradFn) -> bool:
+    return any(hook_tables(node))

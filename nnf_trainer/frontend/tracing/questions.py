@@ -39,6 +39,11 @@ def is_flattening_weights(frame: FrameType) -> bool:
     return _place(frame).startswith("RNNBase.flatten_parameters")
 
 
+def is_converting_module(frame: FrameType) -> bool:
+    """Whether `Module.to` asks for a `.grad` here. A step compiles only if it has nothing to convert."""
+    return _place(frame) == "Module._apply"
+
+
 def is_round_trip(frame: FrameType) -> bool:
     """Whether a number that is read here goes straight on to `torch.tensor` or `F.batch_norm`."""
     return _place(frame) in ("UniformQuantizationObserverBase._calculate_qparams", "_BatchNorm.forward")

@@ -96,6 +96,8 @@ class ValueReads:
         with self._trace.recording():
             real = self._trace.real(tensor, "a tensor's values are read in Python")
         with without_dispatch_modes():
+            if function is not Tensor.tolist:
+                self._trace.lent.append((real, real.clone()))
             return function(real, *args, **kwargs)
 
     def _format(self, function: Any, tensor: Tensor, specification: str) -> str:

@@ -41,7 +41,8 @@ class StrideUses:
         self._memory = memory
         self._batch: dict[int, Storage] = {}
         self._origins: dict[Storage, Positions] = {}  # the leaves whose strides may have shaped its layout
-        self._shown: set[int] = set()
+        self._shown: set[int] = set()  # the leaves whose strides Python has seen
+        self.offsets_shown: set[int] = set()  # the leaves of whose storage offsets that is true too
         self._sides: list[_Side] = []
 
     def add_leaf(self, position: int, storage: Storage) -> None:
@@ -67,6 +68,9 @@ class StrideUses:
             positions = self._origins_of(operand)
             if shows:
                 self._shown |= positions
+                if _shows_offset(name, args, kwargs):
+                    storages = self._storages(operand)
+                    self.offsets_shown |= {i for i, storage in self._batch.items() if storage in storages}
             elif positions:
                 self._sides += [_Side(positions, x, x.writes) for x in self._storages((operand, result))]
 
@@ -88,6 +92,13 @@ class StrideUses:
         tensors = map(torch.func.debug_unwrap, trees.tensors_in(tree))  # from inside `vmap` and its like
         found = [self._memory.find(x) for x in tensors if isinstance(x, FakeTensor)]
         return [storage for storage in found if storage is not None]
+
+
+def _shows_offset(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """An offset that is given to `as_strided` counts from the start of the storage, and not of the tensor."""
+    position = 4 if name == "as_strided_scatter" else 3
+    offset = args[position] if len(args) > position else kwargs.get("storage_offset")
+    return name == "storage_offset" or (name.startswith("as_strided") and offset is not None)
 
 
 def views_or_copies(name: str, kwargs: Mapping[str, Any]) -> bool:

@@ -1,9 +1,6 @@
 """All that one trace has found out so far."""
 
 import contextlib
-import re
-import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -14,12 +11,14 @@ from ...errors import UnsupportedError
 from ...graph.ir import Data
 from ...onnx_io import values
 from ...onnx_io.values import OnnxNode, Value
+from ...support.observers import Unobserved
 from ...support.private.dispatch import without_dispatch_modes, without_function_modes
+from ...support.process import ignoring_warnings
 from ..aten_rules import Site
-from ..leeway import WRONG_GUESS, Leeway, RetraceError
+from ..leeway import WRONG_GUESS, Catching, Leeway, RetraceError
 from ..objective import Objective
 from . import frames, premises
-from .aliasing import Apply, Memory
+from .aliasing import Apply, Memory, Storage
 from .batch import FedTensors
 from .captures import Captures
 from .copied_views import CopiedViews
@@ -33,7 +32,6 @@ from .strides import StrideUses
 # What to do in place of some torch functions. Each handler takes the function and then its arguments.
 Handlers = dict[Any, Callable[..., Any]]
 
-SILENCE = ("ignore", re.compile(""), Warning, None, 0)  # a filter of warnings, which the exporter removes
 _MOST_REFUSALS = 200  # a loop that waits for a tensor's value might never end
 _MOST_PREVIEWS = 1000  # and `tolist` reads each element by itself
 
@@ -72,6 +70,10 @@ class Trace:
         # Is given the tensors that something is about to use as they are, and why. Padded ones will not do.
         self.require_exact: Callable[[Any, str], None] = lambda tensors, cause: None
         self.decomposing: list[object] = []  # the operators whose decompositions are running
+        self.catching: Callable[[], Catching] = lambda: Catching.NO
+        self.borrowed: dict[int, Storage] = {}  # the constants that share memory with an array, by address
+        self.lent: list[tuple[Tensor, Tensor]] = []  # the copies that Python has as arrays, and their numbers
+        self.exits = contextlib.ExitStack()  # which is closed when the trace ends
         self._previews = 0
         self._paths = {id(module): path for path, module in reversed(list(objective.modules.items()))}
 
@@ -79,13 +81,10 @@ class Trace:
     def recording(self) -> Iterator[None]:
         """Surrounds our own work between two of the objective's operators.
 
-        Function modes and the guards' profile hook are off inside, and an `UnsupportedError` becomes a cause.
+        Function modes and the guards' hooks are off inside, and an `UnsupportedError` becomes a cause.
         """
-        watcher = sys.getprofile()
-        if callable(watcher):  # cProfile's hook is not, and could not be put back
-            sys.setprofile(None)
         try:
-            with without_function_modes():
+            with Unobserved(), without_function_modes():
                 self.edges.settle()
                 if not self.decomposing and not self.gradients.closing:
                     values.origin.set(frames.module_path(self._paths))
@@ -93,9 +92,6 @@ class Trace:
         except UnsupportedError as error:
             self.refuse(str(error))
             raise
-        finally:
-            if callable(watcher):
-                sys.setprofile(watcher)
 
     @contextlib.contextmanager
     def drawing_again(self, stream: int) -> Iterator[None]:
@@ -111,7 +107,7 @@ class Trace:
         if self.decomposing:
             raise NotByRules
         if not self.causes:  # from here on, the objective may be warning of values that we made up
-            warnings.filters.insert(0, SILENCE)  # type: ignore[attr-defined]
+            self.exits.enter_context(ignoring_warnings())
         self.causes.append(f"{cause} ({self.gradients.closing or frames.user_line()})")
         if len(self.causes) > _MOST_REFUSALS:
             raise UnsupportedError(cause)
@@ -130,7 +126,10 @@ class Trace:
     def constant(self, real: Tensor) -> Tensor:
         """A fake tensor that holds the present numbers of `real`."""
         node = OnnxNode("Constant", (), [(tuple(real.shape), real.dtype)], data=Data.of(real.resolve_conj()))
-        return self.memory.new(node.outputs[0], real.device)
+        fake = self.memory.new(node.outputs[0], real.device)
+        if not real.untyped_storage().resizable():  # the memory is not torch's, as after `from_numpy`
+            self.borrowed[real.data_ptr()] = self.memory.storage(fake)
+        return fake
 
     def is_foreseeable(self, tensor: Tensor) -> bool:
         """Whether the tensor's numbers come only from tensors that the step has not changed."""

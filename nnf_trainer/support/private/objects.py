@@ -54,6 +54,11 @@ def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
     return None
 
 
+def pass_for_parameter(tensor: Any) -> None:
+    """Makes `isinstance(tensor, Parameter)` true."""
+    tensor._is_param = True
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -1,0 +1,68 @@
+"""What a trace takes for granted about the arguments of a call, where their stand-ins differ from them.
+
+A stand-in is an object of its own, it has no attributes, and it starts at the beginning of its memory.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .plain import ABSENT, namespace_of
+
+_MUTABLE = (list, dict, set)
+
+
+@dataclass(frozen=True)
+class ArgumentGuard:
+    """A call that does not meet it has to run in eager PyTorch."""
+
+    others: Mapping[int, Any] | None  # by `id`, the objects that no argument may be, if identity matters
+    attributes: frozenset[str]  # those that no tensor of the batch may have
+    unshifted: Collection[int]  # the positions of the leaves whose storage offset must be zero
+
+    def obstacle(self, leaves: Sequence[Any], containers: Sequence[Any]) -> str | None:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if self.others is not None:
+            identities = [id(x) for x in containers if isinstance(x, _MUTABLE)]
+            is_repeated = len(set(identities)) < len(identities)
+            if is_repeated or not self.others.keys().isdisjoint([*identities, *map(id, tensors)]):
+                return "it asks which object a value is, and an argument is one that it also has another way"
+        for tensor in tensors if self.attributes else ():
+            for name in self.attributes.intersection(namespace_of(tensor)):
+                return f"it reads the attribute {name} of a tensor of the batch"
+        for position in self.unshifted:
+            if leaves[position].storage_offset():
+                return f"it depends on the storage offset of argument {position}, which is not zero"
+        return None
+
+
+class ArgumentUses:
+    """Notes what code does that could tell a stand-in from an argument."""
+
+    HASHES = (torch.Tensor.__hash__,)  # by which a tensor is looked up in a dict or a set
+
+    def __init__(self) -> None:
+        self.compares_identities = self.compares_containers = False
+        self._attributes: set[str] = set()
+
+    def note_identity_test(self, sides: Sequence[Any]) -> None:
+        """Each side of an `is` that cannot be told is `ABSENT`."""
+        known = [type(side) for side in sides if side is not ABSENT]
+        are_containers = all(issubclass(kind, _MUTABLE) for kind in known)
+        self.compares_containers |= are_containers and bool(known)
+        self.compares_identities |= are_containers or all(issubclass(kind, torch.Tensor) for kind in known)
+
+    def note_attribute(self, name: Any) -> None:
+        if type(name) is str and not hasattr(torch.Tensor, name):
+            self._attributes.add(name)
+
+    def guard(self, objects: Iterable[Any], unshifted: Collection[int]) -> ArgumentGuard | None:
+        """`objects` are all that the objective reached."""
+        if not (self.compares_identities or self._attributes or unshifted):
+            return None
+        others = {id(x): x for x in objects if issubclass(type(x), (torch.Tensor, *_MUTABLE))}
+        return ArgumentGuard(
+            others if self.compares_identities else None, frozenset(self._attributes), unshifted
+        )
