@@ -224,7 +224,8 @@ def _judged(function, given, cotangent, got, batch, precision):
 def faults(cases, precision, *, operands=OPERANDS, batches=BATCHES, ranges=False, **options):
     """Each fault by its case, batch and tensor. The step is compiled on an ordinary batch."""
     sizes = [ROWS - 2, ROWS - 1, ROWS + 1, ROWS] if ranges else [ROWS]
-    names = sorted({name for function in cases.values() for name in _takes(function)})
+    takes = {case: _takes(function) for case, function in cases.items()}
+    names = sorted({name for own in takes.values() for name in own})
 
     def draw(batch, rows):
         return {name: _drawn(operands[name], batch, precision, rows) for name in names}
@@ -247,7 +248,7 @@ def faults(cases, precision, *, operands=OPERANDS, batches=BATCHES, ranges=False
             x = given[name]
             return x - zeros[case, name][tuple(map(slice, x.shape))] if (case, name) in zeros else x
 
-        found = {case: f(*(operand(case, name) for name in _takes(f))) for case, f in cases.items()}
+        found = {case: f(*(operand(case, name) for name in takes[case])) for case, f in cases.items()}
         return {"loss": sum((x * cotangents[case]).sum() for case, x in found.items()), "values": found}
 
     optimizer = torch.optim.SGD(zeros.values(), 0)

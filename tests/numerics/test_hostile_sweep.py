@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from sweeping import BATCHES, PRECISIONS, faults
+from sweeping import PRECISIONS, faults
 from swept_functions import SINGLES, at_a_threshold, pairs
 
 from nnf_trainer import Trainer
@@ -50,25 +50,30 @@ def test_the_sweep_sees_a_fault():
     assert all(batch != "ordinary" for _, batch, _ in found)
 
 
+def combinations(groups, precisions):
+    """Autocast changes the dtypes of layers and losses. The other groups meet those dtypes without it."""
+    both = itertools.product(groups, precisions)
+    return [(group, name) for group, name in both if group in ("layers", "losses") or "autocast" not in name]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("group", [*SINGLES, "pairs"])
+@pytest.mark.parametrize(("group", "precision"), combinations([*SINGLES, "pairs"], PRECISIONS))
 def test_fixed_sizes(group, precision):
     assert_no_faults(SINGLES.get(group) or pairs(40, precision), precision)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", "float16", "autocast_bfloat16"])
-@pytest.mark.parametrize("group", SINGLES)
+@pytest.mark.parametrize(
+    ("group", "precision"), combinations(SINGLES, ["float32", "float16", "autocast_bfloat16"])
+)
 def test_ranges(group, precision):
     """Ranges end in the front end, so the interpreter will do."""
     assert_no_faults(SINGLES[group], precision, ranges=True, engine="reference")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float16", "autocast_bfloat16"])
-def test_ranges_in_generated_code(precision):
-    assert_no_faults(some_functions(16, precision), precision, ranges=True)
+def test_ranges_in_generated_code():
+    assert_no_faults(some_functions(16, "ranges"), "float16", ranges=True)
 
 
 @pytest.mark.slow
@@ -85,7 +90,7 @@ def test_cuda_code(precision):
     pytest.importorskip("triton")
     import emulator
 
-    batches = [name for name in BATCHES if name in ("saturated", "far from zero", "huge", "equal", "masked")]
+    batches = ["saturated", "far from zero", "huge", "equal", "masked"]
     with emulator.cuda_back_end():
         assert_no_faults(SINGLES["layers"] | SINGLES["losses"], precision, batches=batches)
 

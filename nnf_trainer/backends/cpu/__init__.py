@@ -11,6 +11,7 @@ from ...graph.ir import Graph, Node, Rewrite
 from ...graph.text import format_graph
 from ...schedule.program import Program, format_program
 from ...schedule.scheduler import Edit, schedule, to_primitives
+from ...support.files import write_file
 from .. import aten_calls
 from ..base import Options
 from . import openmp
@@ -43,8 +44,8 @@ def lower(
     edit: Edit = functools.partial(share_packing, machine=machine) if machine else list
     program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
     if options.workdir:
-        (options.workdir / "primitives.txt").write_text(format_graph(graph), encoding="utf-8")
-        (options.workdir / "program.txt").write_text(format_program(program), encoding="utf-8")
+        write_file(options.workdir / "primitives.txt", format_graph(graph))
+        write_file(options.workdir / "program.txt", format_program(program))
     if unknown := {str(buffer.dtype) for buffer in program.buffers if buffer.dtype not in TYPES}:
         raise UnsupportedError(f"generated code has no {', '.join(sorted(unknown))} tensors")
     if any(buffer.size >= 2**31 for buffer in program.buffers):

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...graph import calls
 from ...schedule.arena import lifetimes
 from ...schedule.program import Buffer, Call, View, format_program
+from ...support.files import write_file
 from ..base import Options
 from . import library
 from .gpu import Gpu, Signature
@@ -34,7 +35,7 @@ def load_kernels(layout: LaunchOrder, files: int | None, folder: Path) -> dict[s
 
 def _load(kernels: Sequence[KernelText], path: Path) -> dict[str, Any]:
     text, module = module_text(kernels), types.ModuleType("nnf_trainer_kernels")
-    path.write_text(text, encoding="utf-8")
+    write_file(path, text)
     exec(compile(text, path, "exec"), vars(module))
     return {kernel.name: getattr(module, kernel.name) for kernel in kernels}
 
@@ -71,13 +72,13 @@ class Runner:
         for stale in folder.glob("kernels_*.py"):
             stale.unlink()
         load_kernels(self.layout, self._options.source_files, folder)
-        (folder / "program.txt").write_text(format_program(self.layout.program), encoding="utf-8")
+        write_file(folder / "program.txt", format_program(self.layout.program))
         lines = []
         for stage in self.layout.stages:
             names = [self.layout.kernels[launch].name for launch in launches_of([stage])]
             kind, summary, _ = describe(stage)
             lines.append(" ".join([*names, kind, summary]) + "\n")
-        (folder / "launches.txt").write_text("".join(lines), encoding="utf-8")
+        write_file(folder / "launches.txt", "".join(lines))
 
     def allocate(self) -> None:
         """The outputs and constants, which last from one run to the next."""

@@ -26,14 +26,20 @@ from ...onnx_io.values import (
 from .table import Emitter, Site, rule
 
 
+def _operand(site: Site, x: ValueLike) -> Value:
+    """In the dtype of the computation. Beside half precision, torch rounds integers with axes to it first."""
+    if site.dtype in HALVES and isinstance(x, Value) and x.rank and not x.dtype.is_floating_point:
+        x = cast(x, site.dtype)
+    return lifted(x, arithmetic_dtype(site.dtype))
+
+
 def arithmetic(*names: str, differentiable: bool = True) -> Callable[[Emitter], Emitter]:
     """A rule whose tensors, and first operand, arrive in the dtype in which the result is computed."""
 
     def register(function: Emitter) -> Emitter:
         def promoting(site: Site, first: ValueLike, *rest: Any, **kwargs: Any) -> Any:
-            dtype = arithmetic_dtype(site.dtype)
-            others = [cast(x, dtype) if isinstance(x, Value) else x for x in rest]
-            return function(site, lifted(first, dtype), *others, **kwargs)
+            others = [_operand(site, x) if isinstance(x, Value) else x for x in rest]
+            return function(site, _operand(site, first), *others, **kwargs)
 
         rule(*names, differentiable=differentiable)(promoting)
         return function

@@ -71,8 +71,6 @@ def Pow(ctx: Context, x: Node, y: Node) -> Node:
             return ops.cast(root if exponent > 0 else 1 / root, x.dtype)
     if not x.dtype.is_floating_point and not y.dtype.is_floating_point:
         return _call("aten.pow.Tensor_Tensor", x, ops.cast(y, x.dtype))
-    if x.dtype == y.dtype:
-        return apply("pow", x, y)
     dtype = ops.widened(x).dtype if x.dtype.is_floating_point else torch.float64
     return ops.cast(apply("pow", ops.cast(x, dtype), ops.cast(y, dtype)), x.dtype)
 
