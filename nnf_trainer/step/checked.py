@@ -7,12 +7,11 @@ from typing import Any
 from ..runtime import Step
 from .costs import Costs
 from .families import Envelope
+from .retries import Retries
 from .verification import Parity
 
 CHECKING_SHARE = 0.005  # of a run's time, as `Costs` counts it
 _WIDENING = 4
-_RETRY_WIDENING = 8  # of the intervals between verifications that could not tell
-_PROMPT_RETRIES = 8  # on the very next batches, after one that overflowed
 
 
 class CheckedStep(Step):
@@ -28,8 +27,7 @@ class CheckedStep(Step):
         self.verified = False
         # The largest errors that were found to be harmless, as shares of the tight bound.
         self.value_rounding, self.gradient_rounding = 0.0, 0.0
-        self.unconfirmed: set[str] | None = None  # the rows that no batch so far could tell to be right
-        self._retries, self._prompt_retries = 0, 0
+        self._retries = Retries()
         self.unchecked_runs, self._checked_at = 0, 0  # between the last two checks, and at the last one
         is_watched = self.config.verify and self.config.flags.training_mode  # frozen weights must stay
         self._checks = _check_times(self.costs, suspect)
@@ -43,22 +41,7 @@ class CheckedStep(Step):
             self._next_spot_check = next(self._checks)
         self.next_check = self._next_spot_check
         if parity is not None and math.isfinite(self.next_check):
-            self.next_check = min(self.next_check, self.runs + self._wait_for_retry(parity))
-
-    def _wait_for_retry(self, parity: Parity) -> float:
-        """An overflow is usually one batch's, while rounding that hides an error lasts for many steps."""
-        untold = {row.name for row in parity.rows if not row.conclusive}
-        self.unconfirmed = untold if self.unconfirmed is None else self.unconfirmed & untold
-        if not self.unconfirmed:
-            return math.inf
-        has_overflowed = not all(
-            math.isfinite(row.size) for row in parity.rows if row.name in self.unconfirmed
-        )
-        if has_overflowed and self._prompt_retries < _PROMPT_RETRIES:
-            self._prompt_retries += 1
-            return 1
-        self._retries += 1
-        return _RETRY_WIDENING ** (self._retries - 1)
+            self.next_check = min(self.next_check, self.runs + self._retries.wait_after(parity))
 
 
 def _check_times(costs: Costs, suspect: bool) -> Iterator[int]:
