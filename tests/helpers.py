@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from nnf_trainer import Trainer
+from nnf_trainer.export import same_draws
 from nnf_trainer.support.trees import find_loss, tensors_in
 
 
@@ -91,3 +92,16 @@ class Twins:
 
     def assert_same_state(self):
         torch.testing.assert_close(*self.both(training_state), **self.tolerance)
+
+
+class SeededTwins(Twins):
+    """The eager twin draws the random numbers that the compiled step drew."""
+
+    def step(self, *batch, **kwargs):
+        self.generator_state = torch.get_rng_state()
+        return super().step(*batch, **kwargs)
+
+    def eager_step(self, *batch, **kwargs):
+        generator = torch.Generator().set_state(self.generator_state)
+        with same_draws(torch.zeros(2, dtype=torch.int32).random_(generator=generator)):
+            return super().eager_step(*batch, **kwargs)

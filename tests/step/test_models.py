@@ -5,28 +5,14 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from helpers import Twins
+from helpers import SeededTwins, Twins
 from torch import distributions, nn
 from torch.ao import quantization
 
 from benchmarks.workloads import WORKLOADS
-from nnf_trainer.export import same_draws
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
-
-
-class SeededTwins(Twins):
-    """The eager twin draws the random numbers that the compiled step drew."""
-
-    def step(self, *batch, **kwargs):
-        self.generator_state = torch.get_rng_state()
-        return super().step(*batch, **kwargs)
-
-    def eager_step(self, *batch, **kwargs):
-        generator = torch.Generator().set_state(self.generator_state)
-        with same_draws(torch.zeros(2, dtype=torch.int32).random_(generator=generator)):
-            return super().eager_step(*batch, **kwargs)
 
 
 def gentle(parameters):

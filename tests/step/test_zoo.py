@@ -3,7 +3,8 @@
 import pytest
 import torch
 import zoo
-from test_models import SeededTwins, gentle
+from helpers import SeededTwins
+from test_models import gentle
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

@@ -4,15 +4,16 @@ The call is made on shadows, which have the extents as their sizes. Torch takes 
 and a rule does each of those on the padded tensors, where the tracer and autograd see ordinary operators.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
-from ...support.private.autograd import is_in_custom_function
+from ...support.private.autograd import base_of, is_in_custom_function
 from ...support.private.dispatch import (
     OpOverload,
     TorchDispatchMode,
@@ -110,7 +111,8 @@ class Padder(TorchFunctionMode):
         kwargs = kwargs or {}
         args = rules.with_sizes_read(self.sizes, function, args)
         if not (self.involves((args, kwargs)) or rules.may_size_by_values(function, args, kwargs)):
-            return function(*args, **kwargs)
+            with self._seeing_padding(self._has_view_of_padded((args, kwargs))):
+                return function(*args, **kwargs)
         name = getattr(function, "__name__", "a function")
         attribute = function.__self__.__name__ if name in ("__get__", "__set__") else None
         if function in _UNSIZED or attribute == "data":
@@ -134,12 +136,23 @@ class Padder(TorchFunctionMode):
         return mapped(lambda x: self.hold(x) if type(x) is Padded else x, results)
 
     def _working(self, function: Callable[..., Any], *args: Any) -> Any:
-        was_working, self._is_working = self._is_working, True
+        with self._seeing_padding(), self.trace.recording():
+            return function(*args)
+
+    @contextlib.contextmanager
+    def _seeing_padding(self, is_meant: bool = True) -> Iterator[None]:
+        was_working, self._is_working = self._is_working, self._is_working or is_meant
         try:
-            with self.trace.recording():
-                return function(*args)
+            yield
         finally:
             self._is_working = was_working
+
+    def _has_view_of_padded(self, tree: Any) -> bool:
+        """After a write, autograd takes such a view again from its base, though its own sizes are fixed."""
+        if not self._known:
+            return False
+        with without_function_modes():
+            return any(id(base_of(x)) in self._known for x in leaves_of(tree) if isinstance(x, Tensor))
 
     def _on_shadows(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         shadows: dict[int, Shadow] = {}

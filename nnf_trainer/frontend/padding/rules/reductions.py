@@ -143,7 +143,7 @@ def spread(
     correction = 1 if correction is None else correction
     if math.prod(x.shape[dim] for dim in dims) <= math.ceil(correction):
         raise NeedsExactSizes
-    mean, deviations = centred(widened(x), dims)
+    mean, deviations = centred(x.holding(x.tensor.double()), dims)  # as torch does
     amount = deviations.square().sum(dims, keepdim=True) / (x.count(dims) - correction)
     if operation.name.startswith("std"):  # where it is zero, so is torch's gradient
         amount = amount.masked_fill(amount == 0, 1).sqrt().masked_fill(amount == 0, 0)
