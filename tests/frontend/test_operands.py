@@ -62,6 +62,28 @@ def test_a_decomposition_in_a_dtype_that_we_lack_gives_way_to_a_call(monkeypatch
     assert_exports_faithfully(Probe(lambda m, x: torch.eye(300, 4) * m.a.bias), batch())
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_round_trip_through_float8(dtype):
+    class Quantizer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(50))
+
+        def forward(self, x):
+            loss = (self.weight.to(dtype).float() * torch.linspace(-3, 3, 50)).sum()
+            return {
+                "loss": loss,
+                "rounded": x.to(dtype).float(),
+                "fixed": self.weight.to(dtype).detach().double(),
+            }
+
+    every_bfloat16 = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).float()  # with all the ties
+    twins = Twins(Quantizer(), verify=False)
+    assert torch.equal(
+        *(x.nan_to_num(7) for x in (twins.step(every_bfloat16)["rounded"], every_bfloat16.to(dtype).float()))
+    )
+
+
 class Scalar(nn.Module):
     """Functions of a tensor whose length changes, and of a trained scalar."""
 

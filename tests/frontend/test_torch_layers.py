@@ -92,6 +92,18 @@ def test_the_fast_path_under_autocast():
         twins.step(torch.randn(2, 5, 8), padding(5, 3))
 
 
+def test_the_fast_path_can_be_turned_off():
+    twins = Twins(Frozen(nn.TransformerEncoder(layer(), 1), with_padding), engine="reference")
+    original = torch.overrides.has_torch_function
+    twins.step(torch.randn(2, 5, 8), padding(5, 3))
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        assert twins.step(torch.randn(2, 5, 8), padding(5, 3))["features"].all()
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    assert torch.overrides.has_torch_function is original
+
+
 def test_a_hook_that_would_see_a_nested_tensor_is_refused():
     body = nn.TransformerEncoder(layer(), 1)
     body.layers[0].linear1.register_forward_hook(lambda module, args, y: y * 2)
@@ -143,7 +155,7 @@ def test_lazy_modules_compile_at_their_first_call(is_loaded):
 def test_a_lazy_module_that_is_never_called_stays_lazy():
     model = nn.LazyLinear(2)
     model.spare = nn.LazyLinear(3)
-    trainer = Trainer(model, F.mse_loss, strict=True, engine="reference")
+    trainer = Trainer(model, F.mse_loss, strict=True, engine="reference", verify=False)
     trainer(torch.randn(4, 3), torch.randn(4, 2))
     assert model.spare.has_uninitialized_params() and model.weight.shape == (2, 3)
 

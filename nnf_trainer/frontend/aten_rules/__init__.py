@@ -3,6 +3,7 @@
 from . import (
     embeddings,
     factories,
+    float8,
     grouped,
     indexing,
     layers,
@@ -21,6 +22,7 @@ __all__ = [
     "embeddings",
     "factories",
     "find",
+    "float8",
     "grouped",
     "indexing",
     "layers",

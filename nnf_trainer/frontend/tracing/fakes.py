@@ -26,6 +26,8 @@ from ...support.private.dispatch import (
 
 # They share memory with their operand, though their schemas do not say so.
 _UNMARKED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+# Their fake kernels give a wrong shape for some operands, such as one with no batch axis.
+_WRONG_FAKES = ("aten::multilabel_margin_loss_forward",)
 
 
 class Layout(NamedTuple):
@@ -140,7 +142,9 @@ class Fakes:
             fake_log.removeFilter(quiet)
 
     def _ask(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """Some fake kernels are missing, or reject what the real one takes. That one then runs, on zeros."""
+        """Some fake kernels are missing or wrong, or reject what the real one takes. That runs on zeros."""
+        if schema(op).name in _WRONG_FAKES:
+            return _run_on_zeros(op, args, kwargs)
         try:
             return self.run(op, args, kwargs)
         except NEEDS_VALUES:
