@@ -10,6 +10,8 @@ from sweeping import PRECISIONS, faults
 from swept_functions import SINGLES, at_a_threshold, pairs
 
 from nnf_trainer import Trainer
+from nnf_trainer.graph import derivatives
+from nnf_trainer.graph.ir import apply
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EVERY_FUNCTION = {name: function for group in SINGLES.values() for name, function in group.items()}
@@ -39,14 +41,12 @@ def test_a_slice(precision):
     assert_no_faults(some_functions(16, precision) | pairs(4, precision), precision)
 
 
-def test_the_sweep_sees_a_fault():
-    """This function is one thing where it is traced, and another in eager PyTorch."""
-
-    def unfaithful(x):
-        return x.clamp(max=20) if type(x) is not torch.Tensor else x * 1
-
-    found = faults({"unfaithful": unfaithful}, PRECISIONS["float32"], engine="reference")
-    assert ("unfaithful", "saturated", "gradient of x") in found
+def test_the_sweep_sees_a_fault_that_an_ordinary_batch_hides(monkeypatch):
+    monkeypatch.setitem(
+        derivatives.RULES, "sin", lambda g, y, x: (g * apply("cos", apply("minimum", x, 20)),)
+    )
+    found = faults({"sin": EVERY_FUNCTION["sin"]}, PRECISIONS["float32"], engine="reference")
+    assert ("sin", "saturated", "gradient of x") in found
     assert all(batch != "ordinary" for _, batch, _ in found)
 
 
