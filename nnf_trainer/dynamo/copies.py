@@ -19,6 +19,8 @@ _COPYING = (
     *("clone", "contiguous", "flatten", "ravel", "reshape", "reshape_as", "to", "type", "flip", "fliplr"),
     *("flipud", "repeat", "repeat_interleave", "tile", "cat", "concat", "concatenate", "stack"),
 )
+# These do the same, given a zero or a one.
+_NEUTRAL = ("add", "sub", "mul", "div", "truediv", "pow", "radd", "rmul")
 
 
 class DistinctCopies(TorchFunctionMode):
@@ -32,8 +34,10 @@ class DistinctCopies(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if getattr(function, "__name__", "") in _COPYING and self._is_copy(
-            result, trees.tensors_in(args[:1])
+        name = getattr(function, "__name__", "").strip("_")
+        is_neutral = name in _NEUTRAL and any(type(x) in (int, float) and x in (0, 1) for x in args)
+        if (is_neutral or name in _COPYING) and self._is_copy(
+            result, trees.tensors_in(args if is_neutral else args[:1])
         ):
             return torch.where(self._true, result, result)
         return result

@@ -2,12 +2,14 @@
 
 import linecache
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
+
+from .splitting import Runnable, split
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GENERATED_LINE = re.compile(r"(<eval_with_key>[^:]*(?::\d+ in \w+)?):(\d+)")
@@ -22,13 +24,13 @@ class FxCode:
         self._boxed = [i for i, pair in enumerate(zip(placeholders, example_inputs)) if _is_boxed(*pair)]
         for position in self._boxed:
             _unbox(placeholders[position])
-        checkpoints = [node for x in graphs for node in x.graph.nodes if _name_of(node) in _CHECKPOINTS]
-        for node in checkpoints:
+        for node in [node for x in graphs for node in x.graph.nodes if _name_of(node) in _CHECKPOINTS]:
             node.target, node.kwargs = _checkpointed, {}
         for graph in graphs:
             graph.recompile()
 
         self._calls = [node for x in graphs for node in x.graph.nodes if node.op.startswith("call")]
+        checkpoints = [node for node in self._calls if node.target is _checkpointed]
         self.operators, self.has_checkpoints = len(self._calls), bool(checkpoints)
         # The arguments that a checkpoint takes, and so reads again in the backward pass.
         self.checkpointed = [
@@ -50,6 +52,11 @@ class FxCode:
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         return self._module.forward(*args)
+
+    def split_at_numbers(self, compile: Callable[["FxCode"], Runnable]) -> Runnable:
+        """The same function, in parts, so that each box is read only when the graph comes to it."""
+        cuts = set(self._module.graph.find_nodes(op="call_function", target=_number))
+        return split(self._module, cuts, lambda *part: compile(FxCode(*part)))
 
     @property
     def start(self) -> str:
@@ -82,8 +89,11 @@ def _is_boxed(placeholder: fx.Node, example: Any) -> bool:
 
 
 def _unbox(placeholder: fx.Node) -> None:
-    for user in placeholder.users:
-        user.op, user.target = "call_function", _number
+    for user in list(placeholder.users):
+        with placeholder.graph.inserting_before(user):
+            number = placeholder.graph.call_function(_number, (placeholder,))
+        user.replace_all_uses_with(number, propagate_meta=True)
+        placeholder.graph.erase_node(user)
 
 
 def _number(boxed: Any) -> Any:

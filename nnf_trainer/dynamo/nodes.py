@@ -39,22 +39,26 @@ class Differentiable(Protocol):
 
 
 class Whole(torch.autograd.Function):
-    """The node of a call with one output. `computed` has the output, and then the tensors to save."""
+    """The node of a call with one output. `computed` has the output, and then the tensors to save.
+
+    A backward pass `frees` those, unless eager PyTorch would have saved none, and so allows another pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: Differentiable, computed: list[Tensor], frees: bool, *trained: Tensor) -> Any:
-        ctx.call, ctx.frees = call, frees
-        ctx.save_for_backward(*computed[1:])
+        ctx.call, ctx.lasting = call, None if frees else computed[1:]
+        if frees:
+            ctx.save_for_backward(*computed[1:])
         ctx.set_materialize_grads(False)
         return computed[0]
 
     @staticmethod
     @torch.compiler.disable  # the backward pass may be called from compiled code
     def backward(ctx: Any, cotangent: Gradient) -> Any:
-        saved, call = ctx.saved_tensors, ctx.call
+        saved, call = ctx.saved_tensors if ctx.lasting is None else ctx.lasting, ctx.call
         if call is None:
             raise RuntimeError(_SECOND_TIME)
-        if ctx.frees and not keeps_graph():
+        if ctx.lasting is None and not keeps_graph():
             ctx.call = None
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)

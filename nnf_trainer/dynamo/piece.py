@@ -1,6 +1,7 @@
 """Finds the specialization for a call of a piece, compiles one if that will pay, or falls back."""
 
 import collections
+import functools
 import itertools
 import operator
 import textwrap
@@ -135,6 +136,8 @@ class DynamoPiece:
                 return None
             cache.latest, values = entry, entry.specialization.scalars.values(args) or ()
         if (written := entry.specialization.recording.written) and _overlaps_another(given, written):
+            if not _overlaps_another(args, written):  # a number was taken from memory that it writes to
+                return self._in_parts(*given)
             self._fall_back(UnsupportedError("it writes to an argument that shares memory with another"))
             return None
         if entry.specialization.runs >= entry.specialization.next_check and not is_in_backward_pass():
@@ -146,6 +149,12 @@ class DynamoPiece:
                 return None
         self._budget.eager_streak = 0
         return entry.specialization(args, values)
+
+    @functools.cached_property
+    def _in_parts(self) -> Callable[..., Sequence[Any]]:
+        return self._code.split_at_numbers(
+            lambda code: DynamoPiece(code, Routes(), self._flags, self._strict)
+        )
 
     def _find(self, cache: _Cache, args: Sequence[Any], is_due: bool) -> _Entry | None:
         is_hooked = cache is self._caches[True]

@@ -302,8 +302,7 @@ def dynamo(*case):
         (False, Tied, "and table train apart"),
         (False, normed_convolution, "such as a BatchNorm's"),
         (False, lambda: mlp(4, 4, 4), None),
-        (
-            True,
+        dynamo(
             lambda: nn.Sequential(nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4)),
             r"merged 2\.weight, 2\.bias",
         ),

@@ -18,6 +18,23 @@ def two_forwards_and_one_backward(call, x):
     return results
 
 
+@pytest.mark.slow
+def test_a_watched_result_and_a_second_loss(device):
+    def function(x, a, b):
+        features = (x @ a).tanh()
+        return features, features.square().sum(), (x @ b).sin().sum()
+
+    def job(call, *args):
+        features, score, other = call(*args)
+        features.retain_grad()
+        score.backward()
+        other.backward()
+        return features.grad
+
+    weights = [nn.Parameter(torch.randn(4, 4, device=device)) for _ in range(2)]
+    assert_alike(function, torch.randn(3, 4, device=device), *weights, job=job)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_two_forwards_before_one_backward(name, device, specializations):
     model, shape = MODELS[name]

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled_twins import assert_alike, compiled, specializations, weighted_sum  # noqa: F401
+from compiled_twins import assert_alike, compiled, specializations, train_once, weighted_sum  # noqa: F401
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -35,6 +35,7 @@ def many_uses(x, queue, codebook, scale, bias, matrix, both):
         (x * scale + bias).sin(),
         F.linear(x, matrix).tanh(),
         (x @ both + x.cos() @ both.t().contiguous()).sin(),
+        (x.sin() @ (both * 1)).cos(),
         F.layer_norm(x, (4,), scale, bias).sin(),
     ]
     return sum(term.sum() for term in terms)
@@ -85,6 +86,7 @@ def test_a_saved_argument_of_another_shape_is_an_error():
         y.sum().backward()
 
 
+@slow
 def test_weights_are_not_copied():
     model, saved = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 65), nn.GELU(), nn.Linear(65, 64)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -183,12 +185,22 @@ def test_independent_losses_are_differentiated_and_stepped_in_turn():
     assert_alike(losses, torch.randn(4), weight(4), weight(4), job=job)
 
 
+def test_a_result_for_which_eager_saves_nothing_allows_another_pass():
+    def job(call, *args):
+        y = call(*args)
+        for _ in range(2):
+            y.backward(torch.ones_like(y))
+
+    assert_alike(lambda x, w: (x + w).t() - x.t(), weight(3, 4), weight(4), job=job)
+
+
 def two_heads(x, trunk, a, b):
     h = (x @ trunk).tanh()
     return (h @ a).sin().sum(), (h @ b).cos().sum()
 
 
-@pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("wrapped", [False, True])
 def test_heads_that_share_a_trunk(wrapped):
     def job(call, *args):
         def run():
@@ -308,17 +320,15 @@ def test_a_lone_result_has_eagers_strides():
 
 def test_an_item_of_a_written_argument_is_read_after_the_write():
     def function(counts, first, x):
+        y = x.sin()
         counts.add_(1)
-        return (x * first.item()).sin().cos()
+        return (y * first.item()).cos() * counts.mul_(2)
 
     def job(call, counts, x):
-        return [call(counts, counts[0], x) for _ in range(2)]
+        return [train_once(call, counts, counts[0], x) for _ in range(2)]
 
-    with (
-        torch._dynamo.config.patch(capture_scalar_outputs=True),
-        pytest.warns(FallbackWarning, match="shares"),
-    ):
-        assert_alike(function, torch.ones(3), torch.randn(5), job=job, strict=False)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_alike(function, torch.ones(5), weight(5), job=job)
 
 
 # Recomputations
