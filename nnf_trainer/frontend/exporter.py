@@ -2,7 +2,6 @@
 
 import contextvars
 import enum
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,7 +17,6 @@ from ..onnx_io.values import Value
 from ..support import trees
 from ..support.interrupts import signals_held
 from ..support.private.dispatch import without_dispatch_modes
-from ..support.process import patched
 from .formulas import Assumption, Formula
 from .leeway import Catching, Leeway, RetraceError
 from .objective import Objective
@@ -157,7 +155,7 @@ class _Exporter:
         trace, has_stand_ins = self.trace, self.numbers.positions or self.padder
         failure: Exception | None = None
         try:
-            with _traceable(), patched(math, floats.MATH) if has_stand_ins else nullcontext():
+            with _traceable(), floats.math_accepting_stand_ins() if has_stand_ins else nullcontext():
                 returned = self._trace_step(batch)
                 with trace.recording():
                     if trace.leeway and not trace.leeway.reads_late and any(self._unsteady_readings()):

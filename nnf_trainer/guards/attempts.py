@@ -1,6 +1,7 @@
 """One export of an objective, under a watch of the Python values around it."""
 
 import contextvars
+import copy
 import functools
 import re
 from collections import defaultdict, deque
@@ -8,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx
 import torch
 
 from ..errors import UnsupportedError
@@ -186,7 +188,7 @@ class Attempt:
         if not isinstance(ours, Exported) or not isinstance(theirs, Exported):
             return False
         return (
-            (ours.model, ours.structure) == (theirs.model, theirs.structure)
+            (_but_for_unused_draws(ours), ours.structure) == (_but_for_unused_draws(theirs), theirs.structure)
             and repr(ours.leaves) == repr(theirs.leaves)
             and are_identical(ours.captured.values(), theirs.captured.values())
             and equivalent(self._host_numbers(ours), other._host_numbers(theirs))
@@ -241,3 +243,12 @@ class Attempt:
             return set(self._numbers.baked or self._numbers.positions)
         kept = self.left_behind([change for change, effect in self.effects.items() if not effect])
         return {position for x in filter(is_stand_in, kept) for position in x.sources} & inputs.positions()
+
+
+def _but_for_unused_draws(exported: Exported) -> tuple[list[onnx.NodeProto], list[Any]]:
+    """The model, with its random streams numbered in order of use. A new layer's weights skip some."""
+    graph, streams = copy.deepcopy(exported.model.graph), dict[int, int]()
+    for attribute in (x for node in graph.node if node.op_type == "Uniform" for x in node.attribute):
+        attribute.i = streams.setdefault(attribute.i, len(streams))
+    inputs = [x for x in graph.input if x.name != exported.seed]
+    return list(graph.node), [*inputs, *graph.initializer, *graph.output]

@@ -126,6 +126,7 @@ _OF_FUNCTIONS = {
 _BY_NAME = frozenset({"attrgetter", "methodcaller", "__getattribute__"})
 # These give dicts whose keys are the names of attributes or globals.
 _NAMESPACES = frozenset({"__dict__", "vars", "globals"})
+_READS_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
 _LOOKAHEAD = 5  # the longest pattern
 
 
@@ -178,6 +179,7 @@ class _Reader:
     def __init__(self, code: CodeType) -> None:
         self._code, ops = code, instructions(code)
         self._count, self._ops = len(ops), ops + [Op("")] * _LOOKAHEAD
+        self._follows_alias = False  # an alias of an alias is not followed
         self._by_line: dict[int | None, list[Op]] = defaultdict(list)
         for op in ops:
             self._by_line[op.line].append(op)
@@ -260,7 +262,21 @@ class _Reader:
             return self._entry(sought, (Verb.CONTAIN,))
         if first.name == "CALL" and start is not None:
             return self._use_as_argument(start, at)
+        if first.name == "STORE_FAST" and not self._follows_alias:
+            return self._use_of_local(first.value)
         return (Verb.READ,) if first.name == "GET_ITER" else WHOLE
+
+    def _use_of_local(self, name: str) -> Use:
+        """As in `rows = self.rows`, where all that follows is `len(rows)`."""
+        loads = [
+            at for at, op in enumerate(self._ops) if op.value == name and op.name.startswith("LOAD_FAST")
+        ]
+        if not _READS_LOCALS.isdisjoint(self._code.co_names):
+            return WHOLE
+        self._follows_alias = True
+        uses = {self._use_of(at, at + 1) for at in loads}
+        self._follows_alias = False
+        return (Verb.MEASURE,) if uses <= {(Verb.MEASURE,), (Verb.IDENTIFY,)} else WHOLE
 
     def _entry(self, key: Expression | None, use: Use) -> Use:
         if key is not None and len(key.ops) == 1 and _is_constant_key(key.ops[0]):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ..frontend.tracing.floats import baked
 from ..support.observers import Unobserved
-from ..support.process import ignoring_warnings, patched
+from ..support.patches import Patch
+from ..support.process import ignoring_warnings
 from .calls import Calls
 from .effects import Message
 
@@ -96,6 +97,7 @@ def _warn(message: Any, category: Any = None, stacklevel: int = 1, *more: Any, *
 
 
 DIVERSIONS = {_REAL_WARN: _warn}
+_WARN = Patch("warn", _warn)
 _outboxes: dict[int, list["Outbox"]] = {}  # by thread
 
 
@@ -108,7 +110,7 @@ class Outbox:
         self._calls, self._withholds = calls, withholds
 
     def __enter__(self) -> None:
-        self._patch = patched(warnings, DIVERSIONS)
+        self._patch = _WARN.on(warnings)
         self._patch.__enter__()
         _outboxes.setdefault(threading.get_ident(), []).append(self)
 

@@ -51,7 +51,7 @@ _PURE_FUNCTIONS = {
     "importlib": _names("import_module"),
     "os": _names("fspath getenv fsencode fsdecode"),
     "posix": _names("fspath _path_normpath _path_splitroot_ex"),
-    "sys": _names("_getframe _getframemodulename exc_info exception getsizeof intern"),
+    "sys": _names("_getframe _getframemodulename exc_info exception getrecursionlimit getsizeof intern"),
     "thread": _names("allocate_lock get_ident"),
     "threading": _names("RLock"),
 }

@@ -5,10 +5,8 @@ import os
 import sys
 import threading
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 _LONGEST_WAIT = 120.0  # seconds, in case the compiling thread waits for the one that forks
@@ -78,26 +76,3 @@ class _Forks:
 
 
 forks_held = _Forks().held
-
-
-_patches: Counter[tuple[str, str]] = Counter()
-_patching = threading.Lock()
-
-
-@contextmanager
-def patched(module: ModuleType, replacements: Mapping[Any, Any]) -> Iterator[None]:
-    """Inside, the module has each replacement for one of its functions. Any other thread calls it too."""
-
-    def count(change: int) -> None:
-        with _patching:
-            for function, replacement in replacements.items():
-                name = function.__name__
-                _patches[module.__name__, name] += change
-                if vars(module)[name] in (function, replacement):  # and not a patch of the user's
-                    vars(module)[name] = replacement if _patches[module.__name__, name] else function
-
-    count(1)
-    try:
-        yield
-    finally:
-        count(-1)

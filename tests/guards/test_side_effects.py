@@ -274,3 +274,23 @@ def test_settings_go_stale_under_what_intercepts_operators(context):
         inside = Settings(torch.device("cpu"))
         assert inside.is_current() and not outside.is_current() and outside.obstacle()
     assert outside.is_current() and not inside.is_current() and inside.obstacle()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_a_layer_that_the_first_call_swaps_in_settles(rate):
+    class Switching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 3)
+
+        def forward(self, x):
+            if not isinstance(self.layer, nn.Sequential):
+                new = nn.Sequential(nn.Linear(3, 3), nn.Dropout(rate))
+                new[0] = self.layer
+                self.layer = new
+            return self.layer(x).sum()
+
+    model = Switching()
+    weight, trainer = model.layer.weight, Trainer(model, engine="reference", strict=True)
+    trainer(torch.ones(2, 3)), trainer(torch.ones(2, 3))
+    assert (model.layer[0].weight is weight, compilations(trainer)) == (True, 1)

@@ -23,6 +23,7 @@ import torch
 from ...errors import UnsupportedError
 from ...onnx_io import values
 from ...onnx_io.values import Value
+from ...support.patches import Patch
 from ...support.private.dispatch import NO_TORCH_FUNCTION, without_dispatch_modes
 from ..aten_rules import Site
 from ..formulas import Assumption, Formula
@@ -411,3 +412,12 @@ MATH = {
     for name, function in vars(math).items()
     if callable(function) and not name.startswith("_")
 }
+_MATH_PATCHES = [Patch(function.__name__, wrapper) for function, wrapper in MATH.items()]
+
+
+@contextlib.contextmanager
+def math_accepting_stand_ins() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for patch in _MATH_PATCHES:
+            stack.enter_context(patch.on(math))
+        yield
