@@ -75,7 +75,7 @@ def backward(loss: torch.Tensor, receivers: Sequence[torch.Tensor], batch: Batch
         if is_reentrant or not (has_others or loss.is_leaf):
             loss.backward()
         elif wanted:
-            loss.backward(inputs=list(wanted.values()))
+            loss.backward(inputs=[x for x in wanted.values() if not nn.parameter.is_lazy(x)])
     return has_others
 
 

@@ -203,7 +203,7 @@ def _differentiate(
             found[name] = sketch(_laid_out(gradient, strides[name]) if is_laid_out else gradient)
             outcome.counts[name] = gradient.numel()
 
-    receivers = {id(x): x for x in (*trained, *ends.values())}
+    receivers = {id(x): x for x in (*trained, *ends.values()) if not torch.nn.parameter.is_lazy(x)}
     with ExitStack() as hooks, eager.without_autocast(loss.device):
         for node in history([loss]):
             if id(getattr(node, "variable", None)) in receivers:

@@ -155,7 +155,7 @@ def test_lazy_modules_compile_at_their_first_call(is_loaded):
 def test_a_lazy_module_that_is_never_called_stays_lazy():
     model = nn.LazyLinear(2)
     model.spare = nn.LazyLinear(3)
-    trainer = Trainer(model, F.mse_loss, strict=True, engine="reference", verify=False)
+    trainer = Trainer(model, F.mse_loss, strict=True, engine="reference")
     trainer(torch.randn(4, 3), torch.randn(4, 2))
     assert model.spare.has_uninitialized_params() and model.weight.shape == (2, 3)
 
