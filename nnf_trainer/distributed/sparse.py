@@ -1,5 +1,6 @@
 """Averages the gradients that no bucket holds, and keeps the sparse ones sparse."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,22 +29,26 @@ def sparse_mean(weight: Tensor, gradient: Tensor | None, group: Any) -> Tensor:
     `gradient` is coalesced. A rank that has none learns from the others how many axes are sparse.
     """
     own = [0, 0] if gradient is None else list(gradient.indices().shape)
-    sparse_axes, counts = zip(
-        *(x.tolist() for x in _gathered(torch.tensor(own, device=weight.device), group))
-    )
-    rank, most = max(sparse_axes), max(counts)
-    indices = weight.new_zeros((most, rank), dtype=torch.int64)
-    values = weight.new_zeros((most, *weight.shape[rank:]))
+    sparse_axes, counts = zip(*_gathered(torch.tensor(own, device=weight.device), group).tolist())
+    axes, most = max(sparse_axes), max(counts)
+    indices = weight.new_zeros((most, axes), dtype=torch.int64)
+    values = weight.new_zeros((most, *weight.shape[axes:]))
     if gradient is not None:
         indices[: own[1]], values[: own[1]] = gradient.indices().t(), gradient.values() / group.size()
-    indices, values = (
-        torch.cat([part[:count] for part, count in zip(_gathered(x, group), counts)])
-        for x in (indices, values)
-    )
+    # Both go in one message, since a round trip takes longer than a few rows.
+    message = torch.cat([x.flatten().view(torch.uint8) for x in (indices, values)])
+    parts = _gathered(message, group).split([indices.nbytes, values.nbytes], 1)
+    indices, values = (_joined(part, like, counts) for part, like in zip(parts, (indices, values)))
     return torch.sparse_coo_tensor(indices.t(), values, weight.shape, check_invariants=False).coalesce()
 
 
-def _gathered(tensor: Tensor, group: Any) -> list[Tensor]:
-    everyones = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(everyones, tensor, group)
+def _joined(data: Tensor, like: Tensor, counts: Sequence[int]) -> Tensor:
+    """The first rows of each rank's tensor, from their bytes."""
+    tensors = data.flatten().clone().view(like.dtype).view(len(counts), *like.shape)
+    return torch.cat([tensor[:count] for tensor, count in zip(tensors, counts)])
+
+
+def _gathered(tensor: Tensor, group: Any) -> Tensor:
+    everyones = tensor.new_empty((group.size(), *tensor.shape))
+    dist.all_gather(list(everyones), tensor, group)
     return everyones

@@ -347,6 +347,10 @@ def sparse_gradients():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert_identical_across_ranks(trainer)
 
+    model = DistributedDataParallel(nn.Embedding(9, 3, padding_idx=0, sparse=True))
+    Trainer(model, F.cross_entropy, engine="reference", strict=True).backward(y * 0, y)
+    assert model.module.weight.grad.is_sparse and not model.module.weight.grad.to_dense().any()
+
 
 def one_rank_alone():
     pair = replicated(normed(), engine="reference")
