@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from .splitting import Runnable, split
+from .splitting import GraphFunction, split
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GENERATED_LINE = re.compile(r"(<eval_with_key>[^:]*(?::\d+ in \w+)?):(\d+)")
@@ -53,7 +53,7 @@ class FxCode:
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         return self._module.forward(*args)
 
-    def split_at_numbers(self, compile: Callable[["FxCode"], Runnable]) -> Runnable:
+    def split_at_numbers(self, compile: Callable[["FxCode"], GraphFunction]) -> GraphFunction:
         """The same function, in parts, so that each box is read only when the graph comes to it."""
         cuts = set(self._module.graph.find_nodes(op="call_function", target=_number))
         return split(self._module, cuts, lambda *part: compile(FxCode(*part)))

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import fx
 
-Runnable = Callable[..., Sequence[Any]]
+GraphFunction = Callable[..., Sequence[Any]]
 
 
 def split(
     module: fx.GraphModule,
     cuts: Collection[fx.Node],
-    compile: Callable[[fx.GraphModule, list[Any]], Runnable],
-) -> Runnable:
+    compile: Callable[[fx.GraphModule, list[Any]], GraphFunction],
+) -> GraphFunction:
     """A graph like `module`, in which each run of nodes between two `cuts` is one call of a compiled part."""
     outer = fx.Graph()
     made: dict[fx.Node, fx.Node] = {}
@@ -46,7 +46,7 @@ def _part(
     return fx.GraphModule(module, graph)
 
 
-def _as_function(part: Runnable) -> Runnable:
+def _as_function(part: GraphFunction) -> GraphFunction:
     """Generated code refers to what it calls by name."""
 
     def run_part(*args: Any) -> Sequence[Any]:
