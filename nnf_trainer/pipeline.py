@@ -36,6 +36,7 @@ from .onnx_io.importer import to_graph
 from .support.files import write_file
 from .support.fingerprint import FINGERPRINT
 from .support.interrupts import collector_paused
+from .support.process import forks_held, has_other_threads
 
 ENGINES = ("native", "reference", "onnxruntime")
 # The back end of the native engine for each type of device. tests/emulator.py points "cpu" at "cuda".
@@ -126,8 +127,13 @@ def compile_objective(
 
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
-    # Compiling makes many small objects, and each full collection that they set off walks all of torch.
-    with collector_paused(), torch.inference_mode(False):
+    # Compiling makes many small objects, and each full collection that they set off walks all of torch. But
+    # the garbage of other threads cannot wait that long.
+    with (
+        forks_held(),
+        contextlib.nullcontext() if has_other_threads() else collector_paused(),
+        torch.inference_mode(False),
+    ):
         yield
 
 

@@ -35,8 +35,7 @@ REHEARSAL_SEED = torch.tensor([0x2545F491, 0x4F6CDD1D], dtype=torch.int32, devic
 
 def next_seed() -> torch.Tensor:
     """The seed that a step would draw now. Torch's generator stays as it is."""
-    with torch.random.fork_rng(devices=[]):
-        return torch.empty_like(REHEARSAL_SEED).random_()
+    return torch.empty_like(REHEARSAL_SEED).random_(generator=torch.default_generator.clone_state())
 
 
 class WrongGuessError(Exception):
@@ -82,6 +81,7 @@ class Step:
         self.variant, self.exported, traced = variant, variant.exported, variant.traced
         self.facts, self.effects, self.carried = traced.facts, traced.effects, traced.carried
         self.guesses, self._guard, self._numbers = self.exported.guesses, variant.guard, variant.numbers
+        self.argument_guard = traced.argument_guard
         self.state.follow(variant)
         self._locate_outputs()
         self._argument_count = -1
@@ -178,7 +178,13 @@ class Step:
     def takes_directly(self, args: Sequence[torch.Tensor]) -> bool:
         """Whether `run` can be given these arguments as they are. If so, it remembers their layouts."""
         tensors = len(self.exported.fed) - len(self._numbers.inputs)
-        if self.state.staged or self.written_leaves or self.ranges or tensors != len(args):
+        if (
+            self.state.staged
+            or self.written_leaves
+            or self.ranges
+            or self.argument_guard
+            or tensors != len(args)
+        ):
             return False
         if any(self._as_fed(x) is not x for x in args):
             return False
@@ -187,7 +193,7 @@ class Step:
 
     def is_repeatable(self) -> bool:
         """Whether Python has nothing to look at or deliver between two steps."""
-        needs_python = self.state.staged or self._delivers or self.exported.premises
+        needs_python = self.state.staged or self._delivers or self.exported.premises or self.argument_guard
         return self.plan is not None and not (needs_python or self.guesses or self.ranges)
 
     # Running

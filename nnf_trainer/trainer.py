@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -99,6 +100,7 @@ class Trainer:
     def _start_afresh(self, record: Record) -> None:
         self._record = record
         self._turn = threading.RLock()  # threads that share a Trainer take turns
+        _trainers.add(self)
         self._forget_steps()
 
     def _forget_steps(self) -> None:
@@ -265,6 +267,18 @@ class Trainer:
         """Writes the whole step as standard ONNX, or with `format="c"` as the source of a library."""
         with self._turn:
             export_step(self._config, self._main.mode, Path(path), Batch(batch, kwargs), format)
+
+
+_trainers: weakref.WeakSet[Trainer] = weakref.WeakSet()
+
+
+def _end_all_turns() -> None:
+    """In a forked child, where a thread that had a turn no longer exists."""
+    for trainer in _trainers:
+        trainer._turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_end_all_turns)
 
 
 def _cases_for(config: Config, mode: Mode, record: Record) -> Cases:

@@ -38,6 +38,11 @@ class Batch:
         args, kwargs = self._given
         return args if not kwargs and all(isinstance(x, torch.Tensor) for x in args) else None
 
+    def containers(self) -> list[Any]:
+        """The caller's own lists, dicts and the like, in which the leaves came."""
+        args, kwargs = self._given
+        return [node for argument in (*args, *kwargs.values()) for node in trees.containers_in(argument)]
+
     def signature(self, with_sizes: bool = True) -> tuple[Hashable, ...]:
         """Equal for batches that one trace may serve. It leaves out the values of ints and floats."""
         if with_sizes not in self._signatures:

@@ -3,12 +3,13 @@
 A stand-in is an object of its own, it has no attributes, and it starts at the beginning of its memory.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .places import Place
 from .plain import ABSENT, namespace_of
 
 _MUTABLE = (list, dict, set)
@@ -18,7 +19,7 @@ _MUTABLE = (list, dict, set)
 class ArgumentGuard:
     """A call that does not meet it has to run in eager PyTorch."""
 
-    others: Mapping[int, Any] | None  # by `id`, the objects that no argument may be, if identity matters
+    others: Sequence[Place] | None  # if identity matters, these hold what no argument may be
     attributes: frozenset[str]  # those that no tensor of the batch may have
     unshifted: Collection[int]  # the positions of the leaves whose storage offset must be zero
 
@@ -27,7 +28,8 @@ class ArgumentGuard:
         if self.others is not None:
             identities = [id(x) for x in containers if isinstance(x, _MUTABLE)]
             is_repeated = len(set(identities)) < len(identities)
-            if is_repeated or not self.others.keys().isdisjoint([*identities, *map(id, tensors)]):
+            reached = {id(other.held()) for other in self.others}
+            if is_repeated or not reached.isdisjoint([*identities, *map(id, tensors)]):
                 return "it asks which object a value is, and an argument is one that it also has another way"
         for tensor in tensors if self.attributes else ():
             for name in self.attributes.intersection(namespace_of(tensor)):
@@ -58,11 +60,11 @@ class ArgumentUses:
         if type(name) is str and not hasattr(torch.Tensor, name):
             self._attributes.add(name)
 
-    def guard(self, objects: Iterable[Any], unshifted: Collection[int]) -> ArgumentGuard | None:
-        """`objects` are all that the objective reached."""
+    def guard(self, holders: Iterable[Place], unshifted: Collection[int]) -> ArgumentGuard | None:
+        """`holders` have all that the objective reached."""
         if not (self.compares_identities or self._attributes or unshifted):
             return None
-        others = {id(x): x for x in objects if issubclass(type(x), (torch.Tensor, *_MUTABLE))}
+        others = [x for x in holders if issubclass(type(x.held()), (torch.Tensor, *_MUTABLE))]
         return ArgumentGuard(
             others if self.compares_identities else None, frozenset(self._attributes), unshifted
         )

@@ -42,6 +42,7 @@ from .watch import StopObjective, Watch
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
 
 _STAND_IN_CLASSES = re.compile(r"RuntimeNumber|RuntimeInteger|(?<!torch\.)\bSize\b")
+_NO_ERROR = "that nothing raises after a message"
 _HELD = "numbers held in places"  # the last keyword argument, which is not passed on to the objective
 
 
@@ -104,7 +105,7 @@ class Attempt:
     def argument_guard(self) -> ArgumentGuard | None:
         if not isinstance(self.outcome, Exported):
             return None
-        return self.watch.arguments.guard(self.watch.survey.objects(), self.outcome.unshifted)
+        return self.watch.arguments.guard(self.watch.survey.holders(), self.outcome.unshifted)
 
     def _export(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Exported:
         kwargs = {**kwargs, _HELD: [place.read() for place in self.inputs.places]}
@@ -116,6 +117,10 @@ class Attempt:
         exported = export(objective, args, kwargs, self._numbers, self.watch.try_blocks.catching)
         exported = replace(exported, script=[*self._baked_floats(), *exported.script])
         self._refuse_what_stand_ins_hide(exported)
+        if self.watch.outbox.messages and objective.leeway and not exported.communicates:
+            # A step that fails sends none. As a wrong guess, the failure is met again in eager PyTorch.
+            is_safe = objective.device.type == "cpu"  # on a GPU, a bad index would end the process
+            exported = replace(exported, guesses=[*exported.guesses, *([_NO_ERROR] if is_safe else [])])
         if not self.stand_ins:
             return exported
         assert exported.structure is not None

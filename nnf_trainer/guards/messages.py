@@ -121,6 +121,11 @@ class Outbox:
             del _outboxes[threading.get_ident()]
         self._patch.__exit__(None, None, None)
 
+    def send(self) -> None:
+        """For a run on real values."""
+        for message in self.messages:
+            message.say(*message.arguments)
+
     @contextmanager
     def lifted(self) -> Iterator[None]:
         withholds, self._withholds = self._withholds, False

@@ -18,7 +18,9 @@ from .places import Place
 from .plain import ABSENT, NUMBERS, is_atom
 from .side_effects import Writes, fills_a_blank
 
-BUDGET = 400  # for the costs of all the facts of a refusal, each unit of which takes some 50 nanoseconds
+_UNIT = 50e-9  # seconds, roughly, for each unit of a fact's cost
+_NOTICEABLE = 2e-4  # seconds
+BUDGET = 400  # for the costs of all the facts of a refusal
 COSTLY = 64  # for one of them
 PATIENCE = 16  # checks without a change, after which a counter or a log is taken to have come to rest
 
@@ -77,6 +79,16 @@ def refusal_facts(writes: Writes, moving: Collection[Any]) -> list[Fact]:
 def affordable(facts: Iterable[Fact]) -> list[Fact]:
     """Those of a trace's facts that a fallback has the time to check."""
     return _within_budget(sorted(facts, key=_is_structural))
+
+
+def require_affordable(facts: Iterable[Fact], eager_step: float) -> None:
+    """Refuses a step one of whose facts would take longer to check than `eager_step` seconds."""
+    dearest = max(facts, key=lambda fact: fact.cost(), default=None)
+    if dearest is not None and dearest.cost() * _UNIT > max(eager_step, _NOTICEABLE):
+        raise UnsupportedError(
+            f"it may read any part of {dearest.path}, and checking all of that would take longer than an "
+            "eager step. Keep it in a tensor, or pass the part that is needed as an argument"
+        )
 
 
 def _restless_changes(writes: Writes, lasting: Sequence[Change]) -> list[Change]:

@@ -122,9 +122,14 @@ class Survey:
     def knows_function(self, code: types.CodeType) -> bool:
         return code in self._functions
 
-    def objects(self) -> list[Any]:
-        """All that it has come across."""
-        return [*self._visited.values(), *self.readings.containers.values()]
+    def holders(self) -> list[Place]:
+        """A place for each object that it has come across, if only one that is the object itself."""
+        places = [place for place in self.readings.uses if place.keys]
+        placed = {id(place.held()) for place in places}
+        return [
+            *places,
+            *(Place(self._paths[key], x) for key, x in self._visited.items() if key not in placed),
+        ]
 
     def _is_assigned(self, name: str) -> bool:
         is_cell = name in ("cell_contents", "__code__", "__defaults__", "__kwdefaults__")

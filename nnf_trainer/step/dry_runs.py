@@ -12,7 +12,7 @@ from ..binding.batches import Batch
 from ..binding.config import Config, Mode
 from ..frontend.tracing.fakes import Layout
 from ..guards.tracing import Arguments
-from ..guards.watch import Watch
+from ..guards.watch import StopObjective, Watch
 from ..onnx_io import collectives, torch_calls
 from ..support import memory, trees
 from ..support.private.dispatch import TorchDispatchMode, storage_id
@@ -23,14 +23,10 @@ _GRAD: Any = Tensor.grad
 _TRAINING = (Tensor.backward, torch.autograd.backward, _GRAD.__get__, _GRAD.__set__)
 
 
-class Stopped(BaseException):
-    """The objective was about to do what cannot be taken back. Its own handlers must not catch this."""
-
-
 class _StoppingAtTraining(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _TRAINING:
-            raise Stopped
+            raise StopObjective
         return function(*args, **kwargs or {})
 
 
@@ -78,9 +74,12 @@ def forward_to_undo() -> Iterator[Any]:
             try:
                 with _SavingBeforeWrites(restoring), _StoppingAtTraining(), watch:
                     return eager.forward(config, mode, arguments)
+            except Exception:  # which ends the call, so no later run will send what was said before it
+                watch.outbox.send()
+                raise
             finally:
                 watch.journal.undo()
-            raise Stopped  # by the watch, before an effect that it could not undo
+            raise StopObjective  # again, as the watch ends quietly
 
         yield forward
 
@@ -89,7 +88,7 @@ def raise_users_error(config: Config, mode: Mode, batch: Batch) -> None:
     """If eager PyTorch fails too, then the input is at fault, and eager's error is the clearer one."""
     weights = [x for x in config.parameters() if not torch.nn.parameter.is_lazy(x)]
     with (
-        suppress(Stopped),
+        suppress(StopObjective),
         eager.scratch_buffers(config),
         rehearsal.preserved(weights, written=()),
         forward_to_undo() as forward,

@@ -21,6 +21,7 @@ from ..errors import FallbackWarning, UnsupportedError
 from ..frontend.exporter import Exported
 from ..frontend.leeway import Leeway
 from ..guards.places import Place
+from ..guards.refusals import require_affordable
 from ..guards.tracing import Traced
 from ..runtime import WrongGuessError, next_seed
 from ..support.notices import announced_if_slow, log, warn
@@ -239,6 +240,8 @@ class Finder:
             parts = (config, self._mode, self._record.gradients, variant, outcome)
             try:
                 step = CheckedStep(*parts, reason=miss.reason, suspect=self._times_stale > 0)
+                if not config.strict:
+                    require_affordable(traced.facts, step.costs.eager_step)
             except UnsupportedError as error:
                 outcome = error
             else:
@@ -345,4 +348,6 @@ def _applied_to(case: Case, batch: Batch) -> CheckedStep | Fallback:
         return case.fallback
     if any(map(batch.is_shared, case.written_leaves)):
         return Fallback("it writes to an input that shares memory with another")
+    if (guard := case.argument_guard) and (obstacle := guard.obstacle(batch.leaves, batch.containers())):
+        return Fallback(obstacle)
     return case

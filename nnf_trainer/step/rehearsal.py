@@ -19,6 +19,7 @@ from ..runtime import Step, WrongGuessError
 from ..support import memory, trees
 from ..support.interrupts import Uninterrupted
 from ..support.private.autograd import root_of
+from ..support.process import forks_held
 from . import eager
 from .sketches import sketch
 
@@ -87,6 +88,7 @@ def on_scratch(step: Step, overrides: Mapping[str, torch.Tensor]) -> Iterator[di
     borrowed = {name: x for name, x in writes.items() if name not in weights and memory.can_be_borrowed(x)}
     with (
         Uninterrupted(),
+        forks_held(),
         step.alone(),
         torch.autocast(step.device.type, enabled=False),
         memory.set_aside(list(borrowed.values())),
@@ -139,10 +141,10 @@ def in_eager(
     """With the random draws of `compiled`. No history from before the step is run."""
     give_memory_back(step)
     captured = step.state.captured
-    draws = same_draws(step.rehearsal_seed()) if step.exported.seed else eager.same_generators(step.device)
+    draws = same_draws(step.rehearsal_seed()) if step.exported.seed else nullcontext()
     # Assigning `.data` may give a tensor other strides. A compiled step keeps these.
     strides = {name: tensor.stride() for name, tensor in captured.items()}
-    with Uninterrupted(), _restored(step), draws, torch.enable_grad(), step.alone():
+    with Uninterrupted(), forks_held(), _restored(step), draws, torch.enable_grad(), step.alone():
         held = {name: captured[name] for name in step.outflows if name in captured}
         stand_ins = {id(x): x.detach().requires_grad_() for x in (*batch.requiring_grad(), *held.values())}
         cut = batch.mapped(lambda x: stand_ins.get(id(x), x))

@@ -99,6 +99,13 @@ def _entries(tree: Any) -> dict[Any, Any]:
     return {}
 
 
+def containers_in(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, tuple | list | Mapping) or dataclasses.is_dataclass(tree):
+        yield tree
+        for child in _entries(tree).values():
+            yield from containers_in(child)
+
+
 def _paired(copy: Any, original: Any) -> Iterator[tuple[Any, Any]]:
     yield copy, original
     for ours, theirs in zip(_entries(copy).values(), _entries(original).values()):

@@ -25,7 +25,7 @@ def summary(body):
         ("key = other(); return self.a[key]", {(Verb.READ,)}),
         ("return other() + self.a[self.start]", {(Verb.READ,)}),
         ("return key in self.a", {(2, Verb.CONTAIN)}),
-        ("return (key if other else 3) in self.a", {(Verb.READ,)}),
+        ("found = (key if other else 3) in self.a; other(); other()", {(Verb.READ,)}),
         ("return len(self.a), self.a.shape[0], 1 if self.a else 0", {(Verb.MEASURE,)}),
         ("return len(self.a['x'])", {("x", Verb.MEASURE)}),
         ("return other(len, self.a)", {()}),

@@ -82,7 +82,7 @@ def with_weight(weight):
         (lambda x: 1 + (x is OPTIONS), [[1.0]], [OPTIONS]),
         (lambda a, b: 1 + (a is b), [[1.0], [1.0]], [OPTIONS, OPTIONS]),
         (lambda x: getattr(x, "weight", 1), [torch.ones(1)], [with_weight(2)]),
-        (lambda x: x.as_strided((2,), (1,), 0).sum(), [torch.arange(8.0)[:4]], [torch.arange(8.0)[4:]]),
+        (lambda x: x.as_strided((2,), (1,), 0).sum(), [torch.arange(1.0, 9.0)[:4]], [torch.arange(8.0)[4:]]),
         (lambda x: x.storage_offset() + 1, [torch.ones(8)[:4]], [torch.ones(8)[4:]]),
     ],
 )

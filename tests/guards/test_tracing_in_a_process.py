@@ -18,7 +18,7 @@ from test_trust import Box, trainer_of
 from torch import nn
 from watching import Remembered, traced
 
-from nnf_trainer import UnsupportedError
+from nnf_trainer import FallbackWarning, UnsupportedError
 from nnf_trainer.guards.facts import Guard
 
 
@@ -238,3 +238,27 @@ def test_a_branch_that_is_not_taken_is_neither_guarded_nor_refused():
     for box.scale in (1.0, 2.0):
         trainer()
     assert compilations(trainer) == 1
+
+
+def test_a_guard_that_would_outweigh_the_step_gives_way_to_eager():
+    rows = np.ones((50_000, 64))
+    trainer = trainer_of(lambda: float(np.take(rows, 3)))
+    with pytest.warns(FallbackWarning, match="any part of rows"):
+        assert trainer() == 1
+    rows[0, 3] = 2
+    assert trainer() == 2
+
+
+def test_compiling_does_not_rewind_another_threads_draws(meanwhile):
+    drawn = []
+
+    def draw():
+        drawn.append(torch.rand(()).item())
+
+    def read():
+        return torch.eye(1).sum()
+
+    meanwhile(draw)
+    trainer_of(read, strict=True)()
+    draw()
+    assert len(set(drawn)) == len(drawn) > 1

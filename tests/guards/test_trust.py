@@ -539,3 +539,19 @@ def test_an_effect_that_is_made_once_settles(by_flag):
 
     trainer = trainer_of(read, strict=True)
     assert [trainer(), trainer(), trainer(), compilations(trainer), target.seen()] == [1, 1, 1, 1, "once\n"]
+
+
+@pytest.mark.parametrize("bad", [-1, 9], ids=["raised by the objective", "raised by the step"])
+def test_what_is_logged_before_an_error_goes_out_once(bad):
+    target, table = log_lines(), torch.ones(3)
+
+    def read(index):
+        target.logger.warning("index %d", index.item())
+        assert index >= 0
+        return table[index[None]].sum()
+
+    trainer = trainer_of(read, strict=True)
+    trainer(torch.tensor(0))
+    with pytest.raises((AssertionError, IndexError)):
+        trainer(torch.tensor(bad))
+    assert target.seen() == f"index 0\nindex {bad}\n"

@@ -107,7 +107,7 @@ class RaisingFunctions(Functions):
 
         args, kwargs = _with_tensors(real, floats.baked((args, kwargs)))
         try:
-            with without_dispatch_modes(), torch.random.fork_rng(devices=[]):
+            with without_dispatch_modes():
                 function(*args, **kwargs)
         except Exception as error:
             return error
