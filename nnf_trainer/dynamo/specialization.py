@@ -24,6 +24,7 @@ from ..support.notices import announced_if_slow
 from ..support.private.autograd import version_of, without_saved_tensor_hooks
 from ..support.private.dispatch import UNSAFE_VIEW
 from ..support.private.engine import is_in_forward_mode, is_transformed
+from ..support.process import forks_held, has_other_threads
 from .fx_code import FxCode
 from .nodes import Junction, Topology, Unpack, Whole
 from .programs import BackwardPass, Programs, Request
@@ -41,7 +42,8 @@ _compiler = threading.RLock()
 def compiling() -> Iterator[None]:
     """What is saved while compiling must not reach a checkpoint around the call."""
     message = "nnf_trainer: compiling. Later runs will find the code in the cache."
-    with _compiler, announced_if_slow(message), collector_paused(), without_saved_tensor_hooks():
+    collecting = contextlib.nullcontext() if has_other_threads() else collector_paused()
+    with forks_held(), _compiler, announced_if_slow(message), collecting, without_saved_tensor_hooks():
         yield
 
 
