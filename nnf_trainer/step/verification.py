@@ -19,6 +19,7 @@ import torch
 from ..binding.batches import Batch
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.outline import Census
+from ..guards.watch import StopObjective
 from ..runtime import Step
 from ..support import memory
 from ..support.interrupts import Uninterrupted
@@ -237,7 +238,7 @@ def _nudged_run(step: Step, batch: Batch, expected: Outcome, nudged: Nudge) -> O
         shaken = batch.mapped(lambda x: nudged(x).requires_grad_(x.requires_grad))
         try:
             return rehearsal.in_eager(step, shaken, step.mode.differentiates, forward)
-        except (Exception, dry_runs.Stopped) as error:
+        except (Exception, StopObjective) as error:
             if memory.is_exhausted(error):
                 raise
             return expected  # the objective insists on exact values, as a check of probabilities may
