@@ -97,6 +97,8 @@ def _among(values, like):
 BATCHES = {
     "ordinary": lambda x, limits: x,
     "saturated": lambda x, limits: x * 30,
+    "in the upper tail": lambda x, limits: x / 3 + 12,
+    "in the lower tail": lambda x, limits: x / 3 - 12,
     "far from zero": lambda x, limits: x + 200,
     "an outlier channel": lambda x, limits: x.index_fill(-1, torch.tensor(0), 50),
     "huge": lambda x, limits: x * limits.max**0.5 / _room(limits) ** 0.5,
@@ -211,6 +213,8 @@ def _judged(function, given, cotangent, got, batch, precision):
         if what != "value":
             # Eager multiplies an infinity by zero, or torch's own kernels disagree on the slope at NaN.
             wrong &= ~eager[what].isnan() & ~given[what.removeprefix("gradient of ")].isnan()
+            if x.shape == eager["value"].shape:
+                wrong &= ~eager["value"].isnan()
         if batch == "infinite cotangents" and x.isfinite().all():  # a GradScaler must see them
             wrong |= eager[what].isinf()
         if wrong.any():

@@ -18,6 +18,10 @@ def _of_x_and_y(function):
     return lambda x, y: function(x, y)
 
 
+def _widened(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _named(module, names, wrap):
     return {name: wrap(getattr(module, name)) for name in names.split()}
 
@@ -112,9 +116,9 @@ LOSSES = {
     "softmax and its loss": lambda x, p: F.binary_cross_entropy(
         x.nan_to_num(0, 0, 0).softmax(1), p.detach().round()
     ),
-    "squashed Gaussian": lambda x: (1 - x.tanh().float() ** 2 + 1e-6).log(),
-    "log of softmax": lambda x: (x.softmax(1).float() + 1e-9).log(),
-    "log of expm1": lambda x: ((-x.abs()).expm1().float() + 1 + 1e-6).log(),
+    "squashed Gaussian": lambda x: (1 - _widened(x.tanh()) ** 2 + 1e-6).log(),
+    "log of softmax": lambda x: (_widened(x.softmax(1)) + 1e-9).log(),
+    "log of expm1": lambda x: (_widened((-x.abs()).expm1()) + 1 + 1e-6).log(),
 }
 
 
@@ -143,9 +147,7 @@ LAYERS = {
     "linear that cancels": lambda x, w, shift: F.linear(x, w, shift - 200 * w.detach().sum(1)),
     "scaled addmm": lambda x, y, w: torch.addmm(y, x, w * 8, beta=0.3, alpha=0.1),
     "scaled baddbmm": lambda q, k, bias: torch.baddbmm(bias, q[0], k[0].mT, alpha=0.01),
-    "a weight with many readers": lambda x, w: sum(
-        F.linear(x[:, :] * (1 + i), w * 2).float() for i in range(3)
-    ),
+    "a weight with many readers": lambda x, w: sum(_widened(F.linear(x * (1 + i), w * 2)) for i in range(3)),
     "layer_norm": lambda x, gain, shift: F.layer_norm(x, x.shape[1:], gain, shift),
     "rms_norm": lambda x, gain: F.rms_norm(x, x.shape[1:], gain.to(x.dtype), 1e-6),
     "batch_norm": lambda x, gain, shift: F.batch_norm(x, None, None, gain, shift, True),

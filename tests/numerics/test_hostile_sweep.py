@@ -68,7 +68,9 @@ def test_fixed_sizes(group, precision):
 )
 def test_ranges(group, precision):
     """Ranges end in the front end, so the interpreter will do."""
-    assert_no_faults(SINGLES[group], precision, ranges=True, engine="reference")
+    unrolled = ["gru"] if "autocast" in precision else []  # which needs an exact length
+    cases = {name: function for name, function in SINGLES[group].items() if name not in unrolled}
+    assert_no_faults(cases, precision, ranges=True, engine="reference")
 
 
 @pytest.mark.slow

@@ -38,6 +38,13 @@ def mse_loss(site: Site, x: Value, target: Value, reduction: int = 1) -> Value:
     return _reduced(error * error, reduction)
 
 
+@arithmetic("soft_margin_loss_backward")
+def soft_margin_loss_backward(site: Site, g: Value, x: Value, target: Value, reduction: int) -> Value:
+    """Torch's decomposition subtracts a sigmoid from 1, which loses the slope where the margin is wide."""
+    slopes = -target * apply("Sigmoid", -target * x) * g
+    return slopes / x.size if _REDUCTIONS[reduction] == "mean" else slopes
+
+
 @arithmetic("binary_cross_entropy_with_logits", differentiable=False)
 def binary_cross_entropy_with_logits(
     site: Site,
