@@ -384,8 +384,8 @@ def _traceable() -> Iterator[None]:
 def same_draws(seed: torch.Tensor) -> Iterator[None]:
     """Inside, eager PyTorch draws the random numbers that an exported model draws from `seed`.
 
-    Run the objective and its backward pass inside. Torch's generators end as they began.
+    Run the objective and its backward pass inside. Torch's generators end as they began, unless another
+    thread has drawn meanwhile.
     """
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices), draws.SameDraws(seed), Layers(), fast_paths.allowed():
+    with draws.SameDraws(seed).rewinding(), Layers(), fast_paths.allowed():
         yield

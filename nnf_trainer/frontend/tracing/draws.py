@@ -7,7 +7,8 @@ that its stream seeds.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -130,6 +131,10 @@ def _seeded(op: OpOverload, args: Sequence[Any], kwargs: Given, uniform: Uniform
     return torch_calls.results(returned, torch_calls.written(op, args, kwargs))
 
 
+def _generator_state() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
+
+
 class SameDraws(TorchDispatchMode):
     """Gives eager PyTorch the draws that a traced step makes from `seed`.
 
@@ -141,16 +146,36 @@ class SameDraws(TorchDispatchMode):
         super().__init__()
         self._seed = seed.cpu()
         self._streams: dict[bytes, int] = {}
+        self._own_states = {_generator_state()}  # the first, and each that an operator here has left
+        self._others_drew = False
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Runs the mode, and then puts torch's generators back.
+
+        They stay as they are if another thread has used the CPU's, or that thread would repeat its numbers.
+        """
+        on_cpu = torch.get_rng_state()
+        on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        try:
+            with self:
+                yield
+        finally:
+            if not self._others_drew and _generator_state() in self._own_states:
+                torch.set_rng_state(on_cpu)
+                torch.cuda.set_rng_state_all(on_cuda)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch_calls.is_random(op) or kwargs.get("generator") is not None:
             return op(*args, **kwargs)
-        state = torch.get_rng_state().numpy().tobytes()
+        state = _generator_state()
+        self._others_drew |= state not in self._own_states
         targets = torch_calls.written(op, args, kwargs)
         unwritten_args = torch_calls.mapped(torch.clone, Tensor, args) if targets else args
         # Torch's own run checks the arguments and allocates the results. Our numbers are then copied in.
         returned = op(*args, **kwargs)
+        self._own_states.add(_generator_state())
         results, given = torch_calls.results(returned, targets), torch_calls.bound(op, args, kwargs)
         sampler, seedable = find(op, given, results[0]), torch_calls.seedable(op)
         if sampler is None and seedable is None:
@@ -168,6 +193,7 @@ class SameDraws(TorchDispatchMode):
     def _stream(self, state: bytes) -> int:
         """The stream of an operator that found the CPU's generator in this state."""
         torch.rand(1, device="cpu")  # the next operator must find another state, on whatever device this ran
+        self._own_states.add(_generator_state())
         return self._streams.setdefault(state, len(self._streams))
 
     def _uniform(self, stream: int, device: torch.device, shape: Sequence[int]) -> Tensor:
