@@ -1,6 +1,7 @@
 """The rule of docs/precision.md, and the other promises there, each on a case that once broke it."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -183,3 +184,13 @@ def test_a_rare_event_is_as_rare_as_asked():
         assert torch.empty(1).bernoulli_(1e-12) == 0
     with same_draws(seed):
         assert torch.rand(1, dtype=torch.float64) > 0
+
+
+@pytest.mark.parametrize("draws_after", [False, True])
+def test_repeating_our_draws_does_not_rewind_another_threads(draws_after):
+    with ThreadPoolExecutor(1) as thread:
+        with same_draws(torch.ones(2, dtype=torch.int32)):
+            first = thread.submit(torch.rand, 8).result()
+            if draws_after:
+                torch.rand(3)
+        assert not torch.equal(thread.submit(torch.rand, 8).result(), first)
