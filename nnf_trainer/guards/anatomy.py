@@ -22,6 +22,17 @@ def slots_of(path: str, value: Any) -> Iterator[Place]:
                     yield Place(joined(path, name), value, (name,), Holding.ATTRIBUTE)
 
 
+def settable_in_c(path: str, value: Any) -> Iterator[Place]:
+    """The attributes that a known type keeps in C, and that code may assign to."""
+    for kind, name in (
+        (BaseException, "args"),
+        (types.FunctionType, "__name__"),
+        (defaultdict, "default_factory"),
+    ):
+        if issubclass(type(value), kind):
+            yield Place(joined(path, name), value, (name,), Holding.ATTRIBUTE)
+
+
 def methods_of(kind: type) -> Iterator[types.CodeType]:
     """The code of a class's methods and properties, and of the functions that they decorate."""
     for member in list(vars(kind).values()):

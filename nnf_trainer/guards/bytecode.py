@@ -36,6 +36,7 @@ class Verb(Enum):
     OPEN = "x.__dict__"
     IDENTIFY = "x is None"
     CONTAIN = "... in x"  # it follows the key that is sought
+    COMPARE = "x == ..., repr(x)"  # all of it, and of some objects all their attributes
     MEASURE = "len(x), x.shape, if x"
     READ = "for ... in x, sum(x), x[...]"  # all of it, but without changing which entries it has
 
@@ -120,6 +121,7 @@ _OF_ATTRIBUTES = {
 }
 _OF_FUNCTIONS = {
     "len": Verb.MEASURE,
+    **dict.fromkeys(("str", "repr"), Verb.COMPARE),
     **dict.fromkeys(("sum", "min", "max", "any", "all", "sorted", "list", "tuple", "enumerate"), Verb.READ),
 }
 # These read attributes whose names they are given, where no hook can see it.
@@ -246,6 +248,10 @@ class _Reader:
         for key, end in expressions_from(self._ops, at):
             if self._ops[end].name == "BINARY_SUBSCR":
                 return self._entry(key, self._use_of(start, end + 1))
+            if self._ops[end].name == "COMPARE_OP":
+                return (Verb.COMPARE,)
+        if first.name in ("COMPARE_OP", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"):
+            return (Verb.COMPARE,)
         if _is_constant_key(first) and second.name == "STORE_SUBSCR":
             return (first.value, Verb.STORE)
         if _is_constant_key(first) and (second.name, second.arg, third.name, third.arg) == ("COPY", 2) * 2:

@@ -145,7 +145,7 @@ def is_pure_builtin(function: Any) -> bool:
     if owner is None:  # a static method, such as `str.maketrans`
         return True
     kinds = (*owner.__mro__, type) if issubclass(type(owner), type) else type(owner).__mro__
-    definers = (kind for kind in kinds if name in vars(kind) and _is_written_in_c(kind))
+    definers = (kind for kind in kinds if name in vars(kind) and is_written_in_c(kind))
     return _is_pure_method(next(definers, kinds[0]), name)
 
 
@@ -185,12 +185,14 @@ def objection_to(value: Any, use: Use) -> str | None:
     if kind is types.BuiltinFunctionType:  # the watch sees it called, but not as in `map(print, lines)`
         return None if is_called or is_pure_builtin(value) else "which may have an effect"
     if issubclass(kind, type):
-        is_unknown = is_called and _is_written_in_c(value) and not _can_be_made(value)
+        is_unknown = is_called and is_written_in_c(value) and not _can_be_made(value)
         return "which may have an effect" if is_unknown else None
     if issubclass(kind, np.ndarray) and value.dtype.hasobject and use != (Verb.MEASURE,):
         return "an array of objects, which cannot be guarded"
     if value is sys.modules and not (use and type(use[0]) is str):
         return "which cannot be guarded as a whole"
+    if kind is torch.jit.ScriptFunction:  # it never changes, and the tracer sees its operators
+        return "which prints" if "prim::Print" in str(value.inlined_graph) else None
     if issubclass(kind, (*GENERATORS, *ARRAYS)) or _is_numpys_function(value):
         return None
     hidden = next((base for base in kind.__mro__ if _hides_state(base)), None)
@@ -212,11 +214,11 @@ def _is_numpys_function(value: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _hides_state(kind: Any) -> bool:
     """The base that pybind11 gives to each of its classes has none of its own."""
-    return _is_written_in_c(kind) and not _is_known(kind) and kind.__name__ != "pybind11_object"
+    return is_written_in_c(kind) and not _is_known(kind) and kind.__name__ != "pybind11_object"
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_written_in_c(kind: Any) -> bool:
+def is_written_in_c(kind: Any) -> bool:
     if not kind.__flags__ & _HEAP_TYPE:
         return True
     members = vars(kind)

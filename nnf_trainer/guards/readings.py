@@ -172,7 +172,7 @@ class Readings:
         if type(container) is dict and is_subscripted and use[1:] in WRITES:
             self._journal.allow_write(container, use[0])
         elif type(container) in _BUILT_IN - {defaultdict} and use[1:] not in WRITES:
-            if not is_subscripted and use != (Verb.READ,):
+            if not is_subscripted and use not in ((Verb.READ,), (Verb.COMPARE,)):
                 self._journal.allow_write(container)
         else:
             self._journal.allow_write(container)

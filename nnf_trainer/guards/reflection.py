@@ -41,11 +41,16 @@ def _vars(*owners: Any) -> Any:
     return vars(*owners) if owners else sys._getframe(1).f_locals
 
 
+def _dir(*owners: Any) -> list[str]:
+    return dir(*owners) if owners else sorted(sys._getframe(1).f_locals)
+
+
 REFLECTIVE_BUILTINS: dict[str, Any] = {
     "getattr": _getattr,
     "hasattr": _hasattr,
     "setattr": _setattr,
     "vars": _vars,
+    "dir": _dir,
 }
 SHADOWS = REFLECTIVE_BUILTINS | FUNCTIONS | CLASSES
 # How many watches need each of those in each module. They may be nested, or in several threads.

@@ -1,5 +1,6 @@
 """Walks from an objective's roots to the objects that its code can reach, by the names that the code uses."""
 
+import argparse
 import builtins
 import contextlib
 import contextvars
@@ -30,7 +31,7 @@ from ..support.private.objects import (
     dict_version,
 )
 from . import origins, purity
-from .anatomy import methods_of, parts_of, slots_of
+from .anatomy import methods_of, parts_of, settable_in_c, slots_of
 from .arrays import ARRAYS, Arrays
 from .bytecode import WHOLE, WRITES, Line, Mention, Scope, Use, Verb, names_in, summarize, with_nested
 from .caches import Cache, CachedFunction, results_of
@@ -58,13 +59,14 @@ _BOOKKEEPING = frozenset({*MODULE_HOOKS, *MODULE_HOOK_OPTIONS, *MODULE_MEMBERS})
 # There are many of these, and few have attributes. So no fact says that one still has none.
 _RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, OrderedDict)
 # The packages whose methods read an object's attributes on the user's behalf, as `UserDict` reads `data`.
-_STATEFUL = sys.stdlib_module_names - {"logging", "random"}
+_STATEFUL = sys.stdlib_module_names - {"logging", "random"} | {"numpy"}
 # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
 _BY_USER = "by user"
 _IMPORTED = "imported"
 _IN_TEXT = "in a string"
 _OPEN: Use = (Verb.OPEN,)
 _DOTTED: Use = (Verb.IDENTIFY,)  # of a library's module, whose attribute has a mention of its own
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)  # whose `==` and `repr` read every attribute
 _ASSIGNERS = ("__setattr__", "__delattr__", "__set__", "delattr")
 # Python's own, which nobody replaces.
 _STANDARD_BUILTINS = frozenset(
@@ -260,7 +262,7 @@ class Survey:
             self._later(self._aliased_module, value)
         if issubclass(type(value), CONTAINERS):
             self._later(self._container, path, value, use)
-        if use == _OPEN:
+        if use == _OPEN or (use == (Verb.COMPARE,) and issubclass(type(value), _RECORDS)):
             self.open(value)
 
     # The places that names lead to.
@@ -403,6 +405,8 @@ class Survey:
         for base in kind.__mro__[1:]:
             self.find(base.__name__, base)
         self.find(type(kind).__name__, type(kind))
+        if purity.is_written_in_c(kind):
+            return
         package = origins.package_of(kind)
         is_users = not origins.is_library_module(str(kind.__module__))
         if is_users or origins.is_layer_class(kind):
@@ -462,6 +466,8 @@ class Survey:
                 self._facts.append(Length(f"a hook of {path}", hooks, value=len(hooks)))
         for place in slots_of(path, value):
             self._follow(place.keys[0], self._read, place)
+        for place in settable_in_c(path, value):
+            self._follow((_BY_USER, place.keys[0]), self._read, place)
         namespace = namespace_of(value)
         if namespace is NO_NAMESPACE:
             return

@@ -147,7 +147,8 @@ class Watch:
             self._on_each_call(function, self._open_first_argument)
         for name in ("getattr", "hasattr", "setattr"):
             self._on_each_call(REFLECTIVE_BUILTINS[name], self._named_attribute)
-        self._on_each_call(REFLECTIVE_BUILTINS["vars"], self._all_attributes)
+        for name in ("vars", "dir"):
+            self._on_each_call(REFLECTIVE_BUILTINS[name], self._all_attributes)
         for function in (dataclasses.asdict, dataclasses.astuple):
             self._on_each_call(function, lambda frame: self._shadows.add(frame.f_globals, "getattr"))
         for function in self.arguments.HASHES:

@@ -258,6 +258,15 @@ def hidden_reads():
     }.items():
         record = Record(0, Record(1, 1))
         yield name, functools.partial(read, record), functools.partial(setattr, record.spare, "wanted", 2)
+    space, default = types.SimpleNamespace(rate=1), types.SimpleNamespace(rate=1)
+    yield "namespace", lambda: space == default, lambda: setattr(default, "rate", 2)
+    options = types.SimpleNamespace(rate=1)
+    yield "shown", lambda: f"{options}", lambda: setattr(options, "rate", 2)
+    box = Box()
+    yield "dir", lambda: len(dir(box)), lambda: setattr(box, "extra", 2)
+    masked, error = np.ma.array([1.0, 2.0], mask=[0, 0]), ValueError(1)
+    yield "mask", lambda: masked.sum(), lambda: masked.__setitem__(0, np.ma.masked)
+    yield "error", lambda: error.args[0], lambda: setattr(error, "args", (2,))
     child = inherited(1, 0)
     yield "override", lambda: child.wanted, lambda: setattr(type(child), "wanted", 2)
     numbers, table = [1, 2], {"a": 0.0}

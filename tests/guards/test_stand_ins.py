@@ -257,3 +257,9 @@ def test_a_try_around_the_trainer_is_not_the_objectives():
     trainer = trainer_of(FAILING["index"][0], strict=True)
     assert by_try(trainer, IndexError, torch.ones(1)) == 1
     assert not trainer._main.finder.latest.guesses
+
+
+def test_the_grad_of_an_argument_is_not_taken_to_be_none():
+    x, trainer = torch.ones((), requires_grad=True), trainer_of(lambda x: x * (2 if x.grad is None else 3))
+    with pytest.warns(FallbackWarning, match=r"\.grad"):
+        assert [trainer(x), trainer(x)] == [2, 3]

@@ -13,6 +13,7 @@ import decimal
 import enum
 import functools
 import heapq
+import inspect
 import io
 import itertools
 import logging
@@ -33,6 +34,7 @@ import pytest
 import torch
 from helpers import compilations
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 
@@ -477,6 +479,8 @@ def test_an_effect_on_the_process_is_refused(effect):
             torch.finfo(torch.float32).eps + torch.cuda.is_available() + torch.distributed.is_initialized()
         ),
         torch.backends.cudnn.flags(enabled=False)(lambda: 1.0),
+        lambda: sdpa_kernel([SDPBackend.MATH])(lambda: 1.0)(),
+        lambda: len(inspect.signature(trainer_of).parameters),
     ],
 )
 def test_what_the_objective_makes_for_itself_compiles(read):

@@ -98,6 +98,8 @@ class AutogradUses:
 
     def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> Tensor | None:
         """An objective may lend gradients to an optimizer, which sets each before it reads it."""
+        if tensor.requires_grad and any(tensor is fed.fake for fed in self._trace.fed.inputs.values()):
+            self._trace.refuse("the .grad of a tensor of the batch is used inside the objective")
         if isinstance(tensor, FakeTensor) or questions.is_converting_module(frames.caller()):
             return None
         if not self._lends_gradients or not (value or id(tensor) in self._lent):
