@@ -107,6 +107,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "gather": _gather,
     "matmul": lambda node, a, b: a @ b,
     "stop_gradient": lambda node, x: x.detach(),
+    "autocast": lambda node, x: x.to(node.dtype),
     "relu": lambda node, x: x.relu(),
     "gelu": lambda node, x: F.gelu(x),
     "biased": lambda node, product, bias, alpha, beta: product * alpha + bias * beta,

@@ -11,7 +11,7 @@ from ..errors import UnsupportedError
 from . import batching, calls, ops
 from .checkpoints import Checkpoint, Replays
 from .derivatives import RULES, Cotangents, Region
-from .ir import HALVES, Body, Node, originating, substitute, toposort
+from .ir import Body, Node, originating, substitute, toposort
 from .op_table import CONTRACTIONS, TUPLES
 from .scan import Carry, Scan, ScanResult
 
@@ -44,7 +44,7 @@ def gradients(
             if node.op in TUPLE_RULES:
                 wanted = {x for x, original in zip(again.inputs, node.inputs) if original in active}
                 parts = TUPLE_RULES[node.op](again, of_results[node], wanted)
-            elif _is_narrowed(node):
+            elif _is_autocast(node):
                 terms = _terms(node, incoming[node])
                 incoming[node.inputs[0]] += [
                     x for g in terms for x in RULES[node.op](g, node, *node.inputs) if x
@@ -70,15 +70,15 @@ def _active(nodes: Sequence[Node], wrt: set[Node]) -> set[Node]:
     return active
 
 
-def _is_narrowed(x: Node) -> bool:
-    """Whether `x` is a wider value in half precision, in whatever layout.
+def _is_autocast(x: Node) -> bool:
+    """Whether `x` is a wider value's copy in half precision, in whatever layout.
 
     Autocast makes such a copy for each reader, so eager adds their gradients up in the wider type. Here the
     copies are one node, which therefore passes each term of its cotangent on by itself.
     """
     while x.op in ("reshape", "permute"):
         x = x.inputs[0]
-    return x.op == "cast" and x.dtype in HALVES and x.inputs[0].dtype.itemsize > x.dtype.itemsize
+    return x.op == "autocast"
 
 
 def _total(x: Node, parts: Sequence[Node | Region]) -> Node:

@@ -22,6 +22,10 @@ def _like(op: str, x: Node, **attrs: object) -> Node:
     return ops.cast(make(op, (wide,), x.shape, wide.dtype, **attrs), x.dtype) if x.size else x
 
 
+def autocast(x: Node, dtype: torch.dtype) -> Node:
+    return make("autocast", (x,), x.shape, dtype)
+
+
 def relu(x: Node) -> Node:
     return make("relu", (x,), x.shape, x.dtype)
 
@@ -195,6 +199,7 @@ def _expand_log_softmax(x: Node, axis: int) -> Node:
 # Each takes the node's inputs, and its attributes as keywords.
 EXPANSIONS: dict[str, Callable[..., Node]] = {
     "stop_gradient": lambda x: x,
+    "autocast": lambda x: x,  # `expand` casts each result to its node's dtype
     "relu": lambda x: apply("maximum", x, 0),
     "gelu": lambda x: x * normal_cdf(x),
     "biased": _expand_biased,

@@ -194,6 +194,7 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "matmul": lambda g, y, a, b: (ops.matmul(g, ops.transpose(b)), ops.matmul(ops.transpose(a), g)),
     "gather": _gather,
     "scatter_add": lambda g, y, base, index, values: (g, None, ops.gather(g, index, y.attrs["axis"])),
+    "autocast": lambda g, y, x: (ops.cast(g, x.dtype),),
     "relu": lambda g, y, x: (ops.where(y <= 0, 0, g),),
     "gelu": _gelu,
     "biased": lambda g, y, product, bias: [composites.scaled(g, y.attrs[key]) for key in ("alpha", "beta")],

@@ -153,6 +153,8 @@ OPS: Mapping[str, OpSpec] = {
     "scatter_add": OpSpec(MOVE, 3, _AXIS, dict.fromkeys(("overwrites", "partial"), AttrType.BOOL)),
     # Composites.
     "stop_gradient": OpSpec(COMPOSITE, 1, pointwise=True, differentiable=False),
+    # A cast to half precision that stands for one copy for each reader, as autocast makes them.
+    "autocast": OpSpec(COMPOSITE, 1, pointwise=True),
     "relu": OpSpec(COMPOSITE, 1, pointwise=True, gradient_needs_no_input=True),
     "gelu": OpSpec(COMPOSITE, 1, pointwise=True),
     "biased": OpSpec(COMPOSITE, 2, _FACTORS, pointwise=True, gradient_needs_no_input=True, library="product"),

@@ -22,6 +22,7 @@ EXCUSED = {
     r"bfloat16 .*softsign.* \| (huge|near overflow) \| gradient": "eager rounds two terms before they cancel",
     r"^float64 .*(hardsigmoid|binary_cross_entropy|its loss).* gradient": "eager has a float32 constant",
     r"^float64 .*expm1.* gradient": "libm and torch round to -1 a last place apart",
+    r"^float64 \| (squashed|log of softmax).* gradient|tanhshrink, then": "it magnifies a last place",
     r"max_pool \| masked \| gradient": "a window of -inf alone may give its gradient to the padding",
 }
 

@@ -95,6 +95,18 @@ def test_the_readers_of_an_autocast_value_add_its_gradient_up_in_float32():
     assert (ours["x"][1] == 80000).all()
 
 
+def test_a_cotangent_from_several_readers_is_rounded_before_it_is_used():
+    """Through an open gate, `old` gets it and its negation, which must cancel."""
+
+    def gated(old, new, w):
+        h = old + torch.ones_like(old) * (new - old)
+        return h @ w + h.sin()
+
+    cases = {"gate": (gated, *torch.randn(3, 8, 8).bfloat16())}
+    ours, eagers = ours_and_eagers(cases, engine="reference")
+    assert not eagers["gate"][1].any() and not ours["gate"][1].any()
+
+
 def test_attention_takes_the_fused_kernel_only_where_eager_does():
     """That kernel's gradient is 256 times too large where a bias swamps the logarithm of a row's length."""
     q, lowest = torch.zeros(1, 1, 256, 8), torch.full((256, 256), torch.finfo(torch.float32).min)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ...graph.ir import HALVES, Scalar
+from ...onnx_io.notes import Note
 from ...onnx_io.values import (
+    OnnxNode,
     Value,
     ValueLike,
     apply,
@@ -323,6 +325,8 @@ def threshold_backward(site: Site, g: Value, x: Value, limit: Scalar) -> Value:
 
 @rule("clone", "_to_copy", "lift_fresh_copy")
 def clone(site: Site, x: Value, **options: Any) -> Value:
+    if x.live and site.dtype in HALVES and x.dtype.itemsize > site.dtype.itemsize:
+        return OnnxNode("Cast", [x], [(x.shape, site.dtype)], to=site.dtype, copies=Note(True)).outputs[0]
     return x
 
 

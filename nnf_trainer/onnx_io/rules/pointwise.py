@@ -290,9 +290,11 @@ def Where(ctx: Context, condition: Node, a: Node, b: Node) -> Node:
     return ops.where(condition, a, b)
 
 
-def Cast(ctx: Context, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    """The other attributes concern 8-bit floats only."""
-    return ops.cast(x, torch_dtype(to))
+def Cast(
+    ctx: Context, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up", copies: bool = False
+) -> Node:
+    """`copies` is a note of our own exporter: torch itself made this cast. The rest concern 8-bit floats."""
+    return (composites.autocast if copies else ops.cast)(x, torch_dtype(to))
 
 
 def CastLike(ctx: Context, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
