@@ -3,7 +3,7 @@
     model, batch = zoo.build("causal/llama")
     model(**batch)["loss"].backward()
 
-Only sizes are changed, so every option keeps its default.
+Sizes are made small. Other options keep their defaults, but for the few in `OVERRIDES`.
 """
 
 import re
@@ -63,6 +63,7 @@ OVERRIDES = {
     "blt_local_decoder": {"hidden_size_global": 64},
     "blt_local_encoder": {"hidden_size_global": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {**ROPE, "mrope_section": [4, 2, 2]}}},
+    "cpmant": {"init_std": 0.1},  # at its default of 1, eager's own rounding passes any fair tolerance
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "dots3_note_text": {

@@ -97,3 +97,12 @@ def test_a_mixture_of_experts_with_changing_lengths():
     for length in (5, 7, 10, 9, 8):
         twins.step(torch.randn(3, length, 8))
     assert compilations(twins.trainer) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_each_device(dtype, device):
+    tolerance = {"rtol": 0.03, "atol": 0.03} if dtype == torch.bfloat16 else {}
+    twins = Twins(Grouped(product, (24, 8), (3, 8, 16)).to(dtype), device=device, **tolerance)
+    for ends in divisions(24, 3)[:3]:
+        twins.step(ends)
