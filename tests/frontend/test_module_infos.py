@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import SeededTwins
+from helpers import SeededTwins, Twins
 from torch import nn
 from torch.testing._internal.common_modules import module_db
 
@@ -47,8 +47,17 @@ def samples_of(info, training):
     return [Sample(info, x, training) for x in samples if x.forward_input is not None]
 
 
+class LazyTwins(SeededTwins):
+    """Each side draws its weights from torch's own generator, at its first call."""
+
+    def eager_step(self, *batch):
+        torch.set_rng_state(self.generator_state)
+        return Twins.eager_step(self, *batch)
+
+
 def assert_trains(samples):
-    twins = SeededTwins(Together(samples), engine="reference", verify=False, rtol=1e-6, atol=1e-6)
+    kind = LazyTwins if isinstance(samples[0].module, nn.modules.lazy.LazyModuleMixin) else SeededTwins
+    twins = kind(Together(samples), engine="reference", verify=False, rtol=1e-6, atol=1e-6)
     twins.step([x.batch for x in samples])
 
 

@@ -110,6 +110,7 @@ PROMOTING = [
     lambda x, s: torch.where(x > 0.1, s, s.detach().double()),
     lambda x, s: x.clamp(min=s),
     lambda x, s: x.clone().ge_(s),
+    lambda x, s: torch.cat([s.new_empty(0), x[None, None]], -2),
 ]
 
 

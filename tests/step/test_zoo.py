@@ -27,6 +27,8 @@ def test_language_model(name):
     """The second batch has other tokens and other padding, and verification does not see it."""
     model, batch = zoo.build(name)
     twins = SeededTwins(model, optimizer=gentle, rtol=1e-3, atol=1e-4)
+    if "big_bird" in name or "bigbird" in name:
+        twins.twin(**batch)  # its first call makes layers, whose draws would shift those of dropout
     twins.step(**batch)
     twins.step(**batch | zoo.text_batch((zoo.LENGTH - 5, zoo.LENGTH)))
 

@@ -1,5 +1,6 @@
 """Operators that move elements about."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -161,6 +162,9 @@ def stack(operation: Operation, pieces: Sequence[Padded], dim: int = 0) -> Padde
 @rule("cat")
 def cat(operation: Operation, pieces: Sequence[Padded], dim: int = 0) -> Padded:
     """The pieces are joined with their padding, and then the gaps are closed."""
+    dtype = functools.reduce(torch.promote_types, (x.tensor.dtype for x in pieces))
+    # An empty vector goes with any shape, as where a cache of keys begins. Only its dtype counts.
+    pieces = [x.holding(x.tensor.to(dtype)) for x in pieces if x.tensor.shape != (0,) or x.needs_grad]
     if len({x.rank for x in pieces}) > 1:
         raise NeedsExactSizes
     (dim,) = pieces[0].dims(dim)
