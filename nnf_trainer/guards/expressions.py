@@ -39,10 +39,13 @@ class Op(NamedTuple):
 def instructions(code: CodeType) -> list[Op]:
     ops: list[Op] = []
     is_target = False
-    for instruction in dis.get_instructions(code):
+    originals = list(dis.get_instructions(code))
+    for instruction, following in zip(originals, [*originals[1:], originals[-1]]):
         is_target |= instruction.is_jump_target
         line = instruction.positions.lineno if instruction.positions else None
-        if instruction.opname == "PUSH_NULL" and sys.version_info >= (3, 13):  # where it follows the callee
+        # From Python 3.13 on this follows a callee. From 3.14 on it may also stand for absent keywords.
+        is_after_callee = sys.version_info >= (3, 13) and following.opname != "CALL_FUNCTION_EX"
+        if instruction.opname == "PUSH_NULL" and is_after_callee:
             ops[-1] = ops[-1]._replace(starts_call=True)
         for name, value in _parts(instruction):
             arg = instruction.arg or 0

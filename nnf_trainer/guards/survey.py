@@ -1,19 +1,16 @@
 """Walks from an objective's roots to the objects that its code can reach, by the names that the code uses."""
 
 import argparse
-import builtins
 import contextlib
 import contextvars
 import functools
 import gc
-import math
 import os
 import random
 import sys
 import types
-import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,9 +30,9 @@ from ..support.private.objects import (
 from . import origins, purity
 from .anatomy import methods_of, parts_of, settable_in_c, slots_of
 from .arrays import ARRAYS, Arrays
-from .bytecode import WHOLE, WRITES, Line, Mention, Scope, Use, Verb, names_in, summarize, with_nested
+from .bytecode import WHOLE, Scope, Use, Verb, names_in, summarize, with_nested
 from .caches import Cache, CachedFunction, results_of
-from .facts import Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order, Unpatched, Unshadowed
+from .facts import Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order, Unpatched
 from .journal import Journal
 from .mentions import Mentions
 from .places import Holding, Place, joined
@@ -51,7 +48,6 @@ from .plain import (
     namespace_of,
 )
 from .readings import LONG, Readings
-from .reflection import SHADOWS, is_shadow
 
 OnModule = Callable[[nn.Module], None]
 
@@ -61,19 +57,10 @@ _RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, Ordered
 # The packages whose methods read an object's attributes on the user's behalf, as `UserDict` reads `data`.
 _STATEFUL = sys.stdlib_module_names - {"logging", "random"} | {"numpy"}
 # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
-_BY_USER = "by user"
-_IMPORTED = "imported"
+BY_USER = "by user"
 _IN_TEXT = "in a string"
 _OPEN: Use = (Verb.OPEN,)
-_DOTTED: Use = (Verb.IDENTIFY,)  # of a library's module, whose attribute has a mention of its own
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)  # whose `==` and `repr` read every attribute
-_ASSIGNERS = ("__setattr__", "__delattr__", "__set__", "delattr")
-# Python's own, which nobody replaces.
-_STANDARD_BUILTINS = frozenset(
-    name
-    for name, value in vars(builtins).items()
-    if getattr(value, "__module__", None) in ("builtins", "io", "_io")
-)
 
 
 class Survey:
@@ -89,15 +76,15 @@ class Survey:
         self.locks: list[str] = []  # the paths of those that it has come across
         self.variables: dict[contextvars.ContextVar[Any], str] = {}  # the path of each
         self.caches: list[Cache] = []  # the cached functions that it has come across
+        self.on_python_module: Callable[[str, types.ModuleType, Use], None] = lambda *found: None
         self._on_module = on_module
         self._facts: list[Fact] = []
-        self._mentions = Mentions()
+        self.mentions = Mentions()
         self._due: deque[Callable[[], object]] = deque()
         self._visited: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
         self._opened: set[int] = set()
         self._first_values: dict[Place, Any] = {}
-        self._builtins: set[tuple[int, str]] = set()  # by the `id` of the globals behind which they are
         self.arrays = Arrays(self.journal)
         self._functions: set[types.CodeType] = set()  # the code of those that it has come across
         self._patchable: dict[Place, None] = {}
@@ -107,12 +94,15 @@ class Survey:
         tensors = class_dict(torch.Tensor)
         self._facts.append(Unpatched("torch.Tensor", tensors, dict(tensors), dict_version(tensors)))
         for path, root in roots.items():
-            self.find(path, root)
+            self.later(self.find, path, root)
 
     def facts(self) -> list[Fact]:
         """To be asked after the trace, during which torch's own functions may be swapped for others."""
         unpatched = [Holds(x.path, x, value=x.held(), table=_table_of(x.owner)) for x in self._patchable]
         return [*self.readings.facts(), *self._facts, *self.arrays.facts, *unpatched]
+
+    def state(self, fact: Fact) -> None:
+        self._facts.append(fact)
 
     def has_visited(self, value: Any) -> bool:
         return id(value) in self._visited
@@ -135,8 +125,8 @@ class Survey:
 
     def _is_assigned(self, name: str) -> bool:
         is_cell = name in ("cell_contents", "__code__", "__defaults__", "__kwdefaults__")
-        is_stored = self._mentions.is_assigned(name) or self._mentions.is_assigned((Scope.GLOBAL, name))
-        return is_cell or is_stored or self.assigns_by_name or (_IN_TEXT, name) in self._mentions
+        is_stored = self.mentions.is_assigned(name) or self.mentions.is_assigned((Scope.GLOBAL, name))
+        return is_cell or is_stored or self.assigns_by_name or (_IN_TEXT, name) in self.mentions
 
     def has_work(self) -> bool:
         return bool(self._due)
@@ -146,84 +136,33 @@ class Survey:
             while self._due:
                 self._due.popleft()()
 
-    def _later(self, work: Callable[..., object], *arguments: Any) -> None:
+    def later(self, work: Callable[..., object], *arguments: Any) -> None:
         self._due.append(functools.partial(work, *arguments))
 
-    def _follow(self, name: Any, work: Callable[..., object], *arguments: Any) -> None:
+    def follow(self, name: Any, work: Callable[..., object], *arguments: Any) -> None:
         """Has `work(*arguments, use)` done for each use of a name, or when a code object runs."""
-        self._mentions.follow(name, functools.partial(self._later, work, *arguments))
+        self.mentions.follow(name, functools.partial(self.later, work, *arguments))
 
     # What the code that runs asks for.
 
     def mention(self, name: str, use: Use = WHOLE, by_user: bool = True) -> None:
         """Code uses the attribute `name` of some object."""
-        self._mentions.add(name, use)
+        self.mentions.add(name, use)
         if by_user:
-            self._mentions.add((_BY_USER, name), use)
+            self.mentions.add((BY_USER, name), use)
 
     def note_call(self, code: types.CodeType) -> None:
-        self._mentions.add(code)
+        self.mentions.add(code)
 
-    def note_line(
-        self, code: types.CodeType, line: Line, frame: types.FrameType, by_user: bool, is_due: bool = False
-    ) -> None:
-        """Follows the names in a line of the user's or of torch's layers. One that `is_due` runs next."""
-        for text in sorted(line.strings):
-            self._note_text(text, by_user)
-        for mention in line.mentions:
-            self.note_mention(mention.within(frame if is_due else None), frame.f_globals, by_user)
-            if by_user and summarize(code).opens_anything:
-                self.note_mention(mention._replace(use=_OPEN), frame.f_globals, by_user)
-            is_override = code.co_name in _ASSIGNERS  # which passes on a name that it was given
-            self.assigns_by_name |= by_user and mention.name in _ASSIGNERS and not is_override
-        for name in _modules_meant(line.imports if by_user else set(), frame.f_globals.get("__package__")):
-            self._follow((_IMPORTED, name), self._imported_module, name)
-            if name in sys.modules:
-                self.note_import(name)
-
-    def _note_text(self, name: str, by_user: bool = True) -> None:
-        self._mentions.add((_IN_TEXT, name))
+    def note_text(self, name: str, by_user: bool = True) -> None:
+        self.mentions.add((_IN_TEXT, name))
         self.mention(name, WHOLE, by_user)
-
-    def note_mention(self, mention: Mention, namespace: dict[str, Any], by_user: bool) -> None:
-        scope, name, use = mention.scope, mention.name, mention.use
-        if scope is Scope.ATTRIBUTE:
-            if library := _library_named(mention.receiver, namespace):
-                use = _as_used(mention, vars(library).get(name))
-                self._later(self._library_attribute, library, name, use, by_user, _is_patched(namespace))
-            else:
-                self.mention(name, use, by_user)
-        elif by_user and scope is Scope.CELL:
-            self._mentions.add((Scope.CELL, name), use)
-        elif by_user and scope is Scope.NAMESPACE:
-            self._namespace_entry(namespace, use)
-        elif by_user:
-            self._mentions.add((Scope.GLOBAL, name), use)
-            value = namespace.get(name, vars(builtins).get(name))
-            self._later(self._global, "", namespace, name, _as_used(mention, value))
-
-    def _namespace_entry(self, namespace: dict[str, Any], use: Use) -> None:
-        """Code makes `use` of `globals()`."""
-        if use and type(name := use[0]) is str:
-            self.journal.allow_write(namespace, name)
-            rest = (Verb.IDENTIFY,) if use[1:] == (Verb.CONTAIN,) else use[1:]
-            self._later(self._read, Place(name, namespace, (name,)), rest)
-        else:
-            self.refusals.append("it uses globals() with a key that cannot be told beforehand")
-
-    def note_import(self, name: str, is_by_user: bool = False) -> None:
-        self._mentions.add((_IMPORTED, name))
-        if is_by_user:
-            self._later(self._imported_module, name, WHOLE)
 
     def find_functions_of(self, code: types.CodeType) -> None:
         """This searches the whole process, so it is for a function that has been reached in no other way."""
         for function in gc.get_referrers(code):
             if type(function) is types.FunctionType and function.__code__ is code:
                 self.find(code.co_name, function)
-
-    def _imported_module(self, name: str, _: Use) -> None:
-        self.find(name, sys.modules.get(name))
 
     def probe(self, owner: Any, name: str, use: Use) -> None:
         """Code uses an attribute of this very object, which may not have it."""
@@ -233,19 +172,19 @@ class Survey:
         if has_no_facts and namespace is not NO_NAMESPACE and self.has_visited(owner):
             place = Place(joined(self._paths[id(owner)], name), namespace, (name,))
             if not hasattr(type(owner), name):
-                self._later(self.readings.read, place, ABSENT, use)
+                self.later(self.readings.read, place, ABSENT, use)
 
     def open(self, value: Any) -> None:
         """Code reads all the attributes of `value`."""
         if self.has_visited(value) and id(value) not in self._opened:
             self._opened.add(id(value))
-            self._later(self._open, self._paths[id(value)], value)
+            self.later(self._open, self._paths[id(value)], value)
 
     def find(self, path: str, value: Any, use: Use = WHOLE) -> None:
         """Code can get at `value`."""
         if type(value) is str:
             for name in names_in(value):
-                self._note_text(name)
+                self.note_text(name)
         if value is os.environ or (
             is_atom(value) and not has_attributes(value) and type(value) is not np.void
         ):
@@ -254,20 +193,20 @@ class Survey:
             self.refusals.append(f"it uses {path}, {cause}")
             return
         if issubclass(type(value), ARRAYS):
-            self._later(self.arrays.read, path, value, use)
+            self.later(self.arrays.read, path, value, use)
         if id(value) not in self._visited:
             self._visited[id(value)], self._paths[id(value)] = value, path
-            self._later(self._visit, path, value)
-        if origins.is_library_object(value) and use != _DOTTED:
-            self._later(self._aliased_module, value)
+            self.later(self._visit, path, value)
+        if issubclass(type(value), types.ModuleType):
+            self.later(self.on_python_module, path, value, use)
         if issubclass(type(value), CONTAINERS):
-            self._later(self._container, path, value, use)
+            self.later(self._container, path, value, use)
         if use == _OPEN or (use == (Verb.COMPARE,) and issubclass(type(value), _RECORDS)):
             self.open(value)
 
     # The places that names lead to.
 
-    def _read(self, place: Place, use: Use) -> None:
+    def read(self, place: Place, use: Use) -> None:
         """A global, a class attribute, a slot or a cell."""
         if place not in self._first_values:
             self._first_values[place] = place.held()
@@ -277,41 +216,7 @@ class Survey:
     def _attribute(self, path: str, namespace: Any, name: str, value: Any, use: Use) -> None:
         self.readings.read(Place(joined(path, name), namespace, (name,)), value, use)
 
-    def _global(self, path: str, namespace: dict[str, Any], name: str, use: Use) -> None:
-        if use not in WRITES and (name not in namespace or is_shadow(namespace, name)):
-            self._builtin(namespace, name, use)
-        elif origins.is_library_object(namespace.get(name)) and use not in WRITES:
-            self.find(joined(path, name), namespace[name], use)
-        else:
-            self._read(Place(joined(path, name), namespace, (name,)), use)
-
-    def _builtin(self, namespace: dict[str, Any], name: str, use: Use) -> None:
-        if (id(namespace), name) not in self._builtins:
-            self._builtins.add((id(namespace), name))
-            self._facts.append(Unshadowed(name, namespace, name, SHADOWS.get(name, ABSENT)))
-        if name not in _STANDARD_BUILTINS:
-            self._read(Place(name, vars(builtins), (name,)), use)
-        else:
-            self.find(name, vars(builtins)[name], use)
-
-    def _library_attribute(
-        self, module: types.ModuleType, name: str, use: Use, by_user: bool, is_patched: bool
-    ) -> None:
-        """Users do patch torch's functions and classes, as in `F.gelu = ...`."""
-        value = vars(module).get(name)
-        place = Place(f"{module.__name__}.{name}", vars(module), (name,))
-        is_torchs = module.__name__.partition(".")[0] == "torch"
-        if is_torchs and callable(value) and use not in WRITES:
-            if by_user or is_patched:
-                self._torch_member(place, use)
-        elif by_user and not (module in (math, warnings) and callable(value)):  # those are swapped meanwhile
-            self._mentions.add((Scope.GLOBAL, name), use)
-            if module in (random, np.random) and name in purity.GENERATOR_STATE:
-                self.refusals.append(f"it uses the state of {module.__name__}")
-            elif name in vars(module) or use in WRITES:
-                self._global(module.__name__, vars(module), name, use)
-
-    def _torch_member(self, place: Place, use: Use) -> None:
+    def torch_member(self, place: Place, use: Use) -> None:
         self._patchable[place] = None
         self.find(place.path, place.held(), use)
 
@@ -319,16 +224,16 @@ class Survey:
         place = Place(joined(kind.__name__, name), kind, (name,), Holding.CLASS)
         is_setting = use == (Verb.STORE,) or type(place.held()) in NUMBERS
         if origins.is_layer_class(kind) and not is_setting:
-            self._torch_member(place, use)
+            self.torch_member(place, use)
         else:
-            self._read(place, use)
+            self.read(place, use)
 
     # Each kind of object.
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
         if issubclass(kind, types.ModuleType):
-            return self._python_module(path, value)
+            return None
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, purity.GENERATORS):
@@ -337,7 +242,7 @@ class Survey:
             self.locks.append(path)
         elif kind is types.FunctionType:
             self._functions.add(value.__code__)
-            self._follow(value.__code__, self._function, value)
+            self.follow(value.__code__, self._function, value)
             if origins.is_library(value.__code__.co_filename):
                 return None
         elif kind is CachedFunction:
@@ -355,7 +260,7 @@ class Survey:
         if not isinstance(generator, random.SystemRandom):  # which has no state
             self.journal.keep_generator(path, generator)
         for name in purity.GENERATOR_STATE:
-            self._follow((_BY_USER, name), self._generator_state, path, name)
+            self.follow((BY_USER, name), self._generator_state, path, name)
 
     def _generator_state(self, path: str, name: str, use: Use) -> None:
         if use == (Verb.CALL,) or name == "bit_generator":
@@ -367,31 +272,10 @@ class Survey:
         else:
             self.readings.read_entries(Place(path, container), container, use)
 
-    def _python_module(self, path: str, module: types.ModuleType) -> None:
-        if not origins.is_library_module(module.__name__):
-            self._watch_for_gains(path, module)
-            for name in list(vars(module)):
-                self._follow(name, self._global, path, vars(module), name)
-
-    def _aliased_module(self, module: types.ModuleType) -> None:
-        """Code has a library's module in a variable or an attribute, so any name may be one of its."""
-        if id(module) in self._opened:
-            return
-        self._opened.add(id(module))
-        if module is random or module is np.random:
-            self.find(module.__name__, module.random.__self__)
-        for name in [name for name in vars(module) if not name.startswith("_")]:
-            self._follow((_BY_USER, name), functools.partial(self._aliased_attribute, module, name))
-
-    def _aliased_attribute(self, module: types.ModuleType, name: str, use: Use) -> None:
-        """The watch sees a call. What is left is data, such as `sys.argv`."""
-        if not callable(vars(module).get(name)):
-            self._library_attribute(module, name, use, by_user=True, is_patched=False)
-
-    def _watch_for_gains(self, path: str, owner: Any) -> None:
+    def watch_for_gains(self, path: str, owner: Any) -> None:
         """A class or a Python module may gain an attribute that code looks for, or hide an inherited one."""
         namespace = class_dict(owner) if isinstance(owner, type) else vars(owner)
-        mentions = self._mentions
+        mentions = self.mentions
 
         def is_wanted(name: str) -> bool:
             if name.startswith("__"):  # Python keeps notes under such names, and calls methods by them
@@ -399,7 +283,7 @@ class Survey:
             return name in mentions
 
         self._facts.append(Keys.of(path, namespace, is_wanted, Place(path, namespace)))
-        self.journal.keep_gains(path, owner, lambda name: mentions.is_assigned((_BY_USER, name)))
+        self.journal.keep_gains(path, owner, lambda name: mentions.is_assigned((BY_USER, name)))
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__[1:]:
@@ -410,22 +294,22 @@ class Survey:
         package = origins.package_of(kind)
         is_users = not origins.is_library_module(str(kind.__module__))
         if is_users or origins.is_layer_class(kind):
-            self._watch_for_gains(kind.__name__, kind)
+            self.watch_for_gains(kind.__name__, kind)
             for name, member in list(vars(kind).items()):
                 self._class_member(kind, name, member, is_users)
         elif package in _STATEFUL or (package == "torch" and not origins.is_seen_by_tracer(kind)):
             for code in methods_of(kind):
-                self._follow(code, self._library_method, code, package != "torch")
+                self.follow(code, self._library_method, code, package != "torch")
 
     def _class_member(self, kind: type, name: str, member: Any, is_users: bool) -> None:
         """A method counts as read once its code runs. Those of torch and special ones count only then."""
         is_method = isinstance(member, types.FunctionType)
         for function in (member,) if is_method else parts_of(member):
             if isinstance(function, types.FunctionType):
-                self._follow(function.__code__, self._class_attribute, kind, name)
+                self.follow(function.__code__, self._class_attribute, kind, name)
         is_special = name.startswith("__") and name != "__match_args__"
         if not is_special and (is_users or not is_method):
-            self._follow(name, self._class_attribute, kind, name)
+            self.follow(name, self._class_attribute, kind, name)
 
     def _library_method(self, code: types.CodeType, by_user: bool, _: Use) -> None:
         for part in with_nested(code):
@@ -440,14 +324,12 @@ class Survey:
                 continue
             place = Place(name, cell, ("cell_contents",), Holding.ATTRIBUTE)
             if is_users:
-                self._follow((Scope.CELL, name), self._read, place)
+                self.follow((Scope.CELL, name), self.read, place)
             else:
-                self._read(place, WHOLE)
+                self.read(place, WHOLE)
         if is_users:  # a notebook's autoreload replaces these in place
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                self._read(
-                    Place(joined(function.__name__, name), function, (name,), Holding.ATTRIBUTE), WHOLE
-                )
+                self.read(Place(joined(function.__name__, name), function, (name,), Holding.ATTRIBUTE), WHOLE)
 
     def _cached_function(self, path: str, function: Any) -> None:
         """Its results are as much within reach as a global is."""
@@ -465,9 +347,9 @@ class Survey:
             for hooks in filter(None, gradient_hooks(value)):
                 self._facts.append(Length(f"a hook of {path}", hooks, value=len(hooks)))
         for place in slots_of(path, value):
-            self._follow(place.keys[0], self._read, place)
+            self.follow(place.keys[0], self.read, place)
         for place in settable_in_c(path, value):
-            self._follow((_BY_USER, place.keys[0]), self._read, place)
+            self.follow((BY_USER, place.keys[0]), self.read, place)
         namespace = namespace_of(value)
         if namespace is NO_NAMESPACE:
             return
@@ -476,13 +358,13 @@ class Survey:
             return
         self._facts.append(Class(path, value, value=kind))
         self.journal.keep_class_of(path, value)
-        self._facts.append(Keys.of(path, namespace, self._mentions.__contains__))
+        self._facts.append(Keys.of(path, namespace, self.mentions.__contains__))
         if issubclass(kind, nn.Module):
             self._module(path, value)
         from_torch = any(origins.package_of(base) == "torch" for base in kind.__mro__)
         for name in _own_names(value, attributes):
-            wanted = name if from_torch else (_BY_USER, name)
-            self._follow(wanted, self._attribute, path, namespace, name, attributes[name])
+            wanted = name if from_torch else (BY_USER, name)
+            self.follow(wanted, self._attribute, path, namespace, name, attributes[name])
 
     def _open(self, path: str, value: Any) -> None:
         if issubclass(type(value), type | types.ModuleType):
@@ -490,7 +372,7 @@ class Survey:
                 self.mention(name)
             return
         for place in slots_of(path, value):
-            self._read(place, WHOLE)
+            self.read(place, WHOLE)
         namespace = namespace_of(value)
         if namespace is not NO_NAMESPACE:
             attributes = self.journal.keep_container(path, namespace, is_namespace=True)
@@ -529,38 +411,6 @@ class Survey:
         self._facts.append(Order(place.path, table, value=list(members), table=versioned))
         for name, member in members.items():
             self.readings.read(Place(joined(place.path, name), table, (name,)), member, WHOLE, versioned)
-
-
-def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.ModuleType | None:
-    """The library's module that a dotted name leads to from these globals, if it does."""
-    module = None
-    for name in names:
-        module = namespace.get(name)
-        if not issubclass(type(module), types.ModuleType):
-            return None
-        namespace = vars(module)
-    return module if origins.is_library_object(module) else None
-
-
-def _as_used(mention: Mention, value: Any) -> Use:
-    if mention.is_dotted and origins.is_library_object(value):
-        return _DOTTED
-    return (Verb.CALL,) if mention.is_called and mention.use == WHOLE and callable(value) else mention.use
-
-
-def _modules_meant(imports: set[str], package: str | None) -> Iterator[str]:
-    """The full names that these imports may stand for in `package`, as any may be a relative one."""
-    parts = package.split(".") if package else []
-    for name in sorted(imports):
-        for depth in range(len(parts) + 1):
-            yield ".".join(filter(None, [*parts[:depth], name]))
-
-
-def _is_patched(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of ordinary layers, whose functions users patch to change the layer."""
-    return namespace is not vars(torch_module) and str(namespace.get("__name__")).startswith(
-        "torch.nn.modules"
-    )
 
 
 def _table_of(owner: Any) -> Place | None:

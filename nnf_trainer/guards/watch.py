@@ -32,6 +32,7 @@ from .messages import DIVERSIONS, Outbox
 from .places import Place
 from .plain import ABSENT
 from .reflection import REFLECTIVE_BUILTINS, Shadows
+from .scopes import Scopes
 from .stand_ins import Substitutions, stand_ins_in
 from .survey import OnModule, Survey
 
@@ -67,7 +68,7 @@ class Watch:
         The `running` places hold numbers that are inputs of the step.
         """
         self.survey = Survey(roots, on_module, running)
-        self.journal = self.survey.journal
+        self.journal, self._scopes = self.survey.journal, Scopes(self.survey)
         self.substitutions, self.arguments = Substitutions(), ArgumentUses()
         self.errors: list[BaseException] = []  # that have passed through the user's code
         self._user_codes: dict[int, types.CodeType] = {}
@@ -207,7 +208,7 @@ class Watch:
         code, summary = frame.f_code, summarize(frame.f_code)
         self._user_codes[id(code)] = code
         if None in summary.lines:
-            self.survey.note_line(code, summary.lines[None], frame, by_user=True)
+            self._scopes.note_line(code, summary.lines[None], frame, by_user=True)
         self._shadows.add_functions(frame)
         if summary.opens_anything or summary.opened_arguments:
             self._each_call[id(code)].append(self._open_arguments)
@@ -224,7 +225,7 @@ class Watch:
         if frame.f_code is origins.MODULE_SETUP:
             return
         for line in summarize(frame.f_code).lines.values():
-            self.survey.note_line(frame.f_code, line, frame, by_user)
+            self._scopes.note_line(frame.f_code, line, frame, by_user)
 
     def _library_call(self, frame: Frame) -> None:
         if cause := self._calls.judge_function(frame):
@@ -267,7 +268,7 @@ class Watch:
         """A module's code runs once, for real. What it reads, writes and makes is no part of a step."""
         name = frame.f_locals["name"]
         finding = ExitStack()
-        finding.callback(self.survey.note_import, name, bool(self._calls.way_from_user(frame)))
+        finding.callback(self._scopes.note_import, name, bool(self._calls.way_from_user(frame)))
         if name in sys.modules:
             return self._look_away_from(frame, finding)
         for_real = without_dispatch_modes(), without_function_modes()
@@ -293,10 +294,10 @@ class Watch:
         key = id(frame.f_code), frame.f_lineno, id(frame.f_globals)
         if (line := self._lines.get(key)) is None:
             line = self._lines[key] = _line_of(frame)
-            self.survey.note_line(frame.f_code, line, frame, by_user=True, is_due=True)
+            self._scopes.note_line(frame.f_code, line, frame, by_user=True, is_due=True)
         else:
             for mention in line.variable_mentions:
-                self.survey.note_mention(mention.within(frame), frame.f_globals, by_user=True)
+                self._scopes.note_mention(mention.within(frame), frame.f_globals, by_user=True)
         for sides in line.identities:
             self.arguments.note_identity_test([side.value(frame) if side else ABSENT for side in sides])
         if any(type(owner.value(frame)) is FakeTensor for owner in line.classes_asked):

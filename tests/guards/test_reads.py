@@ -253,6 +253,7 @@ def hidden_reads():
         "deepcopy": lambda x: repr(copy.deepcopy(x)),
         "vars": lambda x: sum(vars([*vars(x).values()][1]).values()),
         "__dict__": lambda x: sum(x.spare.__dict__.values()),
+        "a call's __dict__": lambda x: sum((lambda y: y)(x.spare).__dict__.values()),
         "format": lambda x: "{0.spare.wanted}".format(x),  # noqa: UP030, UP032
         "reduce": lambda x: functools.reduce(getattr, ["SPARE".lower(), "WANTED".lower()], x),
     }.items():
