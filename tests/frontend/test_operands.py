@@ -62,6 +62,11 @@ def test_a_decomposition_in_a_dtype_that_we_lack_gives_way_to_a_call(monkeypatch
     assert_exports_faithfully(Probe(lambda m, x: torch.eye(300, 4) * m.a.bias), batch())
 
 
+def test_a_number_that_torch_has_wrapped():
+    slopes = torch.func.vmap(torch.func.grad(lambda v: v * v * 2.0))
+    assert_exports_faithfully(Probe(lambda m, x: slopes(m.a(x).flatten())), batch())
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_a_round_trip_through_float8(dtype):
     class Quantizer(nn.Module):

@@ -19,6 +19,7 @@ from ...support.private.dispatch import (
     LAZY_CONJUGATE,
     LAZY_NEGATION,
     NEEDS_VALUES,
+    TO_COPY,
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
@@ -71,6 +72,9 @@ class Tracer(TorchDispatchMode):
             return self._memory.fakes.view(self._twin(args[0]), Layout.of(self._twin(args[0])))
         if op is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], FakeTensor) else self.trace.constant(args[0])
+        if op is TO_COPY and isinstance(args[0], int | float):  # torch had wrapped it in a tensor
+            dtype = torch.float64 if isinstance(args[0], float) else None
+            args = [self.trace.constant(torch.tensor(args[0], dtype=dtype, device="cpu"))]
         if "c10d" in op.namespace:
             raise UnsupportedError(f"the collective {op} is called inside the objective")
         # Whether autograd makes a node for this call.

@@ -40,6 +40,7 @@ NO_FAKE_KERNEL = (
 )
 
 UNSAFE_VIEW = lookup("torch.ops.aten._unsafe_view")
+TO_COPY = lookup("torch.ops.aten._to_copy.default")
 RESHAPE_ALIAS = lookup("torch.ops.aten._reshape_alias")
 LAZY_CONJUGATE = lookup("torch.ops.aten._conj.default")
 CONJUGATE = lookup("torch.ops.aten._conj_physical.default")
