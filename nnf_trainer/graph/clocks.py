@@ -14,6 +14,7 @@ from .stacking import FEWEST_STEPS, find_partial_sums
 Clock = Sequence[Node]
 
 _PRODUCTS = ("matmul", "conv")
+_CONVERSIONS = ("stop_gradient", "cast", "autocast")
 _FEWEST_STEPS_WITHOUT_PRODUCT = 16  # a shorter chain of maps fuses into one kernel, and stores nothing
 _LONGEST_PERIOD = 1024  # nodes of the path in one iteration
 
@@ -32,7 +33,7 @@ def of_weights(roots: Sequence[Node]) -> list[Clock]:
 
 def _source(x: Node) -> Node:
     """The value of which `x` is only another form."""
-    while x.op in VIEWS or x.op in ("stop_gradient", "cast"):
+    while x.op in VIEWS or x.op in _CONVERSIONS:
         x = x.inputs[0]
     return x
 
@@ -78,7 +79,7 @@ def _label(node: Node) -> Hashable:
 
 def _whole_source(x: Node) -> Node:
     """As `_source`, but it stops at a slice, which may be one step of a sequence."""
-    while x.op in ("reshape", "permute", "broadcast", "stop_gradient", "cast"):
+    while x.op in ("reshape", "permute", "broadcast", *_CONVERSIONS):
         x = x.inputs[0]
     return x
 

@@ -152,6 +152,8 @@ def _guess(clock: Clock) -> Template | None:
     leaves = {*carries, *items}
     body = postorder(carries.values(), lambda x: x.inputs, lambda x: x in leaves or time[x] < now - 1)
     reads_are_known = all(x in seen or time[x] == 0 for node in body for x in node.inputs)
+    # A half-precision state may be widened for the next iteration alone.
+    seen.update(x for x in body if x.op == "cast" and x.inputs[0] in seen)
     body_repeats = all(x in seen and _fits_in_a_loop(x) for x in body)
     return Template(body, carries, list(items)) if carries and reads_are_known and body_repeats else None
 

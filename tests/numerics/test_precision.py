@@ -12,6 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nnf_trainer import Trainer
 from nnf_trainer.export import export, same_draws
+from nnf_trainer.graph.ir import toposort
+from nnf_trainer.graph.rolling import roll
+from nnf_trainer.onnx_io.importer import to_graph
 
 attention = F.scaled_dot_product_attention
 
@@ -206,3 +209,22 @@ def test_repeating_our_draws_does_not_rewind_another_threads(draws_after):
             if draws_after:
                 torch.rand(3)
         assert not torch.equal(thread.submit(torch.rand, 8).result(), first)
+
+
+@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_loop_is_still_rolled_under_autocast(state_dtype):
+    layer, read = nn.Linear(4, 16), nn.Linear(4, 16)
+
+    def objective(x):
+        h = c = torch.zeros(3, 4, dtype=state_dtype)
+        for row in x:
+            write, keep, new, show = (read(row) + layer(h)).chunk(4, 1)
+            c = keep.sigmoid() * c + write.sigmoid() * new.tanh()
+            h = show.sigmoid() * c.tanh()
+        return h.sum()
+
+    trained = [*layer.parameters(), *read.parameters()]
+    with torch.autocast("cpu", torch.bfloat16):
+        exported = export(objective, [torch.randn(9, 3, 4)], {}, device=CPU, trained=trained)
+    ops = [x.op for x in toposort(roll(to_graph(exported.model)).roots)]
+    assert ops.count("scan") == 1 and ops.count("matmul") <= 6
