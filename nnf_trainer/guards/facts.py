@@ -351,25 +351,32 @@ class Unpatched(Untouched):
 
 
 class Keys(Fact):
-    """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those)."""
+    """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those).
 
-    test = "[*{owner}] == {value}"
+    `value` has its version, which is quicker to compare, and its names in order.
+    """
+
+    test = "version({owner}) == {value}[0] or [*{owner}] == {value}[1]"
 
     @staticmethod
     def of(
         path: str, namespace: Mapping[str, Any], is_wanted: Callable[[str], bool], table: Place | None = None
     ) -> "Keys":
-        return Keys(path, namespace, (frozenset(namespace), is_wanted), list(namespace), table)
+        return Keys(path, namespace, (frozenset(namespace), is_wanted), _state_of(namespace), table)
 
     def renew(self) -> bool:
-        (before, is_wanted), names = self.key, list(self.owner)
-        if any(map(is_wanted, set(names) - before)):
+        (before, is_wanted), state = self.key, _state_of(self.owner)
+        if any(map(is_wanted, set(state[1]) - before)):
             return False
-        self.value = names
+        self.value = state
         return True
 
     def change(self) -> str:
         return f"{self.path} gained an attribute"
+
+
+def _state_of(namespace: Mapping[str, Any]) -> tuple[int, list[str]]:
+    return dict_version(namespace), list(namespace)
 
 
 @functools.lru_cache(maxsize=64)

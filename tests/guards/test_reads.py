@@ -302,6 +302,19 @@ def test_an_indirect_read_is_seen(read, change):
     assert not {"getattr", "vars"} & (globals().keys() | vars(dataclasses).keys())
 
 
+def test_an_attribute_that_a_hot_function_adds_is_seen():
+    """Python specializes its instructions, and the quick check must still notice."""
+
+    def add(box):
+        box.late = 2
+
+    boxes = [with_attributes(Box(), 0, 0) for _ in range(200)]
+    remembered = Remembered(lambda box=boxes[-1]: getattr(box, "late", 1))
+    for box in boxes:
+        add(box)
+    assert remembered() == 2
+
+
 def test_environment_variables_are_seen(monkeypatch):
     remembered = Remembered(lambda: os.getenv("NNF_TEST_LEVEL", "unset"))
     monkeypatch.setenv("NNF_TEST_OTHER", "1")
