@@ -325,7 +325,7 @@ def threshold_backward(site: Site, g: Value, x: Value, limit: Scalar) -> Value:
 
 @rule("clone", "_to_copy", "lift_fresh_copy")
 def clone(site: Site, x: Value, **options: Any) -> Value:
-    if x.live and site.dtype in HALVES and x.dtype.itemsize > site.dtype.itemsize:
+    if site.dtype in HALVES and x.dtype in (torch.float32, torch.float64):
         return OnnxNode("Cast", [x], [(x.shape, site.dtype)], to=site.dtype, copies=Note(True)).outputs[0]
     return x
 
