@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-CHECKPOINT = torch.utils.checkpoint.checkpoint
+CHECKPOINT, MANUAL_SEED = torch.utils.checkpoint.checkpoint, torch.manual_seed
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,8 +30,8 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def unpatched():
-    """For the whole process, torch.compile turns validation off, and onnxruntime wraps `checkpoint`."""
-    torch.utils.checkpoint.checkpoint = CHECKPOINT
+    """For the whole process, torch.compile turns validation off, and onnxruntime wraps two functions."""
+    torch.utils.checkpoint.checkpoint, torch.manual_seed = CHECKPOINT, MANUAL_SEED
     torch.distributions.Distribution.set_default_validate_args(True)
 
 

@@ -23,6 +23,8 @@ from nnf_trainer.backends import cuda
 from nnf_trainer.backends.cuda import gpu, runner
 from nnf_trainer.backends.cuda.executable import CapturedStep
 from nnf_trainer.backends.cuda.planning import Plan
+from nnf_trainer.guards.facts import Unpatched
+from nnf_trainer.support.private.objects import dict_version
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # What one block may have, by compute capability.
@@ -78,6 +80,11 @@ def spilled_bytes(binary):
     return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
+def _adopt_any_patch(fact):
+    fact.value = dict_version(fact.owner)
+    return True
+
+
 class Emulator(gpu.Gpu):
     """A `Gpu` whose memory is the CPU's. New memory is filled with NaN."""
 
@@ -109,6 +116,8 @@ class Emulator(gpu.Gpu):
                 patches.enter_context(
                     mock.patch.object(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
                 )
+            # A guard would take these patches for the user's, and have the objective traced again.
+            patches.enter_context(mock.patch.object(Unpatched, "renew", _adopt_any_patch))
             yield counts
         counts.update(self.runtime.counts - before)
 

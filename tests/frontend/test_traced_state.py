@@ -242,7 +242,7 @@ def test_a_batchs_strides_decide_what_is_a_copy(layouts):
         ours, theirs = layout(), layout()
         torch.testing.assert_close(pair.trainer(ours), pair.eager_step(theirs).detach())
         torch.testing.assert_close(ours, theirs)
-    assert compilations(pair.trainer) == 3
+    assert compilations(pair.trainer) == 2  # the two layouts that are copied share a program
 
 
 def test_strides_that_cannot_matter_cost_no_compilation():

@@ -310,7 +310,7 @@ def global_state():
     yield "named logger", lambda: logging.getLogger("levels").getEffectiveLevel(), logger.setLevel
     yield "limit", lambda: sys.getswitchinterval() * 200, lambda n: sys.setswitchinterval(n / 200)
     cudnn = torch.backends.cudnn
-    yield "cudnn", lambda: 1 + cudnn.benchmark, lambda n: setattr(cudnn, "benchmark", n > 1)
+    yield "cudnn", lambda: 1 + cudnn.benchmark, lambda n: torch._C._set_cudnn_benchmark(n > 1)
     yield (
         "tensor method",
         lambda: torch.ones(()).level(),
@@ -330,11 +330,11 @@ def global_state():
 
 
 @pytest.fixture
-def clean_process(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+def clean_process():
     interval = sys.getswitchinterval()
     yield
     sys.setswitchinterval(interval)
+    torch._C._set_cudnn_benchmark(False)
     for namespace in (vars(sys), vars(torch), vars(np), __builtins__, globals()):
         namespace.pop("level", None)
     for name in ("NNF_LEVEL_1", "NNF_LEVEL_2"):
