@@ -24,7 +24,7 @@ from ..graph.optimizers import (
     state_name,
 )
 from ..graph.outline import Outline
-from ..guards.facts import Attribute, Fact, Item, Length, Untouched
+from ..guards.facts import Attribute, Fact, Item, Lacks, Length, Untouched
 from ..support.private.objects import step_hooks
 from .config import Config
 
@@ -115,9 +115,11 @@ def parameter_facts(config: Config) -> Iterator[Fact]:
 def method_facts(optimizer: torch.optim.Optimizer) -> Iterator[Fact]:
     """While these hold, `step` and `zero_grad` run the same code."""
     namespace, kind = vars(optimizer), type(optimizer)
-    yield Length("the optimizer", namespace, value=len(namespace))
-    for key in filter(namespace.__contains__, _METHODS):
-        yield Item("the optimizer", namespace, key, namespace[key])
+    for key in _METHODS:
+        if key in namespace:
+            yield Item("the optimizer", namespace, key, namespace[key])
+        else:
+            yield Lacks("the optimizer", namespace, value=key)
     yield from (Attribute("the optimizer", kind, name, getattr(kind, name)) for name in _METHODS)
     yield from (Length("the optimizer", hooks, value=len(hooks)) for hooks in step_hooks(optimizer))
 

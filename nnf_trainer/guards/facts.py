@@ -350,33 +350,42 @@ class Unpatched(Untouched):
         return f"{self.path} was patched"
 
 
+class _Names:
+    """Those that a namespace had at this `version` of it, which is the quicker thing to compare."""
+
+    __slots__ = ("names", "version")
+
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        self.version, self.names = dict_version(namespace), list(namespace)
+
+    def are_in(self, namespace: Mapping[str, Any]) -> bool:
+        version = dict_version(namespace)
+        if is_same := [*namespace] == self.names:
+            self.version = version
+        return is_same
+
+
 class Keys(Fact):
-    """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those).
+    """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those)."""
 
-    `value` has its version, which is quicker to compare, and its names in order.
-    """
-
-    test = "version({owner}) == {value}[0] or [*{owner}] == {value}[1]"
+    test = "version({owner}) == {value}.version or {value}.are_in({owner})"
 
     @staticmethod
     def of(
         path: str, namespace: Mapping[str, Any], is_wanted: Callable[[str], bool], table: Place | None = None
     ) -> "Keys":
-        return Keys(path, namespace, (frozenset(namespace), is_wanted), _state_of(namespace), table)
+        seen = _Names(namespace)
+        return Keys(path, namespace, (frozenset(seen.names), is_wanted), seen, table)
 
     def renew(self) -> bool:
-        (before, is_wanted), state = self.key, _state_of(self.owner)
-        if any(map(is_wanted, set(state[1]) - before)):
+        (before, is_wanted), seen = self.key, _Names(self.owner)
+        if any(map(is_wanted, set(seen.names) - before)):
             return False
-        self.value = state
+        self.value = seen
         return True
 
     def change(self) -> str:
         return f"{self.path} gained an attribute"
-
-
-def _state_of(namespace: Mapping[str, Any]) -> tuple[int, list[str]]:
-    return dict_version(namespace), list(namespace)
 
 
 @functools.lru_cache(maxsize=64)

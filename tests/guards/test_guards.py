@@ -234,6 +234,16 @@ def test_module_hooks_and_patched_methods_are_seen():
     pair.step(*batch)
 
 
+def test_a_table_of_hooks_that_is_replaced_is_followed():
+    layer = nn.Identity()
+    trainer = scaled_by(lambda: layer(1.0))
+    assert trainer() == 1
+    layer._forward_hooks = collections.OrderedDict()
+    assert (trainer(), compilations(trainer)) == (1, 1)
+    layer.register_forward_hook(lambda *call: 2.0)
+    assert trainer() == 2
+
+
 def test_floats_recompile_only_where_python_reads_them():
     weight = nn.Parameter(torch.ones(()))
     options = {"optimizer": torch.optim.SGD([weight], lr=0.0), "engine": "reference", "strict": True}

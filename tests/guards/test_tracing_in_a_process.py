@@ -196,7 +196,7 @@ def containers():
     yield from (np.ones((50_000, 4)), [[1.0, 1.0] for _ in range(50_000)], {i: [1.0] for i in range(50_000)})
 
 
-@pytest.mark.parametrize("rows", containers(), ids=type)
+@pytest.mark.parametrize("rows", list(containers()), ids=type)
 @pytest.mark.parametrize(
     "read",
     [
