@@ -16,8 +16,8 @@ from .errors import UnsupportedError
 from .frontend import exporter
 from .frontend.exporter import Exported, Output, same_draws
 from .frontend.objective import Objective
+from .frontend.scalars.symbolic_numbers import RunningNumbers
 from .frontend.tracing.captures import in_memory_order
-from .frontend.tracing.floats import RunningNumbers
 from .graph import optimizers
 from .onnx_io.writer import write_onnx
 from .runtime import Step

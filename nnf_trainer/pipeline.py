@@ -30,7 +30,7 @@ from .graph.outline import Outline
 from .graph.tables import AddedRows, sparse_parts
 from .graph.text import format_graph
 from .graph.verify import verify_graph
-from .guards.tracing import Arguments, Traced, trace
+from .guards.retrace import Arguments, Traced, trace
 from .onnx_io.files import write_traced_model
 from .onnx_io.importer import to_graph
 from .support.files import write_file

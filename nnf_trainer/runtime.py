@@ -14,8 +14,8 @@ from .binding.numbers import changed_integers
 from .binding.optimizer import PlainCounts, plainly_counted
 from .binding.state import State, address
 from .binding.variants import Variant
-from .frontend.leeway import WRONG_GUESS
-from .frontend.results import Output, Reckoner, cropped
+from .frontend.dynamism import WRONG_GUESS
+from .frontend.results import Output, Resolver, cropped
 from .frontend.tracing.batch import padded
 from .frontend.tracing.captures import in_memory_order
 from .frontend.tracing.fakes import memory_order
@@ -66,7 +66,7 @@ class Step:
         self.state = State(config, mode, compiled, variant)
         self._variants = [variant]  # the one that was used last comes first
         self._use(variant)
-        self.ranges = self.exported.leeway.ranges if self.exported.leeway else ()
+        self.ranges = self.exported.dynamism.ranges if self.exported.dynamism else ()
         ranged = {position for each in self.ranges for position, _ in each.axes}
         inputs = compiled.outline.inputs
         self._capacities = {i: inputs[name].shape for name, i in self.exported.fed.items() if i in ranged}
@@ -214,7 +214,7 @@ class Step:
     def _delivering(self, fed: Sequence[torch.Tensor], leaves: Sequence[Any]) -> Any:
         with Uninterrupted(), torch.no_grad():
             outputs = self._execute(fed)
-            evaluate = self._reckoner(outputs)
+            evaluate = self._resolver(outputs)
             self._deliver(leaves, outputs, evaluate)
         return self.result(outputs, evaluate)
 
@@ -235,14 +235,14 @@ class Step:
                     self._publish()
         return outputs[self._positions[self.exported.loss or ""]].reshape(count)
 
-    def result(self, outputs: Sequence[torch.Tensor], evaluate: Reckoner | None = None) -> Any:
+    def result(self, outputs: Sequence[torch.Tensor], evaluate: Resolver | None = None) -> Any:
         if self._lone_result:
             return outputs[0]
-        leaves = map(evaluate or self._reckoner(outputs), self.exported.leaves)
+        leaves = map(evaluate or self._resolver(outputs), self.exported.leaves)
         return trees.unflatten(self.exported.structure, leaves)
 
-    def _reckoner(self, outputs: Sequence[torch.Tensor]) -> Reckoner:
-        return Reckoner(dict(zip(self._positions, outputs)), self._numbers.values)
+    def _resolver(self, outputs: Sequence[torch.Tensor]) -> Resolver:
+        return Resolver(dict(zip(self._positions, outputs)), self._numbers.values)
 
     def _feed(self, batch: Batch, scale: Any = 1.0) -> list[torch.Tensor]:
         """The fed inputs, but for the seed."""
@@ -321,7 +321,7 @@ class Step:
             self._publish()
         return outputs
 
-    def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor], evaluate: Reckoner) -> None:
+    def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor], evaluate: Resolver) -> None:
         captured = self.state.captured
         if self.resized or self.effects or self.outflows:
             self.executable.wait()  # a step that failed on the device must leave these alone

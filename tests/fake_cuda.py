@@ -7,8 +7,8 @@ import torch
 from exporting import SEED, interpret
 
 from nnf_trainer.export import export, same_draws
-from nnf_trainer.frontend.tracing import edges
-from nnf_trainer.frontend.tracing.saved import ancestors
+from nnf_trainer.frontend.autograd import edges
+from nnf_trainer.frontend.autograd.saved_tensors import ancestors
 from nnf_trainer.support import trees
 
 CUDA = torch.device("cuda:0")

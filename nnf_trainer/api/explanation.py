@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..backends.base import Report, StepReport
 from ..binding.batches import Batch
-from ..frontend.leeway import SMALLEST, LeafAxis
+from ..frontend.dynamism import SMALLEST, LeafAxis
 from ..runtime import Step
 from ..step.cases import Cases
 from ..step.fallback import Fallback
@@ -76,24 +76,24 @@ def _summary(step: Step, report: Report, own_update: str) -> str:
         lines.append(f"{config.optimizer_names()} {where}.")
     if step.outflows:
         lines.append(f"Autograd takes on the gradient of {', '.join(step.outflows)}.")
-    lines += _leeway(step)
+    lines += _dynamism(step)
     if total := _seconds(report.steps):
         lines.append(f"Time: {_duration(total)}, with each part timed alone.")
     return "\n".join(lines)
 
 
-def _leeway(step: Step) -> list[str]:
+def _dynamism(step: Step) -> list[str]:
     """Which other batches the step can take."""
-    leeway = step.exported.leeway
-    if leeway is None:
+    dynamism = step.exported.dynamism
+    if dynamism is None:
         return []
     lines = [
-        f"It takes any size from {SMALLEST} to {x.capacity} along {_axes(x.axes)}." for x in leeway.ranges
+        f"It takes any size from {SMALLEST} to {x.capacity} along {_axes(x.axes)}." for x in dynamism.ranges
     ]
-    for cause in dict.fromkeys(leeway.exact_axes.values()):
-        axes = [axis for axis, why in leeway.exact_axes.items() if why == cause]
+    for cause in dict.fromkeys(dynamism.exact_axes.values()):
+        axes = [axis for axis, why in dynamism.exact_axes.items() if why == cause]
         lines.append(f"It takes one size along {_axes(axes)}, because {cause}.")
-    lines += [f"It takes one size from {line}, because {why}." for line, why in leeway.exact_lines.items()]
+    lines += [f"It takes one size from {line}, because {why}." for line, why in dynamism.exact_lines.items()]
     guesses = list(dict.fromkeys(step.guesses))
     lines += [f"It guesses {guess}." for guess in guesses[:GUESSES_SHOWN]]
     if rest := guesses[GUESSES_SHOWN:]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..graph.ir import exact_key
-from ..guards.plain import is_atom
+from ..guards.python.introspection import is_atom
 from ..support import trees
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..codegen_flags import Flags
-from ..frontend.leeway import Leeway
+from ..frontend.dynamism import Dynamism
 from ..frontend.objective import Objective
 from ..support import private
 from . import names
@@ -60,7 +60,7 @@ class Config:
             raise TypeError("with a loss_func, the last positional argument must be the target")
         return self.loss_func(self.forward(*args[:-1], **kwargs), args[-1])
 
-    def objective(self, mode: Mode, others: Mapping[str, Any], leeway: Leeway | None = None) -> Objective:
+    def objective(self, mode: Mode, others: Mapping[str, Any], dynamism: Dynamism | None = None) -> Objective:
         """`others` are further objects whose attributes it may read."""
         return Objective(
             functools.partial(self.compute, mode),
@@ -72,7 +72,7 @@ class Config:
             modules=self.named_modules(),
             roots={**self.roots, **others},
             lends_gradients=isinstance(self.model, OwnStep),
-            leeway=None if self.standalone else leeway,
+            dynamism=None if self.standalone else dynamism,
             lets_gradients_out=mode.differentiates and not self.standalone,
         )
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..frontend.exporter import Exported
-from ..frontend.formulas import Assumption, AssumptionError, with_formulas
-from ..guards.places import Place
+from ..frontend.scalars.formulas import Assumption, AssumptionError, with_formulas
+from ..guards.python.places import Place
 from .batches import Batch
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from ..guards.places import Place
+from ..guards.python.places import Place
 
 
 class OwnStep:

@@ -9,7 +9,7 @@ from ..errors import UnsupportedError
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.optimizers import NORM, UpdatePlan
 from ..guards.facts import Fact, Guard, Unhooked, layout_guard, layout_of
-from ..guards.plain import are_identical
+from ..guards.python.introspection import are_identical
 from ..pipeline import Compiled
 from ..support.private.objects import mark_stepped, storage_users
 from .batches import has_memory

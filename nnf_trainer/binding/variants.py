@@ -7,8 +7,8 @@ from typing import Any
 from ..frontend.exporter import Exported
 from ..frontend.results import Output
 from ..guards.facts import Guard
-from ..guards.plain import are_identical
-from ..guards.tracing import Traced
+from ..guards.python.introspection import are_identical
+from ..guards.retrace import Traced
 from .batches import Batch
 from .numbers import Numbers
 
@@ -39,7 +39,7 @@ class Variant:
 def _roles(exported: Exported) -> tuple[Any, ...]:
     """All that a program and its binding take from a trace, besides the model."""
     results = [leaf for leaf in exported.leaves if isinstance(leaf, Output)]
-    ranges = exported.leeway.ranges if exported.leeway else ()
+    ranges = exported.dynamism.ranges if exported.dynamism else ()
     backward = exported.loss, exported.trained, exported.outflows, exported.sparse, exported.checkpoints
     writes = exported.updates, exported.rebound, exported.resized
     return exported.fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes

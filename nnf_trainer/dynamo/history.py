@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..frontend.tracing.saved import ancestors, slots_of
+from ..frontend.autograd.saved_tensors import ancestors, slots_of
 from ..support import trees
 from ..support.private.dispatch import storage_id
 from .wiring import memory_of

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from ..codegen_flags import Flags
 from ..errors import FallbackWarning, UnsupportedError
 from ..frontend.exporter import same_draws
+from ..frontend.scalars.symbolic_numbers import is_number
 from ..frontend.tracing.captures import require_plain
 from ..frontend.tracing.fakes import Layout, intersect
-from ..frontend.tracing.floats import is_number
 from ..guards.facts import layout_guard
 from ..runtime import REHEARSAL_SEED
 from ..step.budget import Budget

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
+from ..frontend.scalars.symbolic_numbers import RunningNumbers, is_number
 from ..frontend.tracing.fakes import Layout
-from ..frontend.tracing.floats import RunningNumbers, is_number
 from ..graph.ops import inverse
 from ..guards.settings import Settings
 from ..support.private.autograd import version_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..frontend.exporter import Exported
-from ..frontend.formulas import with_formulas
+from ..frontend.scalars.formulas import with_formulas
 from .recording import running_positions
 
 

@@ -17,21 +17,24 @@ from ..onnx_io.values import Value
 from ..support import trees
 from ..support.interrupts import signals_held
 from ..support.private.dispatch import without_dispatch_modes
-from .formulas import Assumption, Formula
-from .leeway import Catching, Leeway, RetraceError
+from .autograd import hooks
+from .autograd.checkpoint_edges import Crossing
+from .autograd.checkpoints import Checkpoints
+from .autograd.custom_gradients import reached_from, sparse_receivers
+from .dynamism import Catching, Dynamism, RetraceError
+from .layers import fast_paths
+from .layers.calls import Layers
 from .objective import Objective
 from .padding.mode import Padder
 from .padding.sizes import ChangingSizes
-from .results import Computed, HostNumber, Output, Reckoner, cropped
-from .tracing import draws, fast_paths, floats, hooks, premises
+from .results import Computed, HostNumber, Output, Resolver, cropped
+from .scalars import premises, symbolic_numbers
+from .scalars.formulas import Assumption, Formula
+from .scalars.premises import Premises
+from .scalars.raising import RaisingFunctions
+from .scalars.symbolic_numbers import RunningNumbers
+from .tracing import draws
 from .tracing.batch import FedTensor
-from .tracing.checkpoints import Checkpoints
-from .tracing.floats import RunningNumbers
-from .tracing.gradients import reached_from, sparse_receivers
-from .tracing.layers import Layers
-from .tracing.premises import Premises
-from .tracing.raising import RaisingFunctions
-from .tracing.spans import Crossing
 from .tracing.tracer import Tracer
 
 _PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, numpy.generic, torch.dtype, torch.device)
@@ -77,7 +80,7 @@ class Exported:
     loss: str | None  # the output to differentiate: it has one element, and is also part of the result
     structure: trees.Structure
     leaves: Sequence[Any]  # of the result: an `Output`, a `HostNumber`, a `Computed` or a plain value
-    leeway: Leeway | None = None  # what the trace left open. Its ranges say which inputs are padded
+    dynamism: Dynamism | None = None  # what the trace left open. Its ranges say which inputs are padded
     guesses: Sequence[str] = ()  # what it took to be true of tensors' values, which the model checks
     touched: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
     # The other inputs that the loss's gradient reaches, fed or captured. Autograd takes it on from there.
@@ -87,7 +90,7 @@ class Exported:
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
-        return trees.unflatten(self.structure, map(Reckoner(outputs, given), self.leaves))
+        return trees.unflatten(self.structure, map(Resolver(outputs, given), self.leaves))
 
 
 def export(
@@ -105,7 +108,7 @@ def export(
 
     Raises `UnsupportedError`, which lists every cause with its source line. The objective's own errors,
     such as a wrong shape, pass through, and a missing or non-scalar loss is a `ValueError`.
-    A `RetraceError` asks for another call, with less leeway or more.
+    A `RetraceError` asks for another call, with less dynamism or more.
     """
     if causes := list(hooks.surrounding_causes()):
         raise UnsupportedError("\n".join(causes))
@@ -131,11 +134,11 @@ class _Exporter:
         self.objective, self.leaves, self.numbers = objective, leaves, numbers
         self.tracer = Tracer(objective)
         self.trace = self.tracer.trace
-        self.ledger = floats.Ledger(self.trace, leaves, numbers, objective.standalone)
+        self.ledger = symbolic_numbers.Ledger(self.trace, leaves, numbers, objective.standalone)
         self.checkpoints = Checkpoints(self.trace, self.ledger, len(leaves))
         self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.lends_gradients)
-        leeway = objective.leeway
-        self.padder = None if leeway is None else Padder(self.trace, ChangingSizes(self.ledger, leeway))
+        dynamism = objective.dynamism
+        self.padder = None if dynamism is None else Padder(self.trace, ChangingSizes(self.ledger, dynamism))
         self.functions = RaisingFunctions(self.trace, self.autograd, self.padder)
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
@@ -149,20 +152,23 @@ class _Exporter:
             if self.padder is None or not (sizes := self.padder.sizes).origins:
                 raise
             cause = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
-            raise RetraceError(sizes.leeway().narrowed(sizes.origins, cause)) from error
+            raise RetraceError(sizes.dynamism().narrowed(sizes.origins, cause)) from error
 
     def _run(self, batch: trees.Structure) -> Exported:
         trace, has_stand_ins = self.trace, self.numbers.positions or self.padder
         failure: Exception | None = None
         try:
-            with _traceable(), floats.math_accepting_stand_ins() if has_stand_ins else nullcontext():
+            with (
+                _traceable(),
+                symbolic_numbers.math_accepting_stand_ins() if has_stand_ins else nullcontext(),
+            ):
                 returned = self._trace_step(batch)
                 with trace.recording():
-                    if trace.leeway and not trace.leeway.reads_late and any(self._unsteady_readings()):
-                        trace.start_again(replace(trace.leeway, reads_late=True))
+                    if trace.dynamism and not trace.dynamism.reads_late and any(self._unsteady_readings()):
+                        trace.start_again(replace(trace.dynamism, reads_late=True))
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
                     trace.causes += [*trace.rebindings.conflicts(), *self._unsteady_readings()]
-                    trace.causes += [*self._conflicts_with_leeway(), *self._writes_through_arrays()]
+                    trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
                     if not trace.causes and trace.retrace is None:
                         return self._exported(returned)
         except Exception as error:
@@ -226,15 +232,15 @@ class _Exporter:
 
     def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
         """The scalars from which a late number comes are added to `outputs`."""
-        if not floats.is_stand_in(leaf) or self.ledger.standalone:
-            return floats.baked(leaf) if isinstance(leaf, _PLAIN) else None
+        if not symbolic_numbers.is_stand_in(leaf) or self.ledger.standalone:
+            return symbolic_numbers.baked(leaf) if isinstance(leaf, _PLAIN) else None
         if not leaf.is_late:
             return HostNumber(leaf.origin)
 
         def operand(x: Any) -> Any:
             if type(x) is Value:
                 return Output(*_added(outputs, [x]))
-            return self._plain_result(x, outputs) if floats.is_stand_in(x) else x
+            return self._plain_result(x, outputs) if symbolic_numbers.is_stand_in(x) else x
 
         return Computed(leaf.origin.function, tuple(map(operand, leaf.origin.operands)))
 
@@ -281,12 +287,14 @@ class _Exporter:
             ):
                 yield "it writes to a tensor through a NumPy array"
 
-    def _conflicts_with_leeway(self) -> Iterator[str]:
+    def _conflicts_with_dynamism(self) -> Iterator[str]:
         trace = self.trace
         if trace.guesses and trace.exchanged is not None:  # a rank that guessed wrong would call them again
             yield f"it calls a collective, and would have to guess {trace.guesses[0]}"
         padded = (
-            {position for each in trace.leeway.ranges for position, _ in each.axes} if trace.leeway else set()
+            {position for each in trace.dynamism.ranges for position, _ in each.axes}
+            if trace.dynamism
+            else set()
         )
         if padded & trace.strides.depended_on():
             yield "it writes to a tensor of the batch, or depends on its strides"
@@ -330,7 +338,7 @@ class _Exporter:
             loss="loss" if "loss" in returned.outputs else None,
             structure=returned.structure,
             leaves=returned.leaves,
-            leeway=self.padder.sizes.leeway() if self.padder else None,
+            dynamism=self.padder.sizes.dynamism() if self.padder else None,
             guesses=trace.guesses,
             touched=frozenset(self.functions.touched),
             written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .leeway import Leeway
+from .dynamism import Dynamism
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,6 @@ class Objective:
     # The user's own objects behind `function`, from which guards follow what it reads.
     roots: Mapping[str, Any] = field(default_factory=dict)
     lends_gradients: bool = False  # whether it sets each `.grad` that it reads, and then clears it
-    leeway: Leeway | None = None
+    dynamism: Dynamism | None = None
     # Whether to differentiate by the batch's tensors that require grad too, and by any that has a history.
     lets_gradients_out: bool = False

@@ -40,7 +40,7 @@ def cropped(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
     return tensor[tuple(map(slice, shape))].contiguous()
 
 
-class Reckoner:
+class Resolver:
     """Serves one run of a step. What is asked for twice is one object."""
 
     def __init__(self, outputs: Mapping[str, torch.Tensor], numbers: Sequence[Any]) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .places import Place
-from .plain import ABSENT, namespace_of
+from .python.introspection import ABSENT, namespace_of
+from .python.places import Place
 
 _MUTABLE = (list, dict, set)
 

@@ -13,16 +13,20 @@ import onnx
 import torch
 
 from ..errors import UnsupportedError
+from ..frontend.dynamism import RetraceError
 from ..frontend.exporter import Exported, export
-from ..frontend.formulas import Assumption, with_formulas
-from ..frontend.leeway import RetraceError
 from ..frontend.objective import Objective
 from ..frontend.results import HostNumber, outputs_in
-from ..frontend.tracing.floats import RunningNumbers, is_number, is_stand_in
+from ..frontend.scalars.formulas import Assumption, with_formulas
+from ..frontend.scalars.symbolic_numbers import RunningNumbers, is_number, is_stand_in
 from ..support import trees
 from ..support.private.dispatch import FakeTensor
 from .arguments import ArgumentGuard
-from .effects import (
+from .python.introspection import ABSENT, are_identical, equivalent, has_attributes, is_atom
+from .python.places import Place
+from .reads.reachability import OnModule
+from .watch import StopObjective, Watch
+from .writes.effects import (
     Appending,
     Assignment,
     Effect,
@@ -32,12 +36,8 @@ from .effects import (
     appended,
     is_assignment,
 )
-from .journal import Change
-from .places import Place
-from .plain import ABSENT, are_identical, equivalent, has_attributes, is_atom
-from .stand_ins import stand_ins_in
-from .survey import OnModule
-from .watch import StopObjective, Watch
+from .writes.journal import Change
+from .writes.stand_ins import stand_ins_in
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
 
@@ -68,7 +68,7 @@ class Attempt:
     def __init__(
         self, objective: Objective, arguments: Arguments, inputs: Inputs, on_module: OnModule
     ) -> None:
-        self.watch = Watch(objective.roots, on_module, running=inputs.places, leeway=objective.leeway)
+        self.watch = Watch(objective.roots, on_module, running=inputs.places, dynamism=objective.dynamism)
         self.undo = self.watch.journal.undo
         self.inputs = inputs
         self.running = {place.location() for place in inputs.places}
@@ -117,7 +117,7 @@ class Attempt:
         exported = export(objective, args, kwargs, self._numbers, self.watch.try_blocks.catching)
         exported = replace(exported, script=[*self._baked_floats(), *exported.script])
         self._refuse_what_stand_ins_hide(exported)
-        if self.watch.outbox.messages and objective.leeway and not exported.communicates:
+        if self.watch.outbox.messages and objective.dynamism and not exported.communicates:
             # A step that fails sends none. As a wrong guess, the failure is met again in eager PyTorch.
             is_safe = objective.device.type == "cpu"  # on a GPU, a bad index would end the process
             exported = replace(exported, guesses=[*exported.guesses, *([_NO_ERROR] if is_safe else [])])
@@ -156,7 +156,7 @@ class Attempt:
         watch = self.watch
         for place, stand_in in zip(self.inputs.places, kwargs.pop(_HELD)):
             watch.substitutions.put(place, stand_in)
-        if self._numbers.positions or self._objective.leeway:
+        if self._numbers.positions or self._objective.dynamism:
             watch.swap_math()
         context = contextvars.copy_context()
         try:

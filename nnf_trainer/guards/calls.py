@@ -16,10 +16,11 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from . import origins, purity
-from .expressions import Op, expression_before, instructions
+from . import purity
 from .facts import Fact, Returns
-from .plain import is_frozen
+from .python import origins
+from .python.expressions import Op, expression_before, instructions
+from .python.introspection import is_frozen
 
 # Calls that are refused, though the rest of their module is not looked at.
 _CAUSES: dict[Any, str] = {

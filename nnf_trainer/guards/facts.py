@@ -14,12 +14,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..frontend.tracing.hooks import hook_tables
+from ..frontend.autograd.hooks import hook_tables
 from ..support.private.autograd import GRADIENT_HOOKS
 from ..support.private.objects import TensorGuards, dict_version
-from .effects import likeness
-from .places import Place
-from .plain import (
+from .python.introspection import (
     ABSENT,
     NUMBERS,
     are_identical,
@@ -31,6 +29,8 @@ from .plain import (
     is_plain,
     stored,
 )
+from .python.places import Place
+from .writes.effects import likeness
 
 Rebind = Callable[[torch.Tensor, torch.Tensor], bool]
 

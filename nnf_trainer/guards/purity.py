@@ -21,10 +21,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .arrays import ARRAYS
-from .bytecode import BLIND, Use, Verb
-from .caches import CachedFunction
-from .plain import ATOMS, CONTAINERS
+from .python.bytecode import BLIND, Use, Verb
+from .python.introspection import ATOMS, CONTAINERS
+from .reads.arrays import ARRAYS
+from .reads.caches import CachedFunction
 
 
 def _names(text: str) -> frozenset[str]:

@@ -11,12 +11,12 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from .attempts import Attempt
-from .bytecode import Use, Verb
 from .facts import Class, Empty, Fact, Holds, Keys, Length, Number, Order
-from .journal import Change
-from .places import Place
-from .plain import ABSENT, NUMBERS, is_atom
-from .side_effects import Writes, fills_a_blank
+from .python.bytecode import Use, Verb
+from .python.introspection import ABSENT, NUMBERS, is_atom
+from .python.places import Place
+from .writes.journal import Change
+from .writes.side_effects import Writes, fills_a_blank
 
 _UNIT = 50e-9  # seconds, roughly, for each unit of a fact's cost
 _NOTICEABLE = 2e-4  # seconds

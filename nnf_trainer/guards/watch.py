@@ -16,25 +16,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from ..frontend.leeway import Leeway
-from ..frontend.tracing.floats import MATH
+from ..frontend.dynamism import Dynamism
+from ..frontend.scalars.symbolic_numbers import MATH
 from ..frontend.tracing.frames import user_line
 from ..support.observers import Unobserved, observe, observed_by
 from ..support.private.dispatch import FakeTensor, without_dispatch_modes, without_function_modes
-from . import origins
 from .arguments import ArgumentUses
-from .bytecode import WHOLE, Line, Verb, summarize
-from .caches import Cache
 from .calls import Calls
-from .catching import TryBlocks
 from .facts import Fact
-from .messages import DIVERSIONS, Outbox
-from .places import Place
-from .plain import ABSENT
-from .reflection import REFLECTIVE_BUILTINS, Shadows
-from .scopes import Scopes
-from .stand_ins import Substitutions, stand_ins_in
-from .survey import OnModule, Survey
+from .python import origins
+from .python.bytecode import WHOLE, Line, Verb, summarize
+from .python.introspection import ABSENT
+from .python.places import Place
+from .reads.caches import Cache
+from .reads.reachability import OnModule, Survey
+from .reads.reflection import REFLECTIVE_BUILTINS, Shadows
+from .reads.scopes import Scopes
+from .try_blocks import TryBlocks
+from .writes.messages import DIVERSIONS, Outbox
+from .writes.stand_ins import Substitutions, stand_ins_in
 
 Frame = types.FrameType
 
@@ -61,7 +61,7 @@ class Watch:
         on_module: OnModule | None = None,
         undoable: bool = True,
         running: Sequence[Place] = (),
-        leeway: Leeway | None = None,
+        dynamism: Dynamism | None = None,
     ) -> None:
         """An `undoable` watch lets code do nothing that `journal.undo` could not take back.
 
@@ -77,7 +77,7 @@ class Watch:
         self.outbox = Outbox(self._calls, withholds=undoable)
         self._refusals: dict[str, None] = {}
         self._undoable, self._swapped = undoable, dict(DIVERSIONS)
-        self._shadows = Shadows(leeway)
+        self._shadows = Shadows(dynamism)
         self._codes: dict[int, types.CodeType] = {}
         self._judged: set[int] = set()  # the `id` of each code object whose calls into C are looked at
         self._lines: dict[tuple[int, ...], Line] = {}  # those that have run

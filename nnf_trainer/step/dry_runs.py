@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..binding.batches import Batch
 from ..binding.config import Config, Mode
 from ..frontend.tracing.fakes import Layout
-from ..guards.tracing import Arguments
+from ..guards.retrace import Arguments
 from ..guards.watch import StopObjective, Watch
 from ..onnx_io import collectives, torch_calls
 from ..support import memory, trees

@@ -13,8 +13,8 @@ from ..binding.batches import Batch, history
 from ..binding.config import Config, Mode
 from ..binding.gradients import Gradients
 from ..binding.wrappers import unwrapped
-from ..guards.plain import is_atom
-from ..guards.tracing import Arguments
+from ..guards.python.introspection import is_atom
+from ..guards.retrace import Arguments
 from ..guards.watch import Watch
 from ..support import trees
 from ..support.private.autograd import clock, made_at

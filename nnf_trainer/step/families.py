@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from ..frontend.leeway import SMALLEST, LeafAxis, Leeway, Range, rounded_up
+from ..frontend.dynamism import SMALLEST, Dynamism, LeafAxis, Range, rounded_up
 from .costs import Costs
 
 BatchSizes = tuple[int, ...]  # of every axis of every tensor of a batch
@@ -86,16 +86,16 @@ class Family:
             Range(tuple(self._axes[i] for i in group), envelope.most[group[0]]) for group in envelope.groups
         )
 
-    def heeding_refusal(self, leeway: Leeway) -> Leeway:
-        return leeway.narrowed(leeway.ranges, self.refusal) if self.refusal else leeway
+    def heeding_refusal(self, dynamism: Dynamism) -> Dynamism:
+        return dynamism.narrowed(dynamism.ranges, self.refusal) if self.refusal else dynamism
 
-    def note_compiled(self, leeway: Leeway, sizes: BatchSizes) -> Envelope | None:
-        """The envelope of a step that a trace gave with this leeway, unless it has only exact sizes."""
-        groups = [list(map(self._axes.index, each.axes)) for each in leeway.ranges]
-        capacities = {axis: each.capacity for each, group in zip(leeway.ranges, groups) for axis in group}
+    def note_compiled(self, dynamism: Dynamism, sizes: BatchSizes) -> Envelope | None:
+        """The envelope of a step that a trace gave with this dynamism, unless it has only exact sizes."""
+        groups = [list(map(self._axes.index, each.axes)) for each in dynamism.ranges]
+        capacities = {axis: each.capacity for each, group in zip(dynamism.ranges, groups) for axis in group}
         envelope = self._envelope([capacities.get(axis, size) for axis, size in enumerate(sizes)], groups)
-        if leeway.ranges or leeway.exact_axes:
-            self._exact = frozenset(map(self._axes.index, leeway.exact_axes))
+        if dynamism.ranges or dynamism.exact_axes:
+            self._exact = frozenset(map(self._axes.index, dynamism.exact_axes))
         self._wanted = None
         return envelope if groups else None
 

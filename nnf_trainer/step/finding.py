@@ -18,11 +18,11 @@ from ..binding.optimizer import plan_update
 from ..binding.state import NoMemoryError
 from ..binding.variants import Variant
 from ..errors import FallbackWarning, UnsupportedError
+from ..frontend.dynamism import Dynamism
 from ..frontend.exporter import Exported
-from ..frontend.leeway import Leeway
-from ..guards.places import Place
+from ..guards.python.places import Place
 from ..guards.refusals import require_affordable
-from ..guards.tracing import Traced
+from ..guards.retrace import Traced
 from ..runtime import WrongGuessError, next_seed
 from ..support.notices import announced_if_slow, log, warn
 from . import rehearsal, spot_checks
@@ -64,7 +64,7 @@ class Finder:
         self.steps = self._catalog.steps
         self.modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # that the objective has reached
         self.latest: CheckedStep | None = None  # the last step that was found for a batch
-        self._leeway = Leeway(next_seed())  # what traces so far have learnt of the objective
+        self._dynamism = Dynamism(next_seed())  # what traces so far have learnt of the objective
         self._times_stale = 0
         self._has_complained = False
         complaint = config.unsupported_torch()
@@ -181,7 +181,7 @@ class Finder:
     def _compile(self, batch: Batch, miss: Miss) -> CheckedStep | Fallback:
         start = time.perf_counter()
         with announced_if_slow("nnf_trainer: compiling the step. Later runs will find it in the cache."):
-            case = batch.compiled = self._build(batch, miss, self._leeway_for(batch, miss))
+            case = batch.compiled = self._build(batch, miss, self._dynamism_for(batch, miss))
         if case in miss.similar:
             return _applied_to(case, batch)
         self._catalog.add(batch, case)
@@ -198,23 +198,25 @@ class Finder:
         """A step that a new trace shows to serve the batch, if a trace is worth trying."""
         if not (miss.similar and self._budget.allows_trace(miss.key, self.steps())):
             return None
-        step = batch.compiled = self._adopting(self._trace(batch, self._leeway_for(batch, miss)), batch, miss)
+        step = batch.compiled = self._adopting(
+            self._trace(batch, self._dynamism_for(batch, miss)), batch, miss
+        )
         if step is None:
             self._budget.charge_trace(miss.key, miss.similar[0].costs, self.steps(), is_new=True)
         return step
 
-    def _leeway_for(self, batch: Batch, miss: Miss) -> Leeway:
+    def _dynamism_for(self, batch: Batch, miss: Miss) -> Dynamism:
         family = self._catalog.family(batch)
-        leeway = replace(self._leeway, seed=next_seed(), ranges=family.ranges(miss.envelope))
-        return family.heeding_refusal(leeway)
+        dynamism = replace(self._dynamism, seed=next_seed(), ranges=family.ranges(miss.envelope))
+        return family.heeding_refusal(dynamism)
 
     def _moving(self, batch: Batch) -> tuple[Any, ...]:
         """The numbers that a trace is to take as inputs."""
         integers = batch.integers()
         return tuple(x for x in self._catalog.moving if not isinstance(x, int) or x in integers)
 
-    def _trace(self, batch: Batch, leeway: Leeway) -> Traced:
-        objective = self._config.objective(self._mode, batch.objects(), leeway)
+    def _trace(self, batch: Batch, dynamism: Dynamism) -> Traced:
+        objective = self._config.objective(self._mode, batch.objects(), dynamism)
         return pipeline.trace_objective(objective, batch.arguments(), self._moving(batch), self.modules.add)
 
     def _adopting(self, traced: Traced, batch: Batch, miss: Miss) -> CheckedStep | None:
@@ -228,10 +230,10 @@ class Finder:
             log.debug("kept the program of %s, though %s", self._mode.value, miss.reason)
         return step
 
-    def _build(self, batch: Batch, miss: Miss, leeway: Leeway) -> Case:
-        """A step that takes as much of the leeway as the objective lets it."""
+    def _build(self, batch: Batch, miss: Miss, dynamism: Dynamism) -> Case:
+        """A step that takes as much of the dynamism as the objective lets it."""
         config, device = self._config, self._config.current_device()
-        traced = self._trace(batch, leeway)
+        traced = self._trace(batch, dynamism)
         if step := self._adopting(traced, batch, miss):
             return step
         outcome = pipeline.compile_trace(traced, device, self._goal, self._toolchain())
@@ -247,7 +249,7 @@ class Finder:
             else:
                 self._learn_from(step, batch)
                 return step
-        if isinstance(traced.outcome, Exported) and (left := traced.outcome.leeway) and left.ranges:
+        if isinstance(traced.outcome, Exported) and (left := traced.outcome.dynamism) and left.ranges:
             return self._build(batch, miss, left.narrowed(left.ranges, str(outcome)))
         return LastingFallback(self._explained(outcome, batch), traced.facts, batch, device)
 
@@ -258,8 +260,8 @@ class Finder:
         return pipeline.Toolchain(self._config.engine, self._config.flags, workdir)
 
     def _learn_from(self, step: CheckedStep, batch: Batch) -> None:
-        if (left := step.exported.leeway) is not None:
-            self._leeway = replace(self._leeway, amounts=left.amounts, converting=left.converting)
+        if (left := step.exported.dynamism) is not None:
+            self._dynamism = replace(self._dynamism, amounts=left.amounts, converting=left.converting)
             step.envelope = self._catalog.family(batch).note_compiled(left, tuple(batch.sizes().values()))
 
     def _explained(self, error: Exception, batch: Batch) -> Fallback:

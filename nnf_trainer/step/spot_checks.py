@@ -13,7 +13,7 @@ import onnx
 
 from ..binding.batches import Batch
 from ..frontend.exporter import Exported
-from ..guards.tracing import trace
+from ..guards.retrace import trace
 from ..onnx_io.element_types import to_torch
 from .checked import CheckedStep
 from .verification import Comparison
@@ -41,8 +41,8 @@ def note_rounding(step: CheckedStep, comparison: Comparison) -> None:
 
 
 def what_went_stale(step: CheckedStep, batch: Batch) -> str | None:
-    leeway = step.exported.leeway and replace(step.exported.leeway, seed=step.rehearsal_seed())
-    objective = step.config.objective(step.mode, batch.objects(), leeway)
+    dynamism = step.exported.dynamism and replace(step.exported.dynamism, seed=step.rehearsal_seed())
+    objective = step.config.objective(step.mode, batch.objects(), dynamism)
     fresh = trace(objective, batch.arguments(), lambda module: None, step.variant.moving).outcome
     if not isinstance(fresh, Exported):
         return f"it can no longer be traced: {fresh}"
@@ -58,11 +58,11 @@ def what_went_stale(step: CheckedStep, batch: Batch) -> str | None:
 
 def _takes_the_same_way(old: Exported, new: Exported) -> bool:
     """Another batch may be traced a little differently, though the old trace serves it too."""
-    if not (old.leeway and new.leeway and (old.guesses or old.leeway.ranges)):
+    if not (old.dynamism and new.dynamism and (old.guesses or old.dynamism.ranges)):
         return True
-    return (old.guesses, old.leeway.ranges, len(old.script)) == (
+    return (old.guesses, old.dynamism.ranges, len(old.script)) == (
         new.guesses,
-        new.leeway.ranges,
+        new.dynamism.ranges,
         len(new.script),
     )
 

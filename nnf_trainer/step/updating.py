@@ -12,7 +12,7 @@ from ..binding.gradients import Gradients
 from ..binding.optimizer import has_stock_method
 from ..binding.own_step import OwnStep
 from ..binding.wrappers import is_wrapper
-from ..guards.plain import are_identical
+from ..guards.python.introspection import are_identical
 from . import eager
 from .budget import ALLOWANCE, EVIDENCE
 from .checked import CheckedStep

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nnf_trainer.guards.bytecode import Verb, summarize
-from nnf_trainer.guards.expressions import Span
+from nnf_trainer.guards.python.bytecode import Verb, summarize
+from nnf_trainer.guards.python.expressions import Span
 
 
 def summary(body):

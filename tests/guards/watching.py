@@ -2,10 +2,10 @@
 
 import torch
 
-from nnf_trainer.frontend.formulas import AssumptionError, with_formulas
 from nnf_trainer.frontend.objective import Objective
+from nnf_trainer.frontend.scalars.formulas import AssumptionError, with_formulas
 from nnf_trainer.guards.facts import Guard
-from nnf_trainer.guards.tracing import trace
+from nnf_trainer.guards.retrace import trace
 
 
 def traced(read, *args, moving=()):

@@ -44,7 +44,7 @@ def assert_one_range_serves(pair, shapes):
     for shape in shapes:
         pair.step(torch.randn(*shape, 4).double())
     step = max(ranged_steps(pair.trainer), key=lambda step: step.runs)
-    assert not step.exported.leeway.exact_axes and not step.exported.leeway.exact_lines
+    assert not step.exported.dynamism.exact_axes and not step.exported.dynamism.exact_lines
     assert step.runs >= 2
 
 

@@ -10,7 +10,7 @@ from helpers import compilations, labelled, mlp
 from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer, pipeline
-from nnf_trainer.frontend.tracing.edges import Edges
+from nnf_trainer.frontend.autograd.edges import Edges
 
 
 class Tripled(torch.autograd.Function):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, Union
 
-from ..leeway import Range
+from ..dynamism import Range
 
 Extent = Union[int, "Polynomial"]
 Monomial = tuple["Symbol", ...]  # in the order of their ranks

@@ -21,7 +21,7 @@ from ...support.private.dispatch import (
     schema,
     without_function_modes,
 )
-from ..leeway import Range
+from ..dynamism import Range
 from ..tracing.trace import Trace
 from . import extents, rules, symbolic
 from .arguments import leaves_of, mapped
@@ -225,7 +225,7 @@ class Padder(TorchFunctionMode):
 
     @functools.cached_property
     def _extents(self) -> dict[tuple[int, int], Polynomial]:
-        ranges: Sequence[Range] = self.trace.leeway.ranges if self.trace.leeway else ()
+        ranges: Sequence[Range] = self.trace.dynamism.ranges if self.trace.dynamism else ()
         symbols = [self.sizes.of_range(each) for each in ranges]
         return {axis: symbol for each, symbol in zip(ranges, symbols) for axis in each.axes}
 

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import torch
 
 from ...onnx_io.values import Value
-from ..leeway import SMALLEST, Amount, Leeway, Range, Spot, rounded_up
+from ..dynamism import SMALLEST, Amount, Dynamism, Range, Spot, rounded_up
+from ..scalars.symbolic_numbers import Ledger, RuntimeNumber
 from ..tracing import frames
-from ..tracing.floats import Ledger, RuntimeNumber
 from . import extents
 from .extents import Extent, Polynomial, Symbol
 from .symbolic import Size
@@ -27,22 +27,22 @@ _NEARLY_ALL = 0.7  # of its limit. A capacity that is past this goes all the way
 
 
 class ChangingSizes:
-    def __init__(self, ledger: Ledger, leeway: Leeway) -> None:
-        self._ledger, self._trace, self._leeway = ledger, ledger.trace, leeway
+    def __init__(self, ledger: Ledger, dynamism: Dynamism) -> None:
+        self._ledger, self._trace, self._dynamism = ledger, ledger.trace, dynamism
         self._count = 0
         self._quotients: dict[Any, Extent] = {}
         self._shown: dict[Any, Size] = {}
         self._assumed: dict[Any, bool] = {}
         self._spots: Counter[str] = Counter()
-        self._amounts = dict(leeway.amounts)
+        self._amounts = dict(dynamism.amounts)
         self._unpinned: list[tuple[Spot, RuntimeNumber]] = []  # ints that may yet be needed as they are
         self.selections: dict[Any, Any] = {}  # what each mask has picked
         self.origins: dict[Range | str, None] = {}  # of all the symbols so far
 
-    def leeway(self) -> Leeway:
+    def dynamism(self) -> Dynamism:
         """For later traces, which learn from it which amounts vary."""
         pinned = {spot: Amount(x.number) for spot, x in self._unpinned if x.value in self._ledger.pinned}
-        return replace(self._leeway, amounts=self._amounts | pinned)
+        return replace(self._dynamism, amounts=self._amounts | pinned)
 
     def _symbol(
         self, number: RuntimeNumber, low: int, high: int, origins: Iterable[Range | str]
@@ -91,7 +91,7 @@ class ChangingSizes:
 
     def insist(self, symbols: Sequence[Symbol], cause: str) -> NoReturn:
         origins = [origin for symbol in symbols for origin in symbol.origins]
-        self._trace.start_again(self._leeway.narrowed(origins, f"{cause} ({frames.user_line()})"))
+        self._trace.start_again(self._dynamism.narrowed(origins, f"{cause} ({frames.user_line()})"))
 
     def for_python(self, extent: Extent) -> Any:
         return extent if isinstance(extent, int) else self.shown(extent)
@@ -138,7 +138,7 @@ class ChangingSizes:
         before = self._amounts.get(spot)
         if before is not None and before.limit == limit and number.number <= before.capacity:
             capacity = before.capacity
-        if number.number < SMALLEST or capacity == SMALLEST or spot[0] in self._leeway.exact_lines:
+        if number.number < SMALLEST or capacity == SMALLEST or spot[0] in self._dynamism.exact_lines:
             self._amounts.setdefault(spot, Amount(number.number))
             return number.plain()
         self._amounts[spot] = Amount(number.number, capacity, limit)

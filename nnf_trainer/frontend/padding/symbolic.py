@@ -9,7 +9,7 @@ import torch
 
 from ...onnx_io import values
 from ...onnx_io.values import Value
-from ..tracing.floats import RuntimeInteger, RuntimeNumber
+from ..scalars.symbolic_numbers import RuntimeInteger, RuntimeNumber
 from . import extents
 from .extents import Extent, Polynomial
 

@@ -11,10 +11,10 @@ from ...errors import UnsupportedError
 from ...onnx_io import values
 from ...onnx_io.values import Value
 from ...support.private.objects import pass_for_parameter
+from ..scalars.preview import Preview
 from .aliasing import UNFOLLOWED_VIEW, Memory, Storage
 from .captures import require_plain
 from .fakes import Layout
-from .preview import Preview
 from .strides import StrideUses
 
 REAL_CLASS = "nnf_trainer_class"  # the attribute in which a fake has the class of what it stands for

@@ -14,18 +14,20 @@ from ...onnx_io import collectives
 from ...onnx_io.values import OnnxNode
 from ...support import trees
 from ...support.private.dispatch import PACK_SEQUENCES, UNPACK_SEQUENCES, FakeTensor
+from ..autograd.hooks import AutogradUses
+from ..layers import causal_bias, cells, ctc, fast_paths, lazy
+from ..layers.single_ops import WholeLayers
 from ..objective import Objective
 from ..padding import packing
 from ..padding.mode import Padder
 from ..padding.symbolic import Size
-from . import causal_bias, cells, ctc, fast_paths, floats, lazy, lists
-from .hooks import AutogradUses
-from .reads import ValueReads
+from ..scalars import symbolic_numbers
+from ..scalars.reads import ValueReads
+from . import lists
 from .replacements import Replacements
 from .strides import SHOWS_STRIDES, views_or_copies
 from .subscripts import Subscripts
 from .trace import Handlers, Trace
-from .whole import WholeLayers
 
 
 def _deep_copy(function: Any, tensor: Tensor, memo: Any) -> Tensor:
@@ -78,9 +80,9 @@ class Functions(WholeLayers):
             with self:
                 return lists.opened(function, *args, **kwargs or {})
         self.touched |= {id(x): x for x in trees.tensors_in((args, kwargs)) if type(x) is not FakeTensor}
-        if (result := floats.call_with_inputs(function, args, kwargs or {})) is not NotImplemented:
+        if (result := symbolic_numbers.call_with_inputs(function, args, kwargs or {})) is not NotImplemented:
             return result
-        args, kwargs = floats.baked((args, kwargs or {}), keep=Size)
+        args, kwargs = symbolic_numbers.baked((args, kwargs or {}), keep=Size)
         if resized := self.trace.captures.resized:
             leaves, structure = trees.flatten((args, kwargs))
             args, kwargs = trees.unflatten(structure, [resized.get(id(x), x) for x in leaves])

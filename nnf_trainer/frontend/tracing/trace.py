@@ -15,18 +15,19 @@ from ...support.observers import Unobserved
 from ...support.private.dispatch import without_dispatch_modes, without_function_modes
 from ...support.process import ignoring_warnings
 from ..aten_rules import Site
-from ..leeway import WRONG_GUESS, Catching, Leeway, RetraceError
+from ..autograd.custom_gradients import CustomGradients
+from ..autograd.edges import Edges
+from ..autograd.saved_tensors import HiddenWrites
+from ..dynamism import WRONG_GUESS, Catching, Dynamism, RetraceError
 from ..objective import Objective
-from . import frames, premises
+from ..scalars import premises
+from ..scalars.preview import Preview
+from . import frames
 from .aliasing import Apply, Memory, Storage
 from .batch import FedTensors
 from .captures import Captures
 from .copied_views import CopiedViews
-from .edges import Edges
-from .gradients import CustomGradients
-from .preview import Preview
 from .rebinding import Rebindings
-from .saved import HiddenWrites
 from .strides import StrideUses
 
 # What to do in place of some torch functions. Each handler takes the function and then its arguments.
@@ -42,7 +43,7 @@ class NotByRules(Exception):
 
 class Trace:
     def __init__(self, objective: Objective, apply: Apply) -> None:
-        self.device, self.leeway = objective.device, objective.leeway
+        self.device, self.dynamism = objective.device, objective.dynamism
         self.memory = Memory(apply)
         self.captures = Captures(
             self.memory, objective.trained, objective.names, objective.lets_gradients_out
@@ -56,8 +57,8 @@ class Trace:
         self.gradients = CustomGradients()
         self.edges = Edges(self.memory, self.captures, self.gradients, self.hidden_writes)
         self.seed = values.placeholder((2,), torch.int32)
-        if (leeway := self.leeway) is not None:
-            self.preview.give(self.seed, lambda: leeway.seed)
+        if (dynamism := self.dynamism) is not None:
+            self.preview.give(self.seed, lambda: dynamism.seed)
         self.draws = 0  # how many random operators have run
         # While one runs on padded tensors: where each element would be without the padding, and their count.
         self.unpadded_order: tuple[Value, Value] | None = None
@@ -112,9 +113,9 @@ class Trace:
         if len(self.causes) > _MOST_REFUSALS:
             raise UnsupportedError(cause)
 
-    def start_again(self, leeway: Leeway) -> NoReturn:
+    def start_again(self, dynamism: Dynamism) -> NoReturn:
         """Ends this trace, and asks for another."""
-        self.retrace = self.retrace or RetraceError(leeway)
+        self.retrace = self.retrace or RetraceError(dynamism)
         raise self.retrace
 
     def check(self, holds: Tensor, error: type[Exception], message: str) -> None:
@@ -140,7 +141,7 @@ class Trace:
 
     def previewed(self, value: Value) -> Tensor | None:
         """The numbers of `value` for this batch, if the step could check a guess about them."""
-        if self.leeway is None or self.decomposing or self.gradients.closing or self.causes:
+        if self.dynamism is None or self.decomposing or self.gradients.closing or self.causes:
             return None
         self._previews += 1
         return self.preview.of(value) if self._previews <= _MOST_PREVIEWS else None

@@ -11,11 +11,11 @@ from poisoning import poisoned
 from torch.testing._internal.common_methods_invocations import op_db
 
 from nnf_trainer.errors import UnsupportedError
+from nnf_trainer.frontend.dynamism import Dynamism, Range, RetraceError
 from nnf_trainer.frontend.exporter import export, same_draws
-from nnf_trainer.frontend.formulas import with_formulas
-from nnf_trainer.frontend.leeway import Leeway, Range, RetraceError
 from nnf_trainer.frontend.objective import Objective
-from nnf_trainer.frontend.tracing.floats import RunningNumbers
+from nnf_trainer.frontend.scalars.formulas import with_formulas
+from nnf_trainer.frontend.scalars.symbolic_numbers import RunningNumbers
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
 from nnf_trainer.graph.ir import full
@@ -55,7 +55,7 @@ def traced(objective, batch):
         try:
             return export(objective, batch, {}, RunningNumbers())
         except RetraceError as request:
-            objective = replace(objective, leeway=request.leeway)
+            objective = replace(objective, dynamism=request.dynamism)
 
 
 def interpreted(exported, batch):
@@ -104,10 +104,10 @@ def check_sample(function, sample, sizes):
     ranges = [Range(tuple(x for x in axes if batch[x[0]].shape[x[1]] == n), n + 1 + n % 3) for n in sizes]
     names = {f"x{i}": x for i, x in shifts.items()}
     described = Objective(
-        objective, CPU, list(shifts.values()), names=names, leeway=Leeway(SEED, tuple(ranges))
+        objective, CPU, list(shifts.values()), names=names, dynamism=Dynamism(SEED, tuple(ranges))
     )
     exported = traced(described, batch)
-    if not exported.leeway.origins():
+    if not exported.dynamism.origins():
         return False
     result, found = interpreted(exported, batch)
     tolerance = {"rtol": 1e-6, "atol": 1e-6, "equal_nan": True}

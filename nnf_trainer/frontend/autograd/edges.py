@@ -1,0 +1,239 @@
+"""Follows autograd's own graph, to give each operand of an operator the gradient that it has in PyTorch.
+
+A tensor's value comes from its memory, but where its gradient goes depends only on its `grad_fn`. The two
+part ways at `detach`, under `no_grad`, after a write through `.data`, and in a custom `autograd.Function`.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+from ...errors import UnsupportedError
+from ...onnx_io import values
+from ...onnx_io.values import Value, stopped
+from ...support.private.autograd import (
+    AccumulateGrad,
+    base_of,
+    gradient_hooks,
+    result_types,
+    root_of,
+    version_of,
+)
+from ...support.private.dispatch import without_function_modes
+from ..tracing.aliasing import Memory, Storage
+from ..tracing.captures import Captures
+from ..tracing.fakes import Layout
+from .custom_gradients import CustomGradients
+from .saved_tensors import GradFn, HiddenWrites, ancestors
+
+Snapshot = tuple[Storage, int, Layout]  # what a tensor held after that many writes to its storage
+Edge = tuple[GradFn, int]  # a node of autograd's graph, and the position of one of its results
+
+
+@dataclass
+class _Source:
+    """Where a tensor's gradient goes."""
+
+    value: Value
+    state: Snapshot | None  # while the tensor is in this state, `value` also has its numbers
+
+
+class Edges:
+    def __init__(
+        self, memory: Memory, captures: Captures, gradients: CustomGradients, hidden_writes: HiddenWrites
+    ) -> None:
+        self.given_history: list[Tensor] = []  # real tensors on which a write has left a fake history
+        self._memory, self._captures, self._gradients = memory, captures, gradients
+        self._hidden_writes = hidden_writes
+        self._sources: dict[Edge, _Source] = {}
+        self._leaves: dict[int, _Source] = {}  # by the `id` of a trained tensor
+        self._pending: list[tuple[Tensor, _Source]] = []  # results that wait for their `grad_fn`
+        self._view_versions: dict[int, tuple[Tensor, int]] = {}  # by `id`: a view, and its version when made
+        self._unread: dict[Edge, Value] = {}  # results of custom Functions that have no numbers yet
+
+    def read(self, tensor: Tensor) -> Value:
+        """The tensor as an operand, now."""
+        twin = self._captures.fake(tensor)
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return stopped(self._memory.read(twin))
+        if self._is_stale(tensor):
+            return self._memory.derived(twin, Layout.of(self._root_twin(tensor)), self.read(root_of(tensor)))
+        edge = (tensor.grad_fn, tensor.output_nr)
+        source = self._source(*edge) if tensor.grad_fn else self._leaf(tensor)
+        if source is None:
+            return stopped(self._memory.read(twin))
+        state = self._state(twin)
+        if edge in self._unread:
+            self._gradients.fill(self._unread.pop(edge), self._memory.read(twin))
+        elif source.state != state:  # its numbers changed, but its history did not
+            source.value = self._gradients.passing(self._memory.read(twin), source.value)
+        source.state = state
+        return source.value
+
+    def let_out(self, fake: Tensor, given: Value) -> None:
+        """Sends the gradient of a tensor of the batch to its input."""
+        given.live = True
+        source = _Source(given, self._state(fake))
+        if fake.grad_fn is None:
+            self._leaves[id(fake)] = source
+        else:
+            self._sources[fake.grad_fn, fake.output_nr] = source
+
+    def read_gradients(self, tensors: Sequence[Tensor | None]) -> list[Value | None]:
+        """The values of what a backward function returned."""
+        with torch.no_grad(), without_function_modes():
+            return [None if x is None else self.read(x) for x in tensors]
+
+    def write(self, target: Tensor, value: Value, tracked: bool) -> None:
+        """If autograd is tracking the write, it becomes the history of the target's base."""
+        twin = self._captures.fake(target)
+        if not tracked:
+            self._memory.write(twin, value)
+            self._hidden_writes.note(twin)
+            return
+        root, root_twin = root_of(target), self._root_twin(target)
+        if root is not root_twin and root.grad_fn and not any(root is x for x in self.given_history):
+            raise UnsupportedError("it writes to a tensor that has a history from outside the step")
+        if root is not target:
+            self._memory.write(root_twin, self.read(root))  # the same numbers, with their gradient
+        self._memory.write(twin, value)
+        self.expect(root, self._memory.read(root_twin))
+        is_real = root is not root_twin
+        if is_real and not root.requires_grad:
+            self.given_history.append(root)
+
+    def write_unseen(self, target: Tensor, value: Value) -> None:
+        """A tracked operator's write that autograd does not see, such as batch norm's to its statistics."""
+        twin = self._captures.fake(target)
+        self._memory.write(twin, value)
+        self._hidden_writes.note(twin, by_newest_node=True)
+
+    def _root_twin(self, tensor: Tensor) -> Tensor:
+        root_twin = self._captures.fake(root_of(tensor))
+        if self._memory.storage(root_twin) is not self._memory.storage(self._captures.fake(tensor)):
+            raise UnsupportedError("a view takes its history from a base whose memory it does not share")
+        return root_twin
+
+    def expect(self, tensor: Tensor, value: Value) -> None:
+        """Notes a result, which gets its `grad_fn` only after the operator has returned."""
+        self._pending.append((tensor, _Source(value, self._state(self._captures.fake(tensor)))))
+
+    def settle(self, custom: bool = False) -> None:
+        """Files each expected result under the `grad_fn` that it has by now.
+
+        A custom Function's node sends gradients through its own backward, so it is left out unless `custom`.
+        """
+        pending, self._pending = self._pending, []
+        for tensor, source in pending:
+            node = tensor.grad_fn
+            if node is not None and (custom or not isinstance(node, BackwardCFunction)):
+                self._sources.setdefault((node, tensor.output_nr), source)
+
+    def note_view(self, view: Tensor, parent: Tensor) -> None:
+        if not parent.is_inference():
+            self._view_versions[id(view)] = (view, version_of(parent))
+
+    def _is_stale(self, tensor: Tensor) -> bool:
+        """Whether this is a view whose memory has been written since it was made.
+
+        Autograd then rebuilds its history from the base's, so even asking for its `grad_fn` runs operators.
+        """
+        noted = self._view_versions.get(id(tensor))
+        return noted is not None and base_of(tensor) is not None and version_of(tensor) != noted[1]
+
+    def _state(self, twin: Tensor) -> Snapshot:
+        storage = self._memory.storage(twin)
+        return storage, storage.writes, Layout.of(twin)
+
+    def _leaf(self, tensor: Tensor) -> _Source | None:
+        """The gradient of a leaf that is trained or let out goes to its input, and any other's nowhere."""
+        if id(tensor) in self._captures.trained and id(tensor) not in self._leaves:
+            self._leaves[id(tensor)] = self._trained_input(tensor)
+        return self._leaves.get(id(tensor))
+
+    def _trained_input(self, tensor: Tensor) -> _Source:
+        if any(gradient_hooks(tensor)):
+            kind = "a trained parameter" if tensor.is_leaf else "a tensor"
+            raise UnsupportedError(f"{kind} has a gradient hook")
+        self._captures.fake(tensor)
+        capture = self._captures.inputs[id(tensor)]
+        if not capture.initial.live:
+            raise UnsupportedError("a frozen parameter is unfrozen inside the objective")
+        unwritten = (self._memory.storage(capture.twin), 0, Layout.of(capture.twin))
+        return _Source(capture.initial, unwritten)
+
+    def _source(self, grad_fn: GradFn, position: int) -> _Source | None:
+        if (grad_fn, position) in self._sources:
+            return self._sources[grad_fn, position]
+        if isinstance(grad_fn, AccumulateGrad):
+            return self._leaf(grad_fn.variable)
+        if (older := self._older_tensor(grad_fn, position)) is not None:
+            return self._sources.setdefault((grad_fn, position), self._trained_input(older))
+        if isinstance(grad_fn, BackwardCFunction):
+            self._add_function(grad_fn)
+            return self._sources.get((grad_fn, position))
+        # No traced operator made this node, so it is older than the step.
+        leaves = (node.variable for node in ancestors(grad_fn) if isinstance(node, AccumulateGrad))
+        if any(id(leaf) in self._captures.trained for leaf in leaves):
+            raise UnsupportedError(
+                "a tensor has a history from outside the step that reaches a trained parameter"
+            )
+        if self._captures.lets_gradients_out:
+            raise UnsupportedError(
+                "a tensor has a history from outside the step, and shares another's memory"
+            )
+        return None
+
+    def _older_tensor(self, grad_fn: GradFn, position: int) -> Tensor | None:
+        """The captured tensor that a node from before the step made, if its gradient is let out."""
+        reals = (capture.real for capture in self._captures.inputs.values() if capture.input.live)
+        return next((x for x in reals if x.grad_fn is grad_fn and x.output_nr == position), None)
+
+    def _add_function(self, ctx: GradFn) -> None:
+        """Each result of a custom Function gets its value when it is first read."""
+        if type(ctx).__name__ == "CheckpointFunctionBackward":
+            raise UnsupportedError("reentrant checkpointing is used: pass use_reentrant=False")
+        found = {i: self._source(*edge) for i, edge in enumerate(ctx.next_functions) if edge[0] is not None}
+        sources = {i: x.value for i, x in found.items() if x is not None and x.value.live}
+        types = {i: meta for i, meta in enumerate(result_types(ctx)) if values.is_inexact(meta.dtype)}
+
+        def backward(cotangents: Sequence[Value | None]) -> list[Value | None]:
+            used = {i: g for i, g in zip(types, cotangents) if g is not None}
+            fakes = {i: self._memory.new(g, types[i].device) for i, g in used.items()}
+            gradients = self.read_gradients(run_backward(ctx, fakes))
+            return [gradients[i] for i in sources]
+
+        blanks = [values.full(tuple(meta.shape), 0, meta.dtype) for meta in types.values()]
+        outputs = self._gradients.attach(blanks, list(sources.values()), backward)
+        for position, output in zip(types, outputs):
+            self._sources[ctx, position] = _Source(output, None)
+            self._unread[ctx, position] = output
+
+
+class _NodeDone(Exception):
+    """Stops autograd's engine."""
+
+
+def run_backward(node: GradFn, cotangents: Mapping[int, Tensor]) -> Sequence[Tensor | None]:
+    """The gradient along each edge from a node, given the cotangents of the results at those positions.
+
+    Autograd's own engine runs the node. It alone knows whether an unused result's cotangent is zeros or None,
+    and it sums each gradient back over broadcast axes and casts it.
+    """
+
+    gradients: list[Tensor | None] = []
+
+    def keep_and_stop(given: Sequence[Tensor | None], received: object) -> None:
+        gradients.extend(given)
+        raise _NodeDone
+
+    results = [GradientEdge(node, position) for position in cotangents]
+    operands = [GradientEdge(*edge) for edge in node.next_functions if edge[0] is not None]
+    with contextlib.suppress(_NodeDone), node.register_hook(keep_and_stop):
+        torch.autograd.grad(results, operands, list(cotangents.values()), retain_graph=True)
+    return gradients

@@ -1,0 +1,126 @@
+"""Refuses the uses of autograd's own machinery that a compiled backward pass would leave out."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ...errors import UnsupportedError
+from ...support.private.autograd import AccumulateGrad, has_saved_tensor_hooks, saved_tensor_hooks
+from ...support.private.dispatch import DefaultDeviceMode, FakeTensor, dispatch_modes
+from ...support.private.objects import active_modes
+from ..scalars import torch_checks
+from ..tracing import frames
+from ..tracing.trace import Handlers, Trace
+from .checkpoints import Checkpoints
+from .saved_tensors import GradFn, ancestors, slots_of
+
+_SAVED_TENSOR_HOOKS = "saved-tensor hooks, such as save_on_cpu's, are in use"
+
+
+def surrounding_causes() -> Iterator[str]:
+    """What has been entered around the call that would see each operator, or each saved tensor, in eager."""
+    if has_saved_tensor_hooks():
+        yield _SAVED_TENSOR_HOOKS
+    for mode in active_modes():
+        if not isinstance(mode, DefaultDeviceMode):
+            yield f"the step is called inside the mode {type(mode).__name__}"
+
+
+class AutogradUses:
+    def __init__(self, trace: Trace, checkpoints: Checkpoints, lends_gradients: bool) -> None:
+        self._trace, self._checkpoints = trace, checkpoints
+        self._lends_gradients = lends_gradients
+        self._lent: dict[int, Tensor | None] = {}  # each parameter's `.grad`, by its `id`
+        self._exposed: dict[GradFn, str] = {}  # the nodes that the objective has held, and where
+
+    def handlers(self) -> Handlers:
+        grad: Any = Tensor.grad
+        grad_fn: Any = Tensor.grad_fn
+        return {
+            **dict.fromkeys((Tensor.backward, torch.autograd.backward), self._backward),
+            **dict.fromkeys((grad.__get__, grad.__set__), self._use_grad),
+            Tensor.register_hook: self._register_hook,
+            Tensor.register_post_accumulate_grad_hook: self._register_hook,
+            grad_fn.__get__: self._get_grad_fn,
+        }
+
+    def check_contexts(self) -> None:
+        """Looks at what the objective has entered, before each of its calls.
+
+        A refusal ends the trace here, so that no hook or mode of the user's is given a fake tensor to keep.
+        """
+        hooks = saved_tensor_hooks()
+        self._checkpoints.follow(hooks if hooks is not None and _is_checkpoints(hooks[1]) else None)
+        if not torch.is_grad_enabled():
+            return
+        if hooks is not None and not _is_checkpoints(hooks[1]):
+            self._stop(_SAVED_TENSOR_HOOKS)
+        # Autograd does not see what a dispatch mode makes of an operator. The first mode is the tracer.
+        if modes := dispatch_modes()[1:]:
+            self._stop(f"the objective enters the dispatch mode {type(modes[0]).__name__}")
+
+    def _stop(self, cause: str) -> None:
+        self._trace.refuse(cause)
+        raise UnsupportedError(cause)
+
+    def backward_causes(self, loss: Tensor | None) -> Iterator[str]:
+        """What eager PyTorch's backward pass would run besides the derivatives."""
+        for node, line in self._exposed.items():
+            if _has_hook(node):
+                yield f"a module or autograd node has a backward hook ({line})"
+        if loss is None or loss.grad_fn is None:
+            return
+        if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
+            yield "anomaly detection is on, and checks each result of the backward pass"
+        # From a node that it holds, the objective can reach all older ones. A weight's is always in reach.
+        reachable = set(ancestors(*self._exposed)) - self._exposed.keys()
+        for node in ancestors(loss.grad_fn):
+            if (node in reachable or isinstance(node, AccumulateGrad)) and _has_hook(node):
+                yield f"the autograd node {node.name()} has a backward hook"
+            if any(slot.unpack_hook and not _is_checkpoints(slot.unpack_hook) for slot in slots_of(node)):
+                yield _SAVED_TENSOR_HOOKS
+
+    def _backward(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        self._trace.refuse("backward() is called inside the objective")
+
+    def _register_hook(self, function: Any, tensor: Tensor, hook: Any) -> RemovableHandle:
+        self._trace.refuse("a tensor has a gradient hook")
+        return RemovableHandle(collections.OrderedDict())
+
+    def _get_grad_fn(self, function: Any, tensor: Tensor) -> GradFn:
+        node = function(tensor)
+        if node is not None:
+            self._exposed.setdefault(node, frames.user_line())
+        return node
+
+    def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> Tensor | None:
+        """An objective may lend gradients to an optimizer, which sets each before it reads it."""
+        if tensor.requires_grad and any(tensor is fed.fake for fed in self._trace.fed.inputs.values()):
+            self._trace.refuse("the .grad of a tensor of the batch is used inside the objective")
+        if isinstance(tensor, FakeTensor) or torch_checks.is_converting_module(frames.caller()):
+            return None
+        if not self._lends_gradients or not (value or id(tensor) in self._lent):
+            self._trace.refuse("a parameter's .grad is used inside the objective")
+        elif value:
+            self._lent[id(tensor)] = value[0]
+        return None if value else self._lent.get(id(tensor))
+
+
+def _is_checkpoints(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
+def hook_tables(node: GradFn) -> Iterator[dict[int, Any]]:
+    """A node's hooks cannot be listed, but the handle of a new one leads to the dict that holds them all."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(lambda *gradients: None) as handle:
+            table = handle.hooks_dict_ref()
+        yield table
+
+
+def _has_hook(node: GradFn) -> bool:
+    return any(hook_tables(node))

@@ -1,0 +1,87 @@
+"""What a trace may leave open, so that one step serves batches that differ in their sizes and values."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+import torch
+
+LeafAxis = tuple[int, int]  # the position of a leaf of the batch, and one of its axes
+Spot = tuple[str, int]  # a source line, and how many sizes it had already taken from values in that trace
+
+SMALLEST = 2  # a size of 0 or 1 is always exact, since torch treats those specially
+WRONG_GUESS = "a guess of the compiled step is wrong"  # the message of the checks that stand behind guesses
+
+
+@dataclass(frozen=True)
+class Range:
+    """Axes of the batch that share one size, which may be anything from `SMALLEST` to `capacity`."""
+
+    axes: tuple[LeafAxis, ...]
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Amount:
+    """What the last trace saw of a size that comes from a tensor's values."""
+
+    value: int
+    capacity: int = 0  # for which it was compiled, unless it was taken exactly
+    limit: int | None = None  # the most that it could have been, if that is known
+
+
+@dataclass(frozen=True)
+class Dynamism:
+    """An objective that has none is refused as soon as Python needs a value that depends on the batch."""
+
+    seed: torch.Tensor  # of the random draws on which guesses may depend
+    ranges: tuple[Range, ...] = ()
+    amounts: Mapping[Spot, Amount] = field(default_factory=dict)
+    # The axes, and the lines that take sizes from values, whose sizes are taken exactly, and why.
+    exact_axes: Mapping[LeafAxis, str] = field(default_factory=dict)
+    exact_lines: Mapping[str, str] = field(default_factory=dict)
+    # The source files in which `int` and `float` are to accept a number that only the step knows.
+    converting: frozenset[str] = frozenset()
+    # Whether the step gives Python the scalars that come from buffers too, since it goes on to change them.
+    reads_late: bool = False
+
+    def narrowed(self, origins: Collection[Range | str], cause: str) -> "Dynamism":
+        """With exact sizes for these ranges and lines."""
+        axes = {axis: cause for origin in origins if isinstance(origin, Range) for axis in origin.axes}
+        lines = {origin: cause for origin in origins if isinstance(origin, str)}
+        return replace(
+            self,
+            ranges=tuple(kept for kept in self.ranges if kept not in origins),
+            exact_axes={**self.exact_axes, **axes},
+            exact_lines={**self.exact_lines, **lines},
+        )
+
+    def origins(self) -> list[Range | str]:
+        """Where the sizes that it leaves open come from."""
+        lines = [line for (line, _), amount in self.amounts.items() if amount.capacity]
+        return [*self.ranges, *(line for line in dict.fromkeys(lines) if line not in self.exact_lines)]
+
+
+class Catching(IntEnum):
+    """What the objective would do, where it is, about an error that a tensor's values cause."""
+
+    NO = 0
+    UNREAD = 1  # it would catch the error
+    READ = 2  # and could look at its text, which may show those values
+
+
+class RetraceError(Exception):
+    """The objective has to be traced again, with this dynamism."""
+
+    def __init__(self, dynamism: Dynamism) -> None:
+        super().__init__("the objective has to be traced again")
+        self.dynamism = dynamism
+
+    def prepare(self) -> None:
+        """Does what has to happen between the two traces, once the first one's writes are undone."""
+
+
+def rounded_up(size: int, rungs: int = 2) -> int:
+    """The next capacity on a ladder that has so many evenly spaced rungs for each doubling."""
+    spacing = max(1, (1 << size.bit_length() - 1) // rungs)
+    return -(-size // spacing) * spacing

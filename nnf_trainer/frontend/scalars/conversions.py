@@ -1,0 +1,78 @@
+"""Versions of Python's builtins that may give a stand-in, where Python's own would need the number itself.
+
+While a trace runs, these are globals of the user's modules, in front of the builtins.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...support.private.dispatch import FakeTensor
+from ..tracing.batch import REAL_CLASS
+from .symbolic_numbers import is_stand_in
+
+
+def _len(sized: Any, /) -> int:
+    return sized.shape[0] if type(sized) is FakeTensor and sized.dim() else len(sized)
+
+
+def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    """Between two floats, `min` and `max` need no branch."""
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        stand_ins = list(filter(is_stand_in, args))
+        if stand_ins and len(args) == 2 and not kwargs and all(isinstance(x, float) for x in args):
+            return stand_ins[0].ledger.derive(builtin, *args)
+        return builtin(*args, **kwargs)
+
+    return choose
+
+
+class _InFront(type):
+    """Passes for its base wherever a class can."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.__bases__)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls.__bases__)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+class _Conversion(_InFront):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        builtin = cls.__base__
+        if len(args) != 1 or kwargs:
+            return builtin(*args, **kwargs)  # type: ignore[misc]
+        number = args[0].item() if type(args[0]) is FakeTensor else args[0]
+        if is_stand_in(number):
+            return number if isinstance(number, cls) else number.ledger.derive(builtin, number)
+        return builtin(number)  # type: ignore[misc]
+
+
+class _Type(_InFront):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 3:  # a new class, which belongs to the caller's module
+            name, bases, members = args
+            return type(
+                name, bases, {"__module__": sys._getframe(1).f_globals["__name__"], **members}, **kwargs
+            )
+        kind = type(*args, **kwargs)
+        if is_stand_in(args[0]):
+            return args[0].__class__
+        if kind is FakeTensor:
+            return vars(args[0]).get(REAL_CLASS, torch.Tensor)
+        is_in_front = kind is type and sys._getframe(1).f_globals.get("type") is cls
+        return cls if is_in_front else kind  # so that `type(x) is type` holds
+
+
+FUNCTIONS: dict[str, Any] = {"len": _len, "min": _choosing(min), "max": _choosing(max)}
+CLASSES: dict[str, Any] = {kind.__name__: _Conversion(kind.__name__, (kind,), {}) for kind in (int, float)}
+CLASSES["type"] = _Type("type", (type,), {})

@@ -1,0 +1,126 @@
+"""Raises in the trace what an operator would raise for the batch in hand, where the objective would catch it.
+
+Elsewhere such an error ends the step, so a check is enough. Inside a `try`, whether it comes is a guess, as
+any branch on a tensor's value is.
+"""
+
+import builtins
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import UnsupportedError
+from ...onnx_io import values
+from ...onnx_io.torch_calls import TorchCall
+from ...onnx_io.values import OnnxNode, Value
+from ...support import trees
+from ...support.private.dispatch import FakeTensor, without_dispatch_modes
+from ..dynamism import WRONG_GUESS, Catching
+from ..tracing import frames
+from ..tracing.functions import Functions
+from . import host_ops, symbolic_numbers
+
+_SUCCESS = "that an operator does not raise"
+_FAILURE = "that an operator raises"
+
+
+class RaisingFunctions(Functions):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace = self.trace
+        if trace.dynamism is None or trace.decomposing or trace.causes or not (catching := trace.catching()):
+            return super().__torch_function__(function, types, args, kwargs)
+        first_check, start = len(trace.checks), values.integers(()).node.serial
+        result = super().__torch_function__(function, types, args, kwargs)
+        with trace.recording():
+            checks = [x for x in trace.checks[first_check:] if x.attrs["message"] != WRONG_GUESS]
+            trace.checks[first_check:] = [x for x in trace.checks[first_check:] if x not in checks]
+            results = [trace.memory.read(x).node for x in self._fakes_in(result)]
+            nodes = sorted(values.toposort([*checks, *results], start), key=lambda node: node.serial)
+            error = next(filter(None, map(self._guess_about, nodes)), None)
+            if error is None:
+                return result
+            trace.require_exact((args, kwargs), "an operator raises an error that the objective catches")
+            if _writes(function, kwargs or {}):
+                raise UnsupportedError("an operator that writes in place raises an error, which is caught")
+            if catching is Catching.READ:
+                trace.refuse("it catches an error by name, whose text may show a tensor's values")
+            error = self._eagers_error(function, args, kwargs or {}) or error
+        raise error
+
+    def _fakes_in(self, result: Any) -> list[Tensor]:
+        tensors = map(torch.func.debug_unwrap, trees.tensors_in(result))
+        return [x for x in tensors if type(x) is FakeTensor and self.trace.memory.find(x) is not None]
+
+    def _guess_about(self, node: OnnxNode) -> Exception | None:
+        """Guesses that the node will do as it does now. Returns its error, if that is to fail."""
+        if node.op == "Check" and node.attrs["message"] != WRONG_GUESS:
+            return self._guess_whether(
+                node.inputs[0], getattr(builtins, node.attrs["error"])(node.attrs["message"])
+            )
+        if node.op == "NegativeLogLikelihoodLoss":  # the one standard operator that checks for itself
+            scores, labels = filter(None, node.inputs[:2])
+            is_valid = (labels >= 0) & (labels < scores.shape[1]) | values.equal(
+                labels, node.attrs["ignore_index"]
+            )
+            return self._guess_whether(values.every(is_valid), IndexError("a label is out of range"))
+        if node.op != "Call" or not node.inputs or not TorchCall(node.attrs["description"]).fallible:
+            return None
+        return self._guess_about_call(node)
+
+    def _guess_whether(self, holds: Any, error: Exception) -> Exception | None:
+        does_hold = self._numbers_of(holds)
+        self.trace.guess(holds if does_hold else ~holds, _SUCCESS if does_hold else _FAILURE)
+        return None if does_hold else error
+
+    def _guess_about_call(self, node: OnnxNode) -> Exception | None:
+        trace, inputs = self.trace, [x for x in node.inputs if x is not None]
+        for operand in inputs:
+            self._numbers_of(operand)
+        try:
+            self._numbers_of(node.outputs[0])
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            operands = [trace.memory.new(values.stopped(x), trace.device) for x in inputs]
+            raises = host_ops.raises(node.attrs["description"], operands, host_ops.kind_of(error))
+            trace.guess(trace.memory.read(raises), _FAILURE)
+            return error
+        trace.guesses.append(
+            f"{_SUCCESS} ({frames.user_line()})"
+        )  # any error of the step is then a wrong guess
+        return None
+
+    def _numbers_of(self, value: Value) -> Any:
+        if (numbers := self.trace.previewed(value)) is None:
+            raise UnsupportedError("an operator may raise an error that the objective would catch")
+        with without_dispatch_modes():
+            return numbers.item() if value.size == 1 and value.dtype == torch.bool else numbers
+
+    def _eagers_error(self, function: Any, args: Any, kwargs: Any) -> Exception | None:
+        """The class and the text of ours may differ. On a GPU, a bad index would end the process."""
+        trace = self.trace
+
+        def real(tensor: Tensor) -> Tensor:
+            numbers = trace.previewed(trace.memory.read(trace.captures.fake(tensor)))
+            with without_dispatch_modes():
+                return tensor if numbers is None else numbers.cpu()
+
+        args, kwargs = _with_tensors(real, symbolic_numbers.baked((args, kwargs)))
+        try:
+            with without_dispatch_modes():
+                function(*args, **kwargs)
+        except Exception as error:
+            return error
+        return None
+
+
+def _with_tensors(function: Any, tree: Any) -> Any:
+    leaves, structure = trees.flatten(tree)
+    return trees.unflatten(structure, [function(x) if isinstance(x, Tensor) else x for x in leaves])
+
+
+def _writes(function: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(function, "__name__", "")
+    is_in_place = name.startswith(("__setitem", "__i")) or (name.endswith("_") and not name.endswith("__"))
+    return is_in_place or kwargs.get("out") is not None

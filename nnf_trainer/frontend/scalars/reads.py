@@ -1,0 +1,168 @@
+"""Torch functions that need a tensor's numbers, in Python or in C++.
+
+Where it can be done, they are traced without those numbers: a question becomes a check of the step, and a
+list of tensors becomes a stack. A scalar that Python reads becomes a stand-in.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...support import trees
+from ...support.private.dispatch import assert_now, without_dispatch_modes
+from ..padding.sizes import ChangingSizes
+from ..padding.symbolic import Size
+from ..tracing import frames
+from ..tracing.trace import Handlers, Trace
+from . import torch_checks
+from .symbolic_numbers import baked, is_stand_in
+
+_READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+
+
+class ValueReads:
+    def __init__(self, trace: Trace, sizes: ChangingSizes | None) -> None:
+        self._trace, self._sizes = trace, sizes
+        # Torch's own code sometimes makes a number of a tensor only to pass it to another function. It is
+        # given 1, and the tensor waits here for that function's handler.
+        self._travelling: Tensor | None = None
+
+    def handlers(self) -> Handlers:
+        return {
+            **dict.fromkeys(_READS_MEMORY, self._read_memory),
+            Tensor.__repr__: self._print,
+            Tensor.__format__: self._format,
+            **dict.fromkeys((Tensor.__float__, Tensor.__int__), self._number),
+            **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), self._from_data),
+            **dict.fromkeys((Tensor.tensor_split, torch.tensor_split), self._tensor_split),
+            **dict.fromkeys((torch.equal, Tensor.equal), self._equal),
+            **dict.fromkeys((torch.allclose, Tensor.allclose), self._all_close),
+            Tensor.__bool__: self._decide,
+            Tensor.item: self._item,
+            Tensor.data_ptr: self._address,
+            Tensor.new_tensor: self._new_tensor,
+            assert_now: self._assert,
+            F.batch_norm: self._batch_norm,
+            F.one_hot: self._one_hot,
+        }
+
+    def _decide(self, function: Any, tensor: Tensor) -> bool:
+        frame = frames.caller()
+        answer = torch_checks.answer(frame)
+        if answer is None:  # the trace then depends on the truth value, and not on the number
+            return function(tensor if tensor.dtype == torch.bool else tensor != 0)
+        if answer.error is not None:
+            self._trace.check(
+                tensor if answer.truth else ~tensor, answer.error, torch_checks.complaint(frame)
+            )
+        return answer.truth
+
+    def _assert(self, function: Any, holds: Tensor | bool, message: str) -> None:
+        if isinstance(holds, Tensor):
+            self._trace.check(holds, AssertionError, message)
+        else:
+            function(holds, message)
+
+    def _number(self, function: Any, tensor: Tensor) -> float:
+        frame, convert = frames.caller(), float if function is Tensor.__float__ else int
+        if torch_checks.is_round_trip(frame):
+            self._travelling = tensor
+            return convert(1)
+        number, dynamism = self._item(function, tensor), self._trace.dynamism
+        keeps_changing = type(number) is Size or (is_stand_in(number) and isinstance(number, float))
+        file, names = frame.f_code.co_filename, frame.f_code.co_names
+        is_by_user = convert.__name__ in names and not frames.is_torchs(frame)
+        if dynamism and keeps_changing and is_by_user and file not in dynamism.converting:
+            self._trace.start_again(replace(dynamism, converting=dynamism.converting | {file}))
+        return baked(convert(number))
+
+    def _item(self, function: Any, tensor: Tensor) -> Any:
+        number = self._sizes.item(tensor) if self._sizes else None
+        return function(tensor) if number is None else number
+
+    def _equal(self, function: Any, a: Tensor, other: Tensor) -> bool:
+        return a.shape == other.shape and bool((a == other).all())
+
+    def _all_close(self, function: Any, *args: Any, **kwargs: Any) -> bool:
+        return bool(torch.isclose(*args, **kwargs).all())
+
+    def _address(self, function: Any, tensor: Tensor) -> int:
+        """A recurrent layer whose weights seem to share an address leaves them where they are."""
+        return 0 if torch_checks.is_flattening_weights(frames.caller()) else function(tensor)
+
+    def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if function is Tensor.tolist and not tensor.dim():
+            return self._item(Tensor.item, tensor)
+        with self._trace.recording():
+            real = self._trace.real(tensor, "a tensor's values are read in Python")
+        with without_dispatch_modes():
+            if function is not Tensor.tolist:
+                self._trace.lent.append((real, real.clone()))
+            return function(real, *args, **kwargs)
+
+    def _format(self, function: Any, tensor: Tensor, specification: str) -> str:
+        """An integer may be part of a name, as in `layers[f"expert_{i}"]`."""
+        if tensor.dim() or tensor.is_floating_point() or tensor.is_complex():
+            return self._print(function, tensor)
+        return format(baked(self._item(Tensor.item, tensor)), specification)
+
+    def _print(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+        self._trace.refuse("a tensor is printed")
+        return "<a tensor that is being traced>"
+
+    def _from_data(self, function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """`torch.tensor` and its like, whose nested lists may hold scalar tensors."""
+        if self._travelling is not None:
+            data, self._travelling = [self._travelling], None
+        if isinstance(data, Tensor) or not (tensors := trees.tensors_in(data)):
+            return function(data, *args, **kwargs)
+        with without_dispatch_modes():  # a real call on zeros chooses the dtype and the device
+            leaves, structure = trees.flatten(data)
+            blanks = [torch.zeros((), dtype=x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+            like = function(trees.unflatten(structure, blanks), *args, **kwargs)
+        stack = _stacked(data, tensors[0].device)
+        return stack.to(like.device, like.dtype).requires_grad_(like.requires_grad)
+
+    def _new_tensor(self, function: Any, like: Tensor, data: Any, **kwargs: Any) -> Tensor:
+        options = {"dtype": like.dtype, "device": like.device} | kwargs
+        return self._from_data(torch.tensor, data, **options)
+
+    def _batch_norm(self, function: Any, x: Tensor, *statistics: Any, **kwargs: Any) -> Tensor:
+        """With `momentum=None`, the momentum is one over a count that only the running step knows."""
+        count, self._travelling = self._travelling, None
+        if count is None:
+            return function(x, *statistics, **kwargs)
+        # The count was given as 1, so the call leaves the batch's own moments in these.
+        moments = [torch.zeros_like(running) for running in statistics]
+        y = function(x, *moments, **kwargs)
+        for running, moment in zip(statistics, moments):
+            running.data.add_((moment - running) / count)
+        return y
+
+    def _tensor_split(self, function: Any, tensor: Tensor, where: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(where, Tensor):
+            where = baked(self._read_memory(Tensor.tolist, where))
+        return function(tensor, where, *args, **kwargs)
+
+    def _one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+        if tensor.dtype != torch.int64:
+            raise RuntimeError("one_hot takes a tensor of int64")
+        if num_classes == -1:
+            num_classes = self._item(Tensor.item, tensor.max()) + 1
+        is_fixed = type(num_classes) is int
+        message = f"one_hot takes class values from 0 to {num_classes - 1 if is_fixed else 'the last class'}"
+        self._trace.check((tensor >= 0) & (tensor < num_classes), IndexError, message)
+        return (
+            tensor.unsqueeze(-1) == torch.arange(baked(num_classes, keep=Size), device=tensor.device)
+        ).long()
+
+
+def _stacked(data: Any, device: torch.device) -> Tensor:
+    """Nested lists of numbers and scalar tensors as one tensor, with no history and no digit lost."""
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(item, device) for item in data])
+    dtype = torch.float64 if isinstance(data, float) else None
+    return torch.as_tensor(data, dtype=dtype, device=device).detach().reshape(())

@@ -1,0 +1,152 @@
+"""Where a Python value is held: in an attribute, slot, global or cell, or in a container held there."""
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from .introspection import ABSENT, builtin_of, class_dict, stored
+
+
+class Holding(Enum):
+    """How an owner gives up the value under a key."""
+
+    ITEM = "an entry of a dict or list, such as an object's `__dict__` or a module's globals"
+    ATTRIBUTE = "a slot, or the contents of a cell"
+    CLASS = "an entry of the class's own namespace"
+    STORED = "an entry of a container whose class has its own subscript, which is passed by"
+
+
+class Place:
+    """The value that `keys` lead to from `owner`, or with no keys the owner itself.
+
+    Only the owner is held by identity. So a place stays the same when a container on the way is replaced.
+    """
+
+    __slots__ = ("_identity", "_parent", "access", "keys", "owner", "path")
+
+    def __init__(
+        self, path: str, owner: Any, keys: tuple[Any, ...] = (), access: Holding = Holding.ITEM
+    ) -> None:
+        self.path = path  # how the user would name it
+        self.owner, self.keys, self.access = owner, keys, access
+        self._identity = (id(owner), keys, access is Holding.ATTRIBUTE)
+        self._parent: Place | None = None
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and self._identity == other._identity
+
+    def __repr__(self) -> str:
+        return f"<Place {self.path}>"
+
+    def entry(self, key: Any) -> "Place":
+        """The place of an entry of the container that is held here."""
+        entry = Place(entry_path(self.path, key), self.owner, (*self.keys, key), self.access)
+        entry._parent = self
+        return entry
+
+    def parent(self) -> "Place":
+        """The place of the container or object that has this one."""
+        return self._parent or Place(self.path, self.owner, self.keys[:-1], self.access)
+
+    def location(self) -> tuple[int, Any]:
+        """The same for all the places that lead to one entry of one container, as things are."""
+        if not self.keys:
+            return id(self.owner), ABSENT
+        holder = self.parent().held()
+        is_in_tuple = isinstance(holder, tuple) and len(self.keys) > 1  # which many places may share
+        if is_in_tuple:
+            container, key = self.parent().location()
+            return container, (key, self.keys[-1])
+        key = self.keys[-1]
+        is_from_end = isinstance(holder, list | deque) and type(key) is int and key < 0
+        return id(holder), key + len(holder) if is_from_end else key
+
+    def read(self) -> Any:
+        """The number that is held here."""
+        number = self.held()
+        return float(number) if type(number) is np.float64 else number
+
+    def held(self) -> Any:
+        """Whatever is held here, or `ABSENT`."""
+        if not self.keys:
+            return self.owner
+        try:
+            value = self._first()
+            for key in self.keys[1:]:
+                value = value[key]
+        except (LookupError, AttributeError, TypeError, ValueError):  # an empty cell raises the last
+            return ABSENT
+        return value
+
+    def _first(self) -> Any:
+        owner, key, access = self.owner, self.keys[0], self.access
+        if access is Holding.ITEM:
+            is_missing = isinstance(owner, dict) and key not in owner  # a defaultdict would make the entry
+            return ABSENT if is_missing else owner[key]
+        if access is Holding.ATTRIBUTE:
+            return getattr(owner, key)
+        return vars(owner)[key] if access is Holding.CLASS else builtin_of(owner).__getitem__(owner, key)
+
+    def put(self, value: Any) -> None:
+        """A tuple that holds the place is replaced by a copy that holds `value`."""
+        parent, key = self.parent(), self.keys[-1]
+        holder = parent.held()
+        access = Holding.ITEM if parent.keys else self.access
+        if access is Holding.ATTRIBUTE:
+            object.__setattr__(holder, key, value)
+        elif access is Holding.CLASS:
+            type.__setattr__(holder, key, value)
+        elif isinstance(holder, tuple):
+            items = stored(holder)
+            items[key] = value
+            parent.put(tuple.__new__(type(holder), items))
+        else:
+            builtin_of(holder).__setitem__(holder, key, value)
+
+    def outside_tuples(self) -> "Place":
+        """The place that `put` really writes to."""
+        parent = self.parent()
+        return parent.outside_tuples() if parent.keys and isinstance(parent.held(), tuple) else self
+
+    def is_writable(self) -> bool:
+        return bool(self.keys) and not isinstance(self.owner, tuple)
+
+    def is_internal(self) -> bool:
+        """Whether the owner is a function or a cell, whose attributes have Python's own names."""
+        return self.access is Holding.ATTRIBUTE and type(self.owner) in (FunctionType, CellType)
+
+    def way(self) -> list["Place"]:
+        """The places that lead here, from the first key to the last."""
+        return [*self.parent().way(), self] if self.keys else []
+
+    def source(self, name_of: Callable[[Any], str]) -> str:
+        """A Python expression for what is held here, in which `name_of` gives the text for each object."""
+        if not self.keys:
+            return name_of(self.owner)
+        first, *rest = map(name_of, self.keys)
+        if self.access is Holding.ITEM:
+            start = f"{name_of(self.owner)}[{first}]"
+        elif self.is_internal():
+            start = f"{name_of(self.owner)}.{self.keys[0]}"
+        elif self.access is Holding.ATTRIBUTE:
+            start = f"getattr({name_of(self.owner)}, {first})"
+        elif self.access is Holding.CLASS:
+            start = f"{name_of(class_dict(self.owner))}[{first}]"
+        else:
+            start = f"{name_of(builtin_of(self.owner))}.__getitem__({name_of(self.owner)}, {first})"
+        return start + "".join(f"[{key}]" for key in rest)
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def entry_path(path: str, key: Any) -> str:
+    return f"{path}[{key!r}]" if type(key) in (str, int) else f"{path}[...]"

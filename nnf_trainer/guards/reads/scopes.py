@@ -1,0 +1,187 @@
+"""Resolves the names in a line of code, for a survey: globals, builtins, imports and modules' attributes."""
+
+import builtins
+import functools
+import math
+import random
+import sys
+import types
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.nn.modules import module as torch_module
+
+from .. import purity
+from ..facts import Unshadowed
+from ..python import origins
+from ..python.bytecode import WHOLE, WRITES, Line, Mention, Scope, Use, Verb, summarize
+from ..python.introspection import ABSENT
+from ..python.places import Place, joined
+from .reachability import BY_USER, Survey
+from .reflection import SHADOWS, is_shadow
+
+_ASSIGNERS = ("__setattr__", "__delattr__", "__set__", "delattr")
+# Python's own, which nobody replaces.
+_STANDARD_BUILTINS = frozenset(
+    name
+    for name, value in vars(builtins).items()
+    if getattr(value, "__module__", None) in ("builtins", "io", "_io")
+)
+_DOTTED: Use = (Verb.IDENTIFY,)  # of a library's module, whose attribute has a mention of its own
+_IMPORTED = "imported"
+
+
+class Scopes:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, survey.on_python_module = survey, self._python_module
+        self._modules: set[int] = set()  # the `id` of each Python module whose names are followed
+        self._builtins: set[tuple[int, str]] = set()  # by the `id` of the globals behind which they are
+
+    def note_line(
+        self, code: types.CodeType, line: Line, frame: types.FrameType, by_user: bool, is_due: bool = False
+    ) -> None:
+        """Follows the names in a line of the user's or of torch's layers. One that `is_due` runs next."""
+        for text in sorted(line.strings):
+            self._survey.note_text(text, by_user)
+        for mention in line.mentions:
+            self.note_mention(mention.within(frame if is_due else None), frame.f_globals, by_user)
+            if by_user and summarize(code).opens_anything:
+                self.note_mention(mention._replace(use=(Verb.OPEN,)), frame.f_globals, by_user)
+            is_override = code.co_name in _ASSIGNERS  # which passes on a name that it was given
+            self._survey.assigns_by_name |= by_user and mention.name in _ASSIGNERS and not is_override
+        for name in _modules_meant(line.imports if by_user else set(), frame.f_globals.get("__package__")):
+            self._survey.follow((_IMPORTED, name), self._imported_module, name)
+            if name in sys.modules:
+                self.note_import(name)
+
+    def note_mention(self, mention: Mention, namespace: dict[str, Any], by_user: bool) -> None:
+        scope, name, use = mention.scope, mention.name, mention.use
+        if scope is Scope.ATTRIBUTE:
+            if library := _library_named(mention.receiver, namespace):
+                use = _as_used(mention, vars(library).get(name))
+                self._survey.later(
+                    self._library_attribute, library, name, use, by_user, _is_patched(namespace)
+                )
+            else:
+                self._survey.mention(name, use, by_user)
+        elif by_user and scope is Scope.CELL:
+            self._survey.mentions.add((Scope.CELL, name), use)
+        elif by_user and scope is Scope.NAMESPACE:
+            self._namespace_entry(namespace, use)
+        elif by_user:
+            self._survey.mentions.add((Scope.GLOBAL, name), use)
+            value = namespace.get(name, vars(builtins).get(name))
+            self._survey.later(self._global, "", namespace, name, _as_used(mention, value))
+
+    def _namespace_entry(self, namespace: dict[str, Any], use: Use) -> None:
+        """Code makes `use` of `globals()`."""
+        if use and type(name := use[0]) is str:
+            self._survey.journal.allow_write(namespace, name)
+            rest = (Verb.IDENTIFY,) if use[1:] == (Verb.CONTAIN,) else use[1:]
+            self._survey.later(self._survey.read, Place(name, namespace, (name,)), rest)
+        else:
+            self._survey.refusals.append("it uses globals() with a key that cannot be told beforehand")
+
+    def note_import(self, name: str, is_by_user: bool = False) -> None:
+        self._survey.mentions.add((_IMPORTED, name))
+        if is_by_user:
+            self._survey.later(self._imported_module, name, WHOLE)
+
+    def _imported_module(self, name: str, _: Use) -> None:
+        self._survey.find(name, sys.modules.get(name))
+
+    # Globals
+
+    def _global(self, path: str, namespace: dict[str, Any], name: str, use: Use) -> None:
+        if use not in WRITES and (name not in namespace or is_shadow(namespace, name)):
+            self._builtin(namespace, name, use)
+        elif origins.is_library_object(namespace.get(name)) and use not in WRITES:
+            self._survey.find(joined(path, name), namespace[name], use)
+        else:
+            self._survey.read(Place(joined(path, name), namespace, (name,)), use)
+
+    def _builtin(self, namespace: dict[str, Any], name: str, use: Use) -> None:
+        if (id(namespace), name) not in self._builtins:
+            self._builtins.add((id(namespace), name))
+            self._survey.state(Unshadowed(name, namespace, name, SHADOWS.get(name, ABSENT)))
+        if name not in _STANDARD_BUILTINS:
+            self._survey.read(Place(name, vars(builtins), (name,)), use)
+        else:
+            self._survey.find(name, vars(builtins)[name], use)
+
+    def _library_attribute(
+        self, module: types.ModuleType, name: str, use: Use, by_user: bool, is_patched: bool
+    ) -> None:
+        """Users do patch torch's functions and classes, as in `F.gelu = ...`."""
+        value = vars(module).get(name)
+        place = Place(f"{module.__name__}.{name}", vars(module), (name,))
+        is_torchs = module.__name__.partition(".")[0] == "torch"
+        if is_torchs and callable(value) and use not in WRITES:
+            if by_user or is_patched:
+                self._survey.torch_member(place, use)
+        elif by_user and not (module in (math, warnings) and callable(value)):  # those are swapped meanwhile
+            self._survey.mentions.add((Scope.GLOBAL, name), use)
+            if module in (random, np.random) and name in purity.GENERATOR_STATE:
+                self._survey.refusals.append(f"it uses the state of {module.__name__}")
+            elif name in vars(module) or use in WRITES:
+                self._global(module.__name__, vars(module), name, use)
+
+    # Python modules that the survey comes across
+
+    def _python_module(self, path: str, module: types.ModuleType, use: Use) -> None:
+        is_library = origins.is_library_module(module.__name__)
+        if id(module) in self._modules or (is_library and use == _DOTTED):
+            return
+        self._modules.add(id(module))
+        if is_library:
+            self._aliased_module(module)
+        else:
+            self._survey.watch_for_gains(path, module)
+            for name in list(vars(module)):
+                self._survey.follow(name, self._global, path, vars(module), name)
+
+    def _aliased_module(self, module: types.ModuleType) -> None:
+        """Code has a library's module in a variable or an attribute, so any name may be one of its."""
+        if module is random or module is np.random:
+            self._survey.find(module.__name__, module.random.__self__)
+        for name in [name for name in vars(module) if not name.startswith("_")]:
+            self._survey.follow((BY_USER, name), functools.partial(self._aliased_attribute, module, name))
+
+    def _aliased_attribute(self, module: types.ModuleType, name: str, use: Use) -> None:
+        """The watch sees a call. What is left is data, such as `sys.argv`."""
+        if not callable(vars(module).get(name)):
+            self._library_attribute(module, name, use, by_user=True, is_patched=False)
+
+
+def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.ModuleType | None:
+    """The library's module that a dotted name leads to from these globals, if it does."""
+    module = None
+    for name in names:
+        module = namespace.get(name)
+        if not issubclass(type(module), types.ModuleType):
+            return None
+        namespace = vars(module)
+    return module if origins.is_library_object(module) else None
+
+
+def _as_used(mention: Mention, value: Any) -> Use:
+    if mention.is_dotted and origins.is_library_object(value):
+        return _DOTTED
+    return (Verb.CALL,) if mention.is_called and mention.use == WHOLE and callable(value) else mention.use
+
+
+def _modules_meant(imports: set[str], package: str | None) -> Iterator[str]:
+    """The full names that these imports may stand for in `package`, as any may be a relative one."""
+    parts = package.split(".") if package else []
+    for name in sorted(imports):
+        for depth in range(len(parts) + 1):
+            yield ".".join(filter(None, [*parts[:depth], name]))
+
+
+def _is_patched(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of ordinary layers, whose functions users patch to change the layer."""
+    return namespace is not vars(torch_module) and str(namespace.get("__name__")).startswith(
+        "torch.nn.modules"
+    )

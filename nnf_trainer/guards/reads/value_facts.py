@@ -1,0 +1,247 @@
+"""States the facts that a use of a place calls for, down through the containers that it holds."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
+from typing import Any
+
+from ..facts import (
+    Atoms,
+    Class,
+    Contents,
+    Fact,
+    Has,
+    Holds,
+    Lacks,
+    Length,
+    Number,
+    Order,
+    Same,
+    Silhouette,
+    Vacant,
+    silhouette,
+)
+from ..python.bytecode import WHOLE, WRITES, Use, Verb, is_key
+from ..python.expressions import Span
+from ..python.introspection import (
+    ABSENT,
+    CONTAINERS,
+    NUMBERS,
+    are_atoms,
+    flattened,
+    has_attributes,
+    is_atom,
+    is_customized,
+    is_frozen,
+    is_named_tuple,
+    is_plain,
+    stored,
+)
+from ..python.places import Holding, Place
+from ..writes.journal import Journal
+
+# A plain container with more entries is compared by `==`, which is far quicker than a fact for each.
+LONG = 256
+# Only the entries of these matter, so another container may take the place of one.
+_REPLACEABLE = (dict, list, tuple, deque, set)
+# Those in which a constant subscript, or `get`, touches nothing but that entry.
+_SUBSCRIPTED = (dict, list, tuple, deque, OrderedDict, defaultdict)
+_HASHED = (dict, OrderedDict, defaultdict, set, frozenset)
+_BUILT_IN = frozenset({*_SUBSCRIPTED, *_HASHED})
+
+
+class Readings:
+    """Facts describe each container as it was when first seen, whatever the objective has done to it since.
+
+    `found(path, value, use)` is called for the objects and strings that turn up. The `running` places hold
+    numbers that are inputs of the step.
+    """
+
+    def __init__(
+        self, journal: Journal, found: Callable[[str, Any, Use], None], running: Sequence[Place]
+    ) -> None:
+        self._journal, self._found = journal, found
+        self._facts: dict[tuple[Any, ...], Fact] = {}
+        self.uses: dict[Place, set[Use]] = defaultdict(set)
+        # Each mutable container's entries have facts by way of one place, its home. Keyed by `id`.
+        self._homes: dict[int, Place] = {}
+        self._read_whole: set[Place] = set()
+        self.containers: dict[Place, Any] = {}  # the replaceable ones, as they were first found
+        self.builtins: dict[Place, Any] = {}  # the functions written in C that it has found
+        self._running = set(running)
+        self._running_locations = {place.location(): place for place in running}
+        self._on_the_way = {step.parent() for place in running for step in place.way()}
+        for place in running:
+            self._claim(place)
+
+    def facts(self) -> list[Fact]:
+        return list(self._facts.values())
+
+    def home_of(self, container: Any) -> Place | None:
+        return self._homes.get(id(container))
+
+    def state(self, kind: type[Fact], place: Place, value: Any = None, **more: Any) -> None:
+        if (kind, place) not in self._facts:
+            self._facts[kind, place] = kind(place.path, place, value=value, **more)
+
+    def _claim(self, place: Place) -> None:
+        """Every other way to the containers of a running number must go on leading to the same ones."""
+        for step in place.way():
+            holder = step.parent()
+            container = holder.held()
+            if isinstance(container, dict | list | deque):
+                self._settle(holder, container)
+                if holder.keys:
+                    self._journal.keep_container(holder.path, container)
+        self.state(Number, place)
+
+    def _settle(self, place: Place, container: Any) -> Place:
+        """The container's home, which is `place` if it has none yet."""
+        home = self._homes.setdefault(id(container), place)
+        if home != place:
+            self._facts.setdefault((Same, place, home), Same(place.path, place, home))
+        return home
+
+    def read(self, place: Place, value: Any, use: Use, table: Place | None = None) -> None:
+        """Code makes `use` of `value`, which it finds in `place`."""
+        if use in self.uses[place] or place in self._running:
+            return
+        if self._running and type(value) in NUMBERS and place.location() in self._running_locations:
+            # It has the stand-in of another place, as `rates[-1]` has that of `rates[0]` in a list of one.
+            self.state(Same, place, key=self._running_locations[place.location()])
+            return
+        if use == (Verb.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
+            return  # it is a method of some other object that has the same name
+        self.uses[place].add(use)
+        is_replaceable = type(value) in _REPLACEABLE or is_named_tuple(value)
+        if value is ABSENT:
+            self.state(Vacant, place, place)
+        elif is_replaceable and not self._is_constant(place, value, use):
+            self.containers[place] = value
+            self.state(Class, place, type(value))
+            self._found(place.path, type(value), WHOLE)
+            self.read_entries(place, value, use)
+        else:
+            self.state(Holds, place, value, table=table)
+            self._found(place.path, value, use)
+            if type(value) is BuiltinFunctionType and place.is_writable():
+                self.builtins[place] = value
+
+    def _is_constant(self, place: Place, value: Any, use: Use) -> bool:
+        """Whether `value` is a tuple for which one fact is enough."""
+        is_subscripted = bool(use) and not isinstance(use[0], Verb)
+        return (
+            type(value) is tuple and not is_subscripted and place not in self._on_the_way and is_frozen(value)
+        )
+
+    def read_entries(self, place: Place, container: Any, use: Use) -> None:
+        first, kind = use[0] if use else None, type(container)
+        if kind in _BUILT_IN and first in (Verb.IDENTIFY, Verb.MEASURE):
+            self.uses[place].add(use)
+            if first is Verb.MEASURE:
+                self.state(Length, place, len(self._journal.first_contents(container)))
+            return
+        if isinstance(container, tuple | frozenset):
+            contents = stored(container)
+        else:
+            contents = self._journal.keep_container(place.path, container)
+            place = self._settle(place, container)
+            self._allow_writes(container, use)
+        self.uses[place].add(use)
+        if first is Verb.APPEND and kind is list:
+            return
+        if use[1:] == (Verb.CONTAIN,) and kind in _HASHED:
+            self._state_membership(place, first, first in contents)
+        elif _takes_one_entry(use) and kind in _SUBSCRIPTED:
+            if kind is defaultdict and first in contents:
+                self._state_membership(place, first, True)
+            self.read(place.entry(first), _entry(contents, first), use[1:])
+        elif type(first) is Span and kind in (list, tuple) and len(contents) > LONG and first.step != 0:
+            self.state(Length, place, len(contents))
+            for position in range(len(contents))[slice(*first)]:
+                self.read(place.entry(position), contents[position], WHOLE)
+        else:
+            self._read_all(place, container, contents)
+
+    def _state_membership(self, place: Place, key: Any, is_member: bool) -> None:
+        kind = Has if is_member else Lacks
+        self._facts.setdefault((kind, place, key), kind(place.path, place, value=key))
+
+    def _allow_writes(self, container: Any, use: Use) -> None:
+        is_subscripted = bool(use) and is_key(use[0])
+        if type(container) is dict and is_subscripted and use[1:] in WRITES:
+            self._journal.allow_write(container, use[0])
+        elif type(container) in _BUILT_IN - {defaultdict} and use[1:] not in WRITES:
+            if not is_subscripted and use not in ((Verb.READ,), (Verb.COMPARE,)):
+                self._journal.allow_write(container)
+        else:
+            self._journal.allow_write(container)
+
+    def pin_containers(self) -> None:
+        """For code that tells a container from an equal one."""
+        for place, container in self.containers.items():
+            if place.held() is container:
+                self.state(Holds, place, container)
+
+    def _read_all(self, place: Place, container: Any, contents: Any) -> None:
+        is_set = isinstance(container, set | frozenset)
+        kind: type[Fact]
+        if is_set:
+            kind, shape = Silhouette, contents
+        elif is_customized(container):
+            kind, shape = Silhouette, silhouette(contents)
+        elif isinstance(contents, dict):
+            kind, shape = Order, list(contents)
+        else:
+            kind, shape = Length, len(contents)
+        if place in self._read_whole:
+            return
+        self._read_whole.add(place)
+        if (is_set or len(contents) > LONG) and type(container) in _REPLACEABLE and is_plain(container):
+            self.state(Length, place, len(contents))
+            self._state_contents(place, contents)
+            self.search_plain(place.path, contents)
+            return
+        self.state(kind, place, shape)
+        for member in shape if isinstance(shape, list) else ():
+            if not is_atom(member) or has_attributes(member):
+                self._found(f"a member of {place.path}", member, WHOLE)
+        if is_set:
+            self.search_plain(place.path, list(filter(is_atom, contents)))
+            return
+        if is_customized(container):
+            place = Place(place.path, container, access=Holding.STORED)
+        for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
+            self.read(place.entry(key), value, WHOLE)
+
+    def _state_contents(self, place: Place, contents: Any) -> None:
+        if not isinstance(contents, dict) and are_atoms(contents):
+            self.state(Atoms, place, contents)
+        else:
+            is_flat = isinstance(contents, dict) and are_atoms(contents.values())
+            self.state(Contents, place, flattened(contents), table=place if is_flat else None)
+
+    def search_plain(self, path: str, contents: Any) -> None:
+        """Finds the strings and enum members in a plain container, and journals the containers in it."""
+        values = contents.values() if isinstance(contents, dict) else contents
+        if NUMBERS.issuperset(map(type, values)):
+            return
+        for value in values:
+            if type(value) is str or (is_atom(value) and has_attributes(value)):
+                self._found(path, value, WHOLE)
+            elif isinstance(value, tuple | frozenset):
+                self.search_plain(path, value)
+            elif not is_atom(value):
+                self._journal.allow_write(value)
+                self.search_plain(path, self._journal.keep_container(f"{path}[...]", value))
+
+
+def _takes_one_entry(use: Use) -> bool:
+    return bool(use) and is_key(use[0]) and type(use[0]) is not Span and use[1:] != (Verb.CONTAIN,)
+
+
+def _entry(contents: Any, key: Any) -> Any:
+    try:
+        return contents[key]
+    except (LookupError, TypeError):
+        return ABSENT

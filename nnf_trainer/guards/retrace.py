@@ -1,0 +1,112 @@
+"""Traces an objective as often as it takes to find a step that can stand for it, or why there is none."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from ..frontend.dynamism import RetraceError
+from ..frontend.exporter import Exported
+from ..frontend.objective import Objective
+from ..frontend.scalars.symbolic_numbers import RunningNumbers
+from ..support import trees
+from ..support.interrupts import collector_paused, signals_held
+from ..support.process import forks_held
+from .arguments import ArgumentGuard
+from .attempts import Arguments, Attempt, Inputs
+from .facts import Fact
+from .python.introspection import NUMBERS
+from .python.places import Place
+from .reads.reachability import OnModule
+from .refusals import refusal_facts, refusal_of
+from .writes.effects import Effect
+from .writes.side_effects import Writes, materialize
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The objective as ONNX, or why there is none, and the facts on which that answer rests."""
+
+    outcome: Exported | Exception
+    facts: Sequence[Fact]
+    effects: Sequence[Effect] = ()
+    carried: Sequence[str] = ()  # the paths of those that the next call reads or depends on
+    places: Sequence[Place] = ()  # whose numbers are further leaves, after those of the arguments
+    argument_guard: ArgumentGuard | None = None
+
+
+def trace(
+    objective: Objective, arguments: Arguments, on_module: OnModule, moving: Collection[Place | int] = ()
+) -> Traced:
+    """The arguments' floats are inputs of the step, and so are the ints and places in `moving`, if they can.
+
+    Python's state is left as it was, but for writes that every later call would find already made.
+    """
+    # A finalizer or a signal's handler would otherwise run as if it were part of the objective.
+    with forks_held(), collector_paused(), signals_held():
+        return _trace(objective, arguments, on_module, moving)
+
+
+def _trace(
+    objective: Objective, arguments: Arguments, on_module: OnModule, moving: Collection[Place | int]
+) -> Traced:
+    inputs = _inputs(arguments, moving)
+    tried = set(inputs.places)
+    while True:
+        try:
+            writes = _writes(objective, arguments, inputs, on_module)
+        except RetraceError as request:
+            request.prepare()
+            objective = replace(objective, dynamism=request.dynamism)
+            continue
+        inputs = writes.first.inputs
+        if settled := writes.settled():
+            for message in writes.said_once():
+                message.say(*message.arguments)
+            guard = settled.argument_guard()
+            return Traced(settled.outcome, settled.facts, settled.sayings, (), inputs.places, guard)
+        writes.first.undo()
+        counters = [place for place in writes.counters() if place not in tried]
+        if not counters or objective.standalone:
+            break
+        tried.update(counters)
+        inputs = replace(inputs, places=(*inputs.places, *counters))
+    if writes.can_be_repeated():
+        return Traced(
+            writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
+        )
+    return Traced(refusal_of(writes), refusal_facts(writes, moving))
+
+
+def _writes(objective: Objective, arguments: Arguments, inputs: Inputs, on_module: OnModule) -> Writes:
+    """Leaves Python's state as the first attempt made it, with zeros in place of its tensors."""
+    first = Attempt(objective, arguments, inputs, on_module)
+    while hindering := first.hindering_numbers():
+        first.undo()
+        inputs = inputs.without(hindering)
+        first = Attempt(objective, arguments, inputs, on_module)
+
+    # A second attempt, from the state that the first one left, shows which writes would go on.
+    try:
+        if not first.changes or first.watch.refusals or (placeholders := materialize(first)) is None:
+            _refuse_locks(first)
+            return Writes(first)
+        second = Attempt(objective, arguments, inputs, on_module)
+        second.undo()
+    except BaseException:
+        first.undo()
+        raise
+    _refuse_locks(second)
+    return Writes(first, second, placeholders)
+
+
+def _refuse_locks(attempt: Attempt) -> None:
+    """A step would not wait for a lock. That does no harm where only a first call takes it."""
+    for path in attempt.watch.survey.locks:
+        attempt.watch.refuse(f"it takes the lock {path}")
+
+
+def _inputs(arguments: Arguments, moving: Collection[Place | int]) -> Inputs:
+    leaves = trees.flatten(arguments)[0]
+    ints = {i for i, leaf in enumerate(leaves) if i in moving and type(leaf) is int}
+    places = [x for x in moving if isinstance(x, Place) and type(x.held()) in NUMBERS]
+    by_location = {place.location(): place for place in sorted(places, key=lambda place: place.path)}
+    return Inputs(len(leaves), RunningNumbers.floats_in(leaves).positions | ints, tuple(by_location.values()))

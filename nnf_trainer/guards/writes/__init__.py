@@ -1,0 +1,1 @@
+"""Finds what a traced function writes to Python values, undoes it, and repeats it after each run."""

@@ -1,0 +1,285 @@
+"""Remembers mutable Python state, to tell afterwards what changed and to put it back."""
+
+import array
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...support.private.dispatch import FakeTensor
+from ...support.process import has_other_threads
+from ..python.introspection import (
+    ABSENT,
+    are_identical,
+    builtin_of,
+    bytes_of,
+    equivalent,
+    is_customized,
+    stored,
+)
+from ..python.places import Holding, Place, entry_path, joined
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Something in `holder` went from `old` to `new`. If there is a `table`, it was `table[key] = new`."""
+
+    path: str  # the same for each of a container's new entries
+    old: Any
+    new: Any
+    holder: Any
+    table: dict[Any, Any] | None = None
+    key: Any = ABSENT  # absent where the holder changed as a whole, as a list does
+    is_draw: bool = False
+
+    def location(self) -> tuple[int, Any]:
+        """As `Place.location` gives it."""
+        return id(self.holder), self.key
+
+    def store(self, value: Any) -> None:
+        """Makes the write again, with another value."""
+        if self.table is not None and value is not ABSENT:
+            self.table[self.key] = value
+        elif not isinstance(self.holder, dict):
+            _set_attributes(self.holder, {self.key: value})
+        elif value is ABSENT:
+            builtin_of(self.holder).pop(self.holder, self.key, None)
+        else:
+            builtin_of(self.holder).__setitem__(self.holder, self.key, value)
+
+    def held(self) -> Any:
+        """What is there now."""
+        kinds = {dict: Holding.ITEM, type: Holding.CLASS, object: Holding.ATTRIBUTE}
+        access = next(access for kind, access in kinds.items() if isinstance(self.holder, kind))
+        return Place(self.path, self.holder, (self.key,), access).held()
+
+
+class _Record:
+    """How some state was. This kind has values under keys: those of a dict, or an object's attributes."""
+
+    def __init__(
+        self,
+        holder: Any,
+        read: Callable[[], Any],
+        restore: Callable[[Any], object],
+        path_of: Callable[[Any], str],
+        is_named: bool = False,
+    ) -> None:
+        """`is_named` says that the keys are the names by which code assigns."""
+        self.holder, self.read, self.restore, self.path_of = holder, read, restore, path_of
+        self.is_named, self.before = is_named, read()
+
+    def changes(self) -> Iterator[Change]:
+        before, now, holder = self.before, self.read(), self.holder
+        if are_identical(before, now) and are_identical(before.values(), now.values()):
+            return
+        table = holder if isinstance(holder, dict) and not is_customized(holder) else None
+        for key in before | now:
+            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if not equivalent(old, new):
+                yield Change(self.path_of(key), old, new, holder, table, key)
+        if before.keys() == now.keys() and list(before) != list(now):
+            yield Change(self.path_of(ABSENT), list(before), list(now), holder)
+
+    def accept(self, change: Change) -> None:
+        """From here on, the change counts as part of how things were."""
+        if change.key is ABSENT:
+            self.before = self.read()
+        else:
+            put(before := dict(self.before), {change.key: change.new})
+            self.before = before
+
+    def undo(self, changes: list[Change]) -> None:
+        """Entry by entry where that keeps their order, since other threads may be using the rest."""
+        if all(change.key is not ABSENT and change.new is not ABSENT for change in changes):
+            for change in changes:
+                change.store(change.old)
+        else:
+            self.restore(self.before)
+
+
+class _ListRecord(_Record):
+    def changes(self) -> Iterator[Change]:
+        before, now = self.before, self.read()
+        if are_identical(before, now):
+            return
+        if len(before) != len(now) or not all(map(equivalent, before, now)):
+            yield Change(self.path_of(ABSENT), before, now, self.holder)
+
+
+class _GeneratorRecord(_Record):
+    def changes(self) -> Iterator[Change]:
+        if repr(self.before) != repr(self.read()):
+            yield Change(self.path_of(ABSENT), None, None, self.holder, is_draw=True)
+
+
+class Journal:
+    """Other threads may write meanwhile, so it is also told what the objective's code can write."""
+
+    def __init__(self, is_assigned: Callable[[str], bool]) -> None:
+        """`is_assigned` says whether the code may assign to an attribute or a global of that name."""
+        self._records: list[_Record] = []
+        self._containers: dict[int, _Record] = {}
+        self._is_assigned, self._writable = is_assigned, set[tuple[int, Any]]()
+        self._is_shared = has_other_threads()
+
+    def allow_write(self, holder: Any, key: Any = ABSENT) -> None:
+        """The objective's code may write to this entry of `holder`, or with no key to any."""
+        self._writable.add((id(holder), key))
+
+    def changes(self) -> list[Change]:
+        return [change for record in self._records for change in self._own_changes(record)]
+
+    def undo(self) -> None:
+        for record in self._records:
+            if changes := self._own_changes(record):
+                record.undo(changes)
+
+    def _own_changes(self, record: _Record) -> list[Change]:
+        own = []
+        for change in list(record.changes()):
+            if self._may_be_own(record, change) or not (self._is_shared or has_other_threads()):
+                own.append(change)
+            else:
+                record.accept(change)
+        return own
+
+    def _may_be_own(self, record: _Record, change: Change) -> bool:
+        is_allowed = not self._writable.isdisjoint([change.location(), (id(change.holder), ABSENT)])
+        is_by_name = record.is_named and (type(change.key) is not str or self._is_assigned(change.key))
+        return is_allowed or is_by_name or _is_fake(change.new)
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """What is written inside is none of the objective's doing, and will not be undone."""
+        earlier = {change.location() for change in self.changes()}
+        try:
+            yield
+        finally:
+            for record in self._records:
+                for change in list(record.changes()):
+                    if change.location() not in earlier and not _is_fake(change.new):
+                        record.accept(change)
+
+    def has(self, container: Any) -> bool:
+        return id(container) in self._containers
+
+    def first_contents(self, container: Any) -> Any:
+        """What it held when it was first kept, or else the container itself."""
+        return self._containers[id(container)].before if self.has(container) else container
+
+    def keep_container(self, path: str, container: Any, is_namespace: bool = False) -> Any:
+        """Returns what the container held when it was first kept, as a plain dict or list."""
+        if id(container) in self._containers:
+            return self._containers[id(container)].before
+
+        def path_of(key: Any) -> str:
+            if is_namespace and isinstance(key, str):
+                return joined(path, key)
+            is_named = isinstance(key, str) and key in record.before and dict.__contains__(container, key)
+            return entry_path(path, key) if is_named else path
+
+        kind = _Record if isinstance(container, dict) else _ListRecord
+        read, restore = functools.partial(stored, container), functools.partial(refill, container)
+        record = self._containers[id(container)] = kind(container, read, restore, path_of, is_namespace)
+        self._records.append(record)
+        return record.before
+
+    def keep_place(self, place: Place) -> None:
+        """A global, a class attribute, a slot or a cell."""
+        owner, (key,) = place.owner, place.keys
+        restore = functools.partial(put if place.access is Holding.ITEM else _set_attributes, owner)
+        record = _Record(owner, lambda: {key: place.held()}, restore, lambda _: place.path, is_named=True)
+        self._records.append(record)
+
+    def keep_class_of(self, path: str, instance: Any) -> None:
+        def restore(before: list[type]) -> None:
+            object.__setattr__(instance, "__class__", before[0])
+
+        self._keep_whole(_ListRecord(instance, lambda: [type(instance)], restore, lambda _: path))
+
+    def keep_gains(self, path: str, owner: Any, is_assigned: Callable[[str], bool]) -> None:
+        """The attributes that code gives to a class or a Python module, which has too many to copy."""
+        namespace = vars(owner)
+        names = frozenset(namespace)
+
+        def gained() -> dict[str, Any]:
+            return {name: namespace[name] for name in filter(is_assigned, namespace.keys() - names)}
+
+        holder = owner if isinstance(owner, type) else namespace
+        restore = functools.partial(_set_attributes, owner)
+        self._records.append(_Record(holder, gained, restore, functools.partial(joined, path), is_named=True))
+
+    def keep_array(self, path: str, part: Any, whole: Any) -> bytes:
+        """Returns the contents of `part`, which is an array or a view of one."""
+        restore = functools.partial(_refill_array, part)
+        self._records.append(record := _ListRecord(whole, lambda: [bytes_of(part)], restore, lambda _: path))
+        return record.before[0]
+
+    def keep_generator(self, path: str, generator: Any) -> None:
+        self._keep_whole(_GeneratorRecord(generator, *_state_accessors(generator), lambda _: path))
+
+    def _keep_whole(self, record: _Record) -> None:
+        self._records.append(record)
+        self.allow_write(record.holder)
+
+
+def _is_fake(value: Any) -> bool:
+    return issubclass(type(value), FakeTensor)
+
+
+def put(table: MutableMapping[Any, Any], values: Mapping[Any, Any]) -> None:
+    for key, value in values.items():
+        if value is ABSENT:
+            table.pop(key, None)
+        else:
+            table[key] = value
+
+
+def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """Functions that get and set a random generator's state, in a form whose `repr` leaves nothing out."""
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if isinstance(generator, np.random.RandomState):
+        return lambda: _listed(generator.get_state()), generator.set_state
+    bits = generator.bit_generator
+    return lambda: bits.state, functools.partial(setattr, bits, "state")
+
+
+def _listed(state: Any) -> tuple[Any, ...]:
+    return tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in state)
+
+
+def _set_attributes(owner: Any, values: Mapping[str, Any]) -> None:
+    """No `__setattr__` of the user's runs: it may refuse, or do more."""
+    base: Any = type if isinstance(owner, type) else object
+    for name, value in values.items():
+        if value is ABSENT:
+            with suppress(AttributeError):  # two records may have seen it appear
+                base.__delattr__(owner, name)
+        else:
+            base.__setattr__(owner, name, value)
+
+
+def _refill_array(part: Any, before: list[bytes]) -> None:
+    if isinstance(part, np.ndarray):
+        np.copyto(part, np.frombuffer(before[0], part.dtype).reshape(part.shape))
+    else:
+        part[:] = array.array(part.typecode, before[0]) if isinstance(part, array.array) else before[0]
+
+
+def refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], contents: Any) -> None:
+    builtin = builtin_of(container)
+    builtin.clear(container)
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            builtin.__setitem__(container, key, value)
+    elif isinstance(container, set):
+        builtin.update(container, contents)
+    else:
+        builtin.extend(container, contents)

@@ -1,0 +1,229 @@
+"""Decides what an objective's writes to Python values mean.
+
+A write that settles can be compiled. If a second trace writes nothing and is the same program, the write is
+simply kept. Otherwise the step repeats it each time it runs, as for `self.hidden = h`, `self.calls += 1` and
+`log.append(loss.item())`. Anything else is a side effect that only eager PyTorch can have.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ...frontend.exporter import Exported
+from ...frontend.scalars.symbolic_numbers import is_stand_in
+from ..attempts import Attempt
+from ..facts import Contents, Fact, Holds, Length, Like
+from ..python.bytecode import Verb
+from ..python.introspection import ABSENT, CONTAINERS, NUMBERS, is_plain
+from ..python.places import Place
+from .effects import Effect, Message, appended, likeness, tensors_within
+from .journal import Change
+from .stand_ins import Materializer
+
+
+class Placeholder(NamedTuple):
+    """Zeros that stand where an attempt assigned a tensor."""
+
+    path: str
+    zeros: torch.Tensor
+    has_history: bool  # whether eager's tensor would lead back into the call that made it
+
+
+def materialize(attempt: Attempt) -> list[Placeholder] | None:
+    """Puts zeros where the attempt left fake tensors, or returns None if some cannot be got at."""
+    materializer = Materializer(attempt.watch.survey.is_known)
+    placeholders: list[Placeholder] = []
+    for change in attempt.changes:
+        if change.key is ABSENT:
+            materializer.fill(change.holder)
+        elif (real := materializer.real(change.new)) is not change.new:
+            change.store(real)
+        made = materializer.made[len(placeholders) :]
+        placeholders += [Placeholder(change.path, zeros, fake.requires_grad) for fake, zeros in made]
+    return None if attempt.left_behind(attempt.watch.journal.changes()) else placeholders
+
+
+class Repetition(NamedTuple):
+    facts: list[Fact]
+    effects: list[Effect]
+    carried: list[str]
+
+
+@dataclass(frozen=True)
+class Writes:
+    """What an attempt wrote, and what a `second` one then wrote, if it was safe to make one."""
+
+    first: Attempt
+    second: Attempt | None = None
+    placeholders: Sequence[Placeholder] = ()  # that the second one started from
+
+    def settled(self) -> Attempt | None:
+        """The attempt that stands for every call, if the first one's writes can simply be kept."""
+        first, second = self.first, self.second
+        if not _is_program(first):
+            return None
+        if not first.changes:
+            return first
+        if second is None or not _is_program(second) or second.changes or self.placeholders:
+            return None
+        is_kept = not any(map(is_stand_in, first.stand_ins))  # the next call's number would be another
+        return second if is_kept and second.computes_the_same_as(first) and self._first_says_more() else None
+
+    def _first_says_more(self) -> bool:
+        """Whether the first attempt's messages are the second's, and perhaps others that need no step."""
+        said_once = self.said_once()
+        assert self.second is not None
+        is_superset = len(self.first.sayings) == len(said_once) + len(self.second.sayings)
+        return is_superset and is_plain([message.arguments for message in said_once])
+
+    def said_once(self) -> list[Message]:
+        """The messages that go with the writes that settle, as a warning does with the flag that ends it."""
+        lasting = {saying.message.line for saying in (self.second or self.first).sayings}
+        messages = self.first.watch.outbox.messages if self.first.sayings else []
+        return [message for message in messages if message.line not in lasting]
+
+    def counters(self) -> list[Place]:
+        """The places whose numbers the objective reads and keeps changing, which should be inputs."""
+        second = self.second
+        changes = [x for x in second.changes if _is_count(x)] if second and _is_program(self.first) else []
+        places = [self.first.places_at(x)[:1] for x in changes if not _is_only(Verb.STORE, self.first, x)]
+        return [x for found in places for x in found if x.is_writable() and type(x.held()) in NUMBERS]
+
+    def can_be_repeated(self) -> bool:
+        """Whether a step can make the first attempt's writes, and the next step start from them."""
+        first, second = self.first, self.second
+        if second is None or not (_is_program(first) and _is_program(second)):
+            return False
+        return not self.unrepeatable() and all(_is_steady(second, change) for change in second.changes)
+
+    def unrepeatable(self) -> list[Change]:
+        """The first attempt's writes that a step could not make."""
+        tied = self._tied_paths()
+        return [x for x in self.first.changes if not _is_repeatable(self.first, x) or x.path in tied]
+
+    def lasting(self) -> list[Change]:
+        """The writes that no step could make, and that call after call would go on making."""
+        second = self.second
+        if second is None:
+            return [change for change in self.first.changes if change.is_draw]
+        written_twice = {change.path for change in self.first.changes}
+        tied = self._tied_paths()
+
+        def lasts(change: Change) -> bool:
+            if _is_steady(second, change):
+                return not _is_repeatable(second, change) or change.path in tied
+            return change.path in written_twice or not fills_a_blank(change)
+
+        return list(filter(lasts, second.changes))
+
+    def _tied_paths(self) -> set[str]:
+        """Where the second attempt reads a tensor that would have a history."""
+        if self.second is None:
+            return set()
+        read = _tensors_read(self.second)
+        return {x.path for x in self.placeholders if x.has_history and id(x.zeros) in read}
+
+    def repetition(self) -> Repetition:
+        first, second = self.first, self.second
+        assert second is not None
+        effects = [*(effect for change in first.changes if (effect := first.effects[change])), *first.sayings]
+        read_next = _tensors_read(second)
+        never_read = {
+            change.location()
+            for change in second.changes
+            if (old := tensors_within(change.old)) and read_next.isdisjoint(map(id, old))
+        }
+        carried = [change.path for change in first.changes if change.location() not in never_read]
+        return Repetition(_facts_for_repeating(first), effects, carried)
+
+
+def fills_a_blank(change: Change) -> bool:
+    """Whether the write looks like one that is made once, as to `None` or a flag."""
+    return change.key is not ABSENT and (change.old is None or type(change.old) is bool)
+
+
+def _is_program(attempt: Attempt) -> bool:
+    return isinstance(attempt.outcome, Exported) and not attempt.watch.refusals
+
+
+def _tensors_read(attempt: Attempt) -> set[int]:
+    exported = attempt.outcome
+    if not isinstance(exported, Exported):
+        return set()
+    return {id(tensor) for tensor in (*exported.captured.values(), *exported.aliases)}
+
+
+def _is_count(change: Change) -> bool:
+    is_number = type(change.new) in NUMBERS or is_stand_in(change.new)
+    return change.key is not ABSENT and type(change.old) in NUMBERS and is_number
+
+
+def _is_only(verb: Verb, attempt: Attempt, change: Change) -> bool:
+    """Whether code does nothing else with what changed, so that its value before cannot matter."""
+    uses = attempt.watch.survey.readings.uses
+    found = {use for place in attempt.places_at(change) for use in uses[place]}
+    return found == {(verb,)}
+
+
+def _is_steady(attempt: Attempt, change: Change) -> bool:
+    """Whether one step could go on making this write, which leaves things as it needs them."""
+    if appended(change) is not None:
+        return _is_only(Verb.APPEND, attempt, change)
+    if change.key is ABSENT:
+        return False
+    if change.location() in attempt.running or (
+        attempt.left_behind([change]) and _is_only(Verb.STORE, attempt, change)
+    ):
+        return True
+    old = tensors_within(change.old)
+    is_in_object = not isinstance(change.old, (torch.Tensor, *CONTAINERS))  # then a guard cannot follow it
+    if is_in_object and not _tensors_read(attempt).isdisjoint(map(id, old)):
+        return False
+    return bool(old) and likeness(change.old, False) == likeness(change.new, False)
+
+
+def _is_repeatable(attempt: Attempt, change: Change) -> bool:
+    if appended(change) is not None and not _is_only(Verb.APPEND, attempt, change):
+        return False
+    if isinstance(attempt.outcome, Exported):
+        return attempt.effects[change] is not None
+    return not change.is_draw  # there is no telling, and the attempt has a cause of its own
+
+
+def _facts_for_repeating(attempt: Attempt) -> list[Fact]:
+    tables = {id(change.table): change.table for change in attempt.changes}
+    logs = {id(x.holder): x.holder for x in attempt.changes if x.key is ABSENT}
+
+    def untabled(fact: Fact) -> Fact:
+        is_in_written_table = fact.table is not None and id(fact.table.held()) in tables
+        return replace(fact, table=None) if is_in_written_table else fact
+
+    # The step writes to these very containers, so an equal one cannot take the place of any.
+    homes = filter(None, map(attempt.watch.survey.readings.home_of, (tables | logs).values()))
+    pins = [Holds(home.path, home, value=home.held()) for home in homes if home.keys]
+    return [*pins, *map(untabled, _lasting_facts(attempt, logs))]
+
+
+def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
+    """The attempt's facts, less what they say of old values that it never looked at."""
+    assert isinstance(attempt.outcome, Exported)
+    read, touched = _tensors_read(attempt), attempt.outcome.touched
+    replaced = {x.location() for x in attempt.changes if x.key is not ABSENT}
+    ignored = {
+        x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(Verb.STORE, attempt, x)
+    }
+    for fact in attempt.facts:
+        way = fact.owner.way() if type(fact.owner) is Place else []
+        locations = {step.location() for step in way}
+        is_of_entry = any(holder in logs for holder, _ in locations)
+        is_of_log = isinstance(fact, Length | Contents) and bool(way) and id(fact.owner.held()) in logs
+        if locations & ignored or is_of_entry or is_of_log:
+            continue
+        tensors = tensors_within(fact.value) if type(fact) is Holds and locations & replaced else []
+        if tensors and read.isdisjoint(map(id, tensors)):
+            with_layouts = not touched.isdisjoint(map(id, tensors))
+            yield Like(fact.path, fact.owner, with_layouts, likeness(fact.value, with_layouts))
+        else:
+            yield fact

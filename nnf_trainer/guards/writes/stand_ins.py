@@ -1,0 +1,127 @@
+"""What a trace has in place of real tensors and numbers: where it is put, and how none is left behind."""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from ...frontend.scalars.symbolic_numbers import RuntimeNumber, is_stand_in
+from ...support.private.dispatch import FakeTensor
+from ..python.hidden_fields import slots_of
+from ..python.introspection import ABSENT, are_atoms, builtin_of, is_atom, namespace_of, stored
+from ..python.places import Place
+
+IsOld = Callable[[Any], bool]  # whether an object was there before the trace, and so is in the journal
+
+
+class _Substitute(NamedTuple):
+    stand_in: Any
+    target: Place  # which held `real` and holds `put`: the stand-in, or a tuple with it inside
+    real: Any
+    put: Any
+
+
+class Substitutions:
+    """Stand-ins that sit in the user's own objects for the time of a trace."""
+
+    def __init__(self) -> None:
+        self._present: dict[Place, _Substitute] = {}
+        self.overwritten: set[Place] = set()  # by the objective
+
+    def put(self, place: Place, stand_in: Any) -> None:
+        target = place.outside_tuples()
+        real = target.held()
+        place.put(stand_in)
+        self._present[place] = _Substitute(stand_in, target, real, target.held())
+
+    def remove(self) -> dict[Place, Any]:
+        """Puts the real values back, and returns the stand-ins that were still in their places."""
+        removed = {}
+        while self._present:
+            place, (stand_in, target, real, put) = self._present.popitem()
+            if target.held() is put:
+                target.put(real)
+                removed[place] = stand_in
+            else:
+                self.overwritten.add(place)
+        return removed
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Inside, the places hold their real values."""
+        removed = self.remove()
+        try:
+            yield
+        finally:
+            for place, stand_in in reversed(removed.items()):
+                self.put(place, stand_in)
+
+
+def stand_ins_in(value: Any, is_old: IsOld) -> Iterator[Any]:
+    """The fake tensors and traced numbers in a value that the objective made, however deep."""
+    stack, seen = [value], {}
+    while stack:
+        value = stack.pop()
+        if issubclass(type(value), FakeTensor | RuntimeNumber):
+            yield value
+        elif id(value) not in seen and _may_hold_stand_ins(value, is_old):
+            seen[id(value)] = value
+            # A function also refers to its globals, and so to everything.
+            parts = [value.__closure__] if type(value) is FunctionType else gc.get_referents(value)
+            stack += () if are_atoms(parts) else parts
+
+
+def _may_hold_stand_ins(value: Any, is_old: IsOld) -> bool:
+    return not (is_atom(value) or issubclass(type(value), type | ModuleType) or is_old(value))
+
+
+def _items(container: Any) -> list[Any]:
+    contents = stored(container)
+    return list(contents.values()) if isinstance(contents, dict) else contents
+
+
+class Materializer:
+    """Puts zeros where a trace left fake tensors, so that another trace can start from that state."""
+
+    def __init__(self, is_old: IsOld) -> None:
+        self._is_old = is_old
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self.made: list[tuple[torch.Tensor, torch.Tensor]] = []  # each fake, and its zeros
+
+    def real(self, value: Any) -> Any:
+        """`value` without stand-ins. Mutable objects are changed in place."""
+        if is_stand_in(value):
+            return value.number
+        if id(value) in self._done:
+            return self._done[id(value)][1]
+        result = value
+        if issubclass(type(value), FakeTensor):
+            result = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+            self.made.append((value, result))
+        elif isinstance(value, tuple) and any(True for _ in stand_ins_in(value, self._is_old)):
+            result = _rebuilt(value, [self.real(item) for item in value])
+        self._done[id(value)] = value, result
+        if result is value and _may_hold_stand_ins(value, self._is_old):
+            self.fill(value)
+            self.fill(namespace_of(value))
+            for slot in slots_of("", value):
+                if (held := slot.held()) is not ABSENT:
+                    slot.put(self.real(held))
+        return result
+
+    def fill(self, container: Any) -> None:
+        if not isinstance(container, dict | list | deque) or are_atoms(_items(container)):
+            return
+        contents = stored(container)
+        for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
+            if (real := self.real(item)) is not item:
+                builtin_of(container).__setitem__(container, key, real)
+
+
+def _rebuilt(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    kind = type(original)
+    return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
