@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...frontend.results import Computed, Evaluator
+from ...frontend.results import Computed, Resolver
 from ...graph.ir import exact_key
 from ..python.hidden_fields import slots_of
 from ..python.introspection import (
@@ -43,7 +43,7 @@ class Assignment:
     change: Change  # says where
     value: Any
 
-    def make(self, evaluate: Evaluator) -> None:
+    def make(self, evaluate: Resolver) -> None:
         self.change.store(evaluate(self.value))
 
     def undoing(self) -> Callable[[], None]:
@@ -57,7 +57,7 @@ class Appending:
     log: list[Any] | deque[Any]
     values: tuple[Any, ...]
 
-    def make(self, evaluate: Evaluator) -> None:
+    def make(self, evaluate: Resolver) -> None:
         self.log.extend(map(evaluate, self.values))
 
     def undoing(self) -> Callable[[], None]:
@@ -72,7 +72,7 @@ class Saying:
     message: Message
     arguments: tuple[Any, ...]
 
-    def make(self, evaluate: Evaluator) -> None:
+    def make(self, evaluate: Resolver) -> None:
         self.message.say(*map(evaluate, self.arguments))
 
     def undoing(self) -> Callable[[], None]:
