@@ -16,7 +16,7 @@ from .errors import UnsupportedError
 from .frontend import exporter
 from .frontend.exporter import Exported, Output, same_draws
 from .frontend.objective import Objective
-from .frontend.scalars.symbolic_numbers import RunningNumbers
+from .frontend.scalars.symbolic_numbers import NumberInputs
 from .frontend.tracing.captures import in_memory_order
 from .graph import optimizers
 from .onnx_io.writer import write_onnx
@@ -43,14 +43,14 @@ def export(
     described = Objective(
         objective, device, trained, needs_loss, standalone=True, names=names or {}, modules=modules or {}
     )
-    floats = RunningNumbers.floats_in(trees.flatten((args, kwargs))[0])
+    floats = NumberInputs.floats_in(trees.flatten((args, kwargs))[0])
     try:
         return exporter.export(described, args, kwargs, floats)
     except Exception:
         if not floats.positions:
             raise
     # A float's stand-in may have been the cause.
-    return exporter.export(described, args, kwargs, RunningNumbers())
+    return exporter.export(described, args, kwargs, NumberInputs())
 
 
 def export_step(config: Config, mode: Mode, path: Path, batch: Batch, format: str) -> None:

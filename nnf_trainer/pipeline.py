@@ -167,7 +167,7 @@ def _compile(
 
 def _plan(exported: Exported, goal: Goal) -> UpdatePlan | None:
     # A history that the gradient flows on to may reach the weights, read their old values, or raise.
-    plan = goal.planner(exported.captured) if goal.planner and not exported.outflows else None
+    plan = goal.planner(exported.captured) if goal.planner and not exported.autograd_inputs else None
     # An average over ranks is dense, and has to wait until each rank has found the step that it needs.
     if plan is None or (goal.averager and (exported.sparse or exported.guesses)):
         return None
@@ -341,7 +341,7 @@ def _differentiate(
 
 
 def _differentiated(exported: Exported) -> list[str]:
-    return [*exported.trained, *exported.outflows]
+    return [*exported.trained, *exported.autograd_inputs]
 
 
 def _with_gradients(graph: Graph, gradients: Mapping[str, Node], sparse: Collection[str]) -> Graph:

@@ -89,9 +89,9 @@ class Step:
     def _locate_outputs(self) -> None:
         """Finds the outputs that are not results, which `apply` delivers."""
         exported, positions = self.exported, {name: i for i, name in enumerate(self.outline.outputs)}
-        gradients = {name: gradient_name(name) for name in (*exported.trained, *exported.outflows)}
+        gradients = {name: gradient_name(name) for name in (*exported.trained, *exported.autograd_inputs)}
         self.gradients = {name: positions[x] for name, x in gradients.items() if x in positions}
-        self.outflows = [name for name in exported.outflows if name in self.gradients]
+        self.autograd_inputs = [name for name in exported.autograd_inputs if name in self.gradients]
         self.sparse = {x: positions[positions_name(x)] for x in exported.sparse if x in self.gradients}
         self.resized = {name: positions[x] for name, x in exported.resized.items()}
         written = {name: x for name, x in exported.updates.items() if name in exported.fed}
@@ -305,7 +305,7 @@ class Step:
                 self._grads.discard()
         if state.rebound:
             state.unshare_rebound()
-        if not self.outflows:
+        if not self.autograd_inputs:
             mark_written(state.written)
 
     def _shielded(self, function: Callable[..., list[torch.Tensor]], *arguments: Any) -> list[torch.Tensor]:
@@ -323,7 +323,7 @@ class Step:
 
     def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor], evaluate: Resolver) -> None:
         captured = self.state.captured
-        if self.resized or self.effects or self.outflows:
+        if self.resized or self.effects or self.autograd_inputs:
             self.executable.wait()  # a step that failed on the device must leave these alone
         for position, output in self.written_leaves.items():
             if leaves[position].device == self.device:  # eager would write to a moved copy
@@ -332,17 +332,18 @@ class Step:
             captured[name].resize_(outputs[output].shape).copy_(outputs[output])
         for effect in self.effects:
             effect.make(evaluate)
-        if self.outflows:
+        if self.autograd_inputs:
             self._let_out(leaves, outputs)
         for name in self.gradients:
-            if name not in self.outflows:
+            if name not in self.autograd_inputs:
                 _accumulate(captured[name], self.gradient(name, leaves, outputs))
 
     def _let_out(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         """Has autograd take the gradients of the inputs on, through their histories."""
-        tensors = [self.tensor(name, leaves) for name in self.outflows]
+        tensors = [self.tensor(name, leaves) for name in self.autograd_inputs]
         gradients = [
-            self.gradient(name, leaves, outputs).to(x.device) for name, x in zip(self.outflows, tensors)
+            self.gradient(name, leaves, outputs).to(x.device)
+            for name, x in zip(self.autograd_inputs, tensors)
         ]
         try:
             with torch.autocast(self.device.type, enabled=False):

@@ -74,8 +74,8 @@ def _summary(step: Step, report: Report, own_update: str) -> str:
     if step.mode.differentiates:
         where = "is part of the compiled step" if step.plan else own_update
         lines.append(f"{config.optimizer_names()} {where}.")
-    if step.outflows:
-        lines.append(f"Autograd takes on the gradient of {', '.join(step.outflows)}.")
+    if step.autograd_inputs:
+        lines.append(f"Autograd takes on the gradient of {', '.join(step.autograd_inputs)}.")
     lines += _dynamism(step)
     if total := _seconds(report.steps):
         lines.append(f"Time: {_duration(total)}, with each part timed alone.")

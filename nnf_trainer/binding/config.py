@@ -71,9 +71,9 @@ class Config:
             names=self.named_tensors(),
             modules=self.named_modules(),
             roots={**self.roots, **others},
-            lends_gradients=isinstance(self.model, OwnStep),
+            sets_grads=isinstance(self.model, OwnStep),
             dynamism=None if self.standalone else dynamism,
-            lets_gradients_out=mode.differentiates and not self.standalone,
+            differentiates_inputs=mode.differentiates and not self.standalone,
         )
 
     @property

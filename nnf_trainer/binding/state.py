@@ -38,7 +38,7 @@ class State:
         self._sharers: list[int] | None = None  # of each of those tensors' memory, while only we hold it
         self._differentiated = [
             *compiled.exported.trained,
-            *self.captured.keys() & compiled.exported.outflows,
+            *self.captured.keys() & compiled.exported.autograd_inputs,
         ]
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
         self._training = self._current_training()

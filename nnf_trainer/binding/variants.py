@@ -40,6 +40,12 @@ def _roles(exported: Exported) -> tuple[Any, ...]:
     """All that a program and its binding take from a trace, besides the model."""
     results = [leaf for leaf in exported.leaves if isinstance(leaf, Output)]
     ranges = exported.dynamism.ranges if exported.dynamism else ()
-    backward = exported.loss, exported.trained, exported.outflows, exported.sparse, exported.checkpoints
+    backward = (
+        exported.loss,
+        exported.trained,
+        exported.autograd_inputs,
+        exported.sparse,
+        exported.checkpoints,
+    )
     writes = exported.updates, exported.rebound, exported.resized
     return exported.fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
-from ..frontend.scalars.symbolic_numbers import RunningNumbers, is_number
+from ..frontend.scalars.symbolic_numbers import NumberInputs, is_number
 from ..frontend.tracing.fakes import Layout
 from ..graph.ops import inverse
 from ..guards.settings import Settings
@@ -67,7 +67,7 @@ class Recording:
         trained = [x for x in stand_ins.values() if x.requires_grad]
         names = {argument_name(i): x for i, x in stand_ins.items()}
         numbers = [None if i in stand_ins else x for i, x in enumerate(args)]
-        running = RunningNumbers(frozenset(running_positions(args)))
+        running = NumberInputs(frozenset(running_positions(args)))
         return export(Objective(objective, self.device, trained, names=names), numbers, {}, running)
 
     def _traced(self, stand_ins: Sequence[Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from enum import IntEnum
 import torch
 
 LeafAxis = tuple[int, int]  # the position of a leaf of the batch, and one of its axes
-Spot = tuple[str, int]  # a source line, and how many sizes it had already taken from values in that trace
+SizeSite = tuple[str, int]  # a source line, and how many sizes it had already taken from values in that trace
 
 SMALLEST = 2  # a size of 0 or 1 is always exact, since torch treats those specially
 WRONG_GUESS = "a guess of the compiled step is wrong"  # the message of the checks that stand behind guesses
@@ -22,7 +22,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Amount:
+class DataSize:
     """What the last trace saw of a size that comes from a tensor's values."""
 
     value: int
@@ -36,14 +36,14 @@ class Dynamism:
 
     seed: torch.Tensor  # of the random draws on which guesses may depend
     ranges: tuple[Range, ...] = ()
-    amounts: Mapping[Spot, Amount] = field(default_factory=dict)
+    data_sizes: Mapping[SizeSite, DataSize] = field(default_factory=dict)
     # The axes, and the lines that take sizes from values, whose sizes are taken exactly, and why.
     exact_axes: Mapping[LeafAxis, str] = field(default_factory=dict)
     exact_lines: Mapping[str, str] = field(default_factory=dict)
     # The source files in which `int` and `float` are to accept a number that only the step knows.
-    converting: frozenset[str] = frozenset()
+    conversion_files: frozenset[str] = frozenset()
     # Whether the step gives Python the scalars that come from buffers too, since it goes on to change them.
-    reads_late: bool = False
+    symbolic_buffers: bool = False
 
     def narrowed(self, origins: Collection[Range | str], cause: str) -> "Dynamism":
         """With exact sizes for these ranges and lines."""
@@ -58,7 +58,7 @@ class Dynamism:
 
     def origins(self) -> list[Range | str]:
         """Where the sizes that it leaves open come from."""
-        lines = [line for (line, _), amount in self.amounts.items() if amount.capacity]
+        lines = [line for (line, _), amount in self.data_sizes.items() if amount.capacity]
         return [*self.ranges, *(line for line in dict.fromkeys(lines) if line not in self.exact_lines)]
 
 

@@ -32,7 +32,7 @@ from .scalars import premises, symbolic_numbers
 from .scalars.formulas import Assumption, Formula
 from .scalars.premises import Premises
 from .scalars.raising import RaisingFunctions
-from .scalars.symbolic_numbers import RunningNumbers
+from .scalars.symbolic_numbers import NumberInputs
 from .tracing import draws
 from .tracing.batch import FedTensor
 from .tracing.tracer import Tracer
@@ -74,7 +74,7 @@ class Exported:
     # Captured input that the objective gives another shape -> the output with the tensor that it becomes.
     resized: Mapping[str, str]
     # Output that in eager PyTorch shares its storage with a fed or captured input -> that input.
-    viewing: Mapping[str, str]
+    output_aliases: Mapping[str, str]
     communicates: bool  # whether it calls collectives
     seed: str | None  # the int32[2] input behind all random draws
     loss: str | None  # the output to differentiate: it has one element, and is also part of the result
@@ -82,10 +82,10 @@ class Exported:
     leaves: Sequence[Any]  # of the result: an `Output`, a `HostNumber`, a `Computed` or a plain value
     dynamism: Dynamism | None = None  # what the trace left open. Its ranges say which inputs are padded
     guesses: Sequence[str] = ()  # what it took to be true of tensors' values, which the model checks
-    touched: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
+    used_ids: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
     # The other inputs that the loss's gradient reaches, fed or captured. Autograd takes it on from there.
-    outflows: Sequence[str] = ()
-    unshifted: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
+    autograd_inputs: Sequence[str] = ()
+    zero_offsets: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
     written_arrays: Sequence[int] = ()  # an address in each array to which it wrote through a tensor
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
@@ -97,7 +97,7 @@ def export(
     objective: Objective,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    numbers: RunningNumbers,
+    numbers: NumberInputs,
     catching: Callable[[], Catching] = lambda: Catching.NO,
 ) -> Exported:
     """Traces the objective once on fake tensors, with grad enabled and the caller's autocast.
@@ -130,15 +130,15 @@ class _Returned:
 
 
 class _Exporter:
-    def __init__(self, objective: Objective, leaves: Sequence[Any], numbers: RunningNumbers) -> None:
+    def __init__(self, objective: Objective, leaves: Sequence[Any], numbers: NumberInputs) -> None:
         self.objective, self.leaves, self.numbers = objective, leaves, numbers
         self.tracer = Tracer(objective)
         self.trace = self.tracer.trace
-        self.ledger = symbolic_numbers.Ledger(self.trace, leaves, numbers, objective.standalone)
-        self.checkpoints = Checkpoints(self.trace, self.ledger, len(leaves))
-        self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.lends_gradients)
+        self.recorder = symbolic_numbers.NumberRecorder(self.trace, leaves, numbers, objective.standalone)
+        self.checkpoints = Checkpoints(self.trace, self.recorder, len(leaves))
+        self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.sets_grads)
         dynamism = objective.dynamism
-        self.padder = None if dynamism is None else Padder(self.trace, ChangingSizes(self.ledger, dynamism))
+        self.padder = None if dynamism is None else Padder(self.trace, ChangingSizes(self.recorder, dynamism))
         self.functions = RaisingFunctions(self.trace, self.autograd, self.padder)
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
@@ -160,12 +160,16 @@ class _Exporter:
         try:
             with (
                 _traceable(),
-                symbolic_numbers.math_accepting_stand_ins() if has_stand_ins else nullcontext(),
+                symbolic_numbers.symbolic_math() if has_stand_ins else nullcontext(),
             ):
                 returned = self._trace_step(batch)
                 with trace.recording():
-                    if trace.dynamism and not trace.dynamism.reads_late and any(self._unsteady_readings()):
-                        trace.start_again(replace(trace.dynamism, reads_late=True))
+                    if (
+                        trace.dynamism
+                        and not trace.dynamism.symbolic_buffers
+                        and any(self._unsteady_readings())
+                    ):
+                        trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
                     trace.causes += [*trace.rebindings.conflicts(), *self._unsteady_readings()]
                     trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
@@ -199,13 +203,13 @@ class _Exporter:
     def _stand_in(self, position: int) -> Any:
         leaf = self.leaves[position]
         if position in self.numbers.positions:
-            return self.ledger.stand_in(position)
+            return self.recorder.stand_in(position)
         if not isinstance(leaf, torch.Tensor | numpy.ndarray):
             return leaf
-        if id(leaf) not in self._fakes_by_id or self.ledger.standalone:
+        if id(leaf) not in self._fakes_by_id or self.recorder.standalone:
             add = self.padder.add_leaf if self.padder else self.trace.fed.add
             fake = self._fakes_by_id[id(leaf)] = add(position, leaf)
-            if self.objective.lets_gradients_out and fake.requires_grad:
+            if self.objective.differentiates_inputs and fake.requires_grad:
                 self.trace.edges.let_out(fake, self.trace.fed.inputs[position].input)
         return self._fakes_by_id[id(leaf)]
 
@@ -232,15 +236,15 @@ class _Exporter:
 
     def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
         """The scalars from which a late number comes are added to `outputs`."""
-        if not symbolic_numbers.is_stand_in(leaf) or self.ledger.standalone:
+        if not symbolic_numbers.is_symbolic(leaf) or self.recorder.standalone:
             return symbolic_numbers.baked(leaf) if isinstance(leaf, _PLAIN) else None
-        if not leaf.is_late:
+        if not leaf.is_data_dependent:
             return HostNumber(leaf.origin)
 
         def operand(x: Any) -> Any:
             if type(x) is Value:
                 return Output(*_added(outputs, [x]))
-            return self._plain_result(x, outputs) if symbolic_numbers.is_stand_in(x) else x
+            return self._plain_result(x, outputs) if symbolic_numbers.is_symbolic(x) else x
 
         return Computed(leaf.origin.function, tuple(map(operand, leaf.origin.operands)))
 
@@ -301,7 +305,7 @@ class _Exporter:
 
     def _exported(self, returned: _Returned) -> Exported:
         trace, captures = self.trace, self.trace.captures.inputs.values()
-        given = {position: x.input for position, x in trace.fed.inputs.items()} | self.ledger.fed()
+        given = {position: x.input for position, x in trace.fed.inputs.items()} | self.recorder.fed()
         fed = {f"input_{i}": position for i, position in enumerate(sorted(given))}
         fed_tensors = {name: trace.fed.inputs[i] for name, i in fed.items() if i in trace.fed.inputs}
 
@@ -322,7 +326,7 @@ class _Exporter:
             model=serialize.to_model(inputs, outputs | next_values, trace.checks),
             fed=fed,
             strides={i: trace.fed.inputs[i].strides for i in sorted(trace.strides.depended_on())},
-            script=self.ledger.script,
+            script=self.recorder.script,
             captured={capture.name: capture.real for capture in captures},
             aliases=trace.captures.aliases,
             premises=premises.gather(trace.readings),
@@ -332,7 +336,7 @@ class _Exporter:
             updates={name: f"{name}.next" for name in updates},
             rebound=[capture.name for capture in captures if trace.captures.is_rebound(capture)],
             resized={name: f"{name}.next" for name in resized},
-            viewing=self._viewing(returned.tensors, fed_tensors),
+            output_aliases=self._output_aliases(returned.tensors, fed_tensors),
             communicates=trace.exchanged is not None,
             seed="seed" if trace.draws else None,
             loss="loss" if "loss" in returned.outputs else None,
@@ -340,10 +344,10 @@ class _Exporter:
             leaves=returned.leaves,
             dynamism=self.padder.sizes.dynamism() if self.padder else None,
             guesses=trace.guesses,
-            touched=frozenset(self.functions.touched),
+            used_ids=frozenset(self.functions.touched),
             written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],
-            unshifted=sorted(trace.strides.offsets_shown),
-            outflows=[name for name, x in inputs.items() if x in reached and name not in trained],
+            zero_offsets=sorted(trace.strides.offsets_shown),
+            autograd_inputs=[name for name, x in inputs.items() if x in reached and name not in trained],
         )
 
     def _crossings(self, loss: Value | None) -> list[Crossing]:
@@ -353,7 +357,9 @@ class _Exporter:
         weights = {capture.input for capture in self.trace.captures.inputs.values()}
         return self.checkpoints.spans.crossings(loss, weights)
 
-    def _viewing(self, results: Mapping[str, torch.Tensor], fed: Mapping[str, FedTensor]) -> dict[str, str]:
+    def _output_aliases(
+        self, results: Mapping[str, torch.Tensor], fed: Mapping[str, FedTensor]
+    ) -> dict[str, str]:
         memory, captures = self.trace.memory, self.trace.captures
         owners = {x.storage: name for name, x in fed.items()} | captures.names_by_storage()
         return {

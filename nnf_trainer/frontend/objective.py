@@ -25,7 +25,7 @@ class Objective:
     modules: Mapping[str, nn.Module] = field(default_factory=dict)
     # The user's own objects behind `function`, from which guards follow what it reads.
     roots: Mapping[str, Any] = field(default_factory=dict)
-    lends_gradients: bool = False  # whether it sets each `.grad` that it reads, and then clears it
+    sets_grads: bool = False  # whether it sets each `.grad` that it reads, and then clears it
     dynamism: Dynamism | None = None
     # Whether to differentiate by the batch's tensors that require grad too, and by any that has a history.
-    lets_gradients_out: bool = False
+    differentiates_inputs: bool = False

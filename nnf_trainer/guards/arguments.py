@@ -21,7 +21,7 @@ class ArgumentGuard:
 
     others: Sequence[Place] | None  # if identity matters, these hold what no argument may be
     attributes: frozenset[str]  # those that no tensor of the batch may have
-    unshifted: Collection[int]  # the positions of the leaves whose storage offset must be zero
+    zero_offsets: Collection[int]  # the positions of the leaves whose storage offset must be zero
 
     def obstacle(self, leaves: Sequence[Any], containers: Sequence[Any]) -> str | None:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -34,7 +34,7 @@ class ArgumentGuard:
         for tensor in tensors if self.attributes else ():
             for name in self.attributes.intersection(namespace_of(tensor)):
                 return f"it reads the attribute {name} of a tensor of the batch"
-        for position in self.unshifted:
+        for position in self.zero_offsets:
             if leaves[position].storage_offset():
                 return f"it depends on the storage offset of argument {position}, which is not zero"
         return None
@@ -60,11 +60,11 @@ class ArgumentUses:
         if type(name) is str and not hasattr(torch.Tensor, name):
             self._attributes.add(name)
 
-    def guard(self, holders: Iterable[Place], unshifted: Collection[int]) -> ArgumentGuard | None:
+    def guard(self, holders: Iterable[Place], zero_offsets: Collection[int]) -> ArgumentGuard | None:
         """`holders` have all that the objective reached."""
-        if not (self.compares_identities or self._attributes or unshifted):
+        if not (self.compares_identities or self._attributes or zero_offsets):
             return None
         others = [x for x in holders if issubclass(type(x.held()), (torch.Tensor, *_MUTABLE))]
         return ArgumentGuard(
-            others if self.compares_identities else None, frozenset(self._attributes), unshifted
+            others if self.compares_identities else None, frozenset(self._attributes), zero_offsets
         )

@@ -18,7 +18,7 @@ from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
 from ..frontend.results import HostNumber, outputs_in
 from ..frontend.scalars.formulas import Assumption, with_formulas
-from ..frontend.scalars.symbolic_numbers import RunningNumbers, is_number, is_stand_in
+from ..frontend.scalars.symbolic_numbers import NumberInputs, is_number, is_symbolic
 from ..support import trees
 from ..support.private.dispatch import FakeTensor
 from .arguments import ArgumentGuard
@@ -41,7 +41,7 @@ from .writes.stand_ins import stand_ins_in
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
 
-_STAND_IN_CLASSES = re.compile(r"RuntimeNumber|RuntimeInteger|(?<!torch\.)\bSize\b")
+_STAND_IN_CLASSES = re.compile(r"SymbolicNumber|SymbolicInteger|SymbolicSize")
 _NO_ERROR = "that nothing raises after a message"
 _HELD = "numbers held in places"  # the last keyword argument, which is not passed on to the objective
 
@@ -73,7 +73,7 @@ class Attempt:
         self.inputs = inputs
         self.running = {place.location() for place in inputs.places}
         self._objective = objective
-        self._numbers = RunningNumbers(inputs.positions())
+        self._numbers = NumberInputs(inputs.positions())
         self._leaves: list[Any] = []  # those of the batch, and then the places' numbers
         self.stand_ins: list[Any] = []  # the fake tensors and traced numbers that it left in Python's state
         self._results: dict[int, Any] = {}  # what stands for each of those in the step, by `id`
@@ -105,7 +105,7 @@ class Attempt:
     def argument_guard(self) -> ArgumentGuard | None:
         if not isinstance(self.outcome, Exported):
             return None
-        return self.watch.arguments.guard(self.watch.survey.holders(), self.outcome.unshifted)
+        return self.watch.arguments.guard(self.watch.survey.holders(), self.outcome.zero_offsets)
 
     def _export(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Exported:
         kwargs = {**kwargs, _HELD: [place.read() for place in self.inputs.places]}
@@ -130,7 +130,7 @@ class Attempt:
             id(stand_in): result
             for stand_in, result in zip(self.stand_ins, leaves[count:])
             # In eager PyTorch, a view of a weight or buffer goes on following it.
-            if not any(exported.viewing.get(x.name) in exported.captured for x in outputs_in(result))
+            if not any(exported.output_aliases.get(x.name) in exported.captured for x in outputs_in(result))
         }
         return replace(exported, structure=exported.structure.children[1], leaves=leaves[:count])
 
@@ -146,7 +146,7 @@ class Attempt:
     def _baked_floats(self) -> Iterator[Assumption]:
         """The exporter knows nothing of the floats that it was not asked to take as inputs."""
         leaves = self._leaves
-        for position in sorted(RunningNumbers.floats_in(leaves).positions - self.inputs.positions()):
+        for position in sorted(NumberInputs.floats_in(leaves).positions - self.inputs.positions()):
             yield Assumption(
                 position, leaves[position], frozenset([position]), "it is kept, or used as it is"
             )
@@ -247,7 +247,7 @@ class Attempt:
         if isinstance(self.outcome, Exception):  # a stand-in may have been the cause
             return set(self._numbers.baked or self._numbers.positions)
         kept = self.left_behind([change for change, effect in self.effects.items() if not effect])
-        return {position for x in filter(is_stand_in, kept) for position in x.sources} & inputs.positions()
+        return {position for x in filter(is_symbolic, kept) for position in x.sources} & inputs.positions()
 
 
 def _but_for_unused_draws(exported: Exported) -> tuple[list[onnx.NodeProto], list[Any]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ..frontend.dynamism import RetraceError
 from ..frontend.exporter import Exported
 from ..frontend.objective import Objective
-from ..frontend.scalars.symbolic_numbers import RunningNumbers
+from ..frontend.scalars.symbolic_numbers import NumberInputs
 from ..support import trees
 from ..support.interrupts import collector_paused, signals_held
 from ..support.process import forks_held
@@ -109,4 +109,4 @@ def _inputs(arguments: Arguments, moving: Collection[Place | int]) -> Inputs:
     ints = {i for i, leaf in enumerate(leaves) if i in moving and type(leaf) is int}
     places = [x for x in moving if isinstance(x, Place) and type(x.held()) in NUMBERS]
     by_location = {place.location(): place for place in sorted(places, key=lambda place: place.path)}
-    return Inputs(len(leaves), RunningNumbers.floats_in(leaves).positions | ints, tuple(by_location.values()))
+    return Inputs(len(leaves), NumberInputs.floats_in(leaves).positions | ints, tuple(by_location.values()))

@@ -261,7 +261,9 @@ class Finder:
 
     def _learn_from(self, step: CheckedStep, batch: Batch) -> None:
         if (left := step.exported.dynamism) is not None:
-            self._dynamism = replace(self._dynamism, amounts=left.amounts, converting=left.converting)
+            self._dynamism = replace(
+                self._dynamism, data_sizes=left.data_sizes, conversion_files=left.conversion_files
+            )
             step.envelope = self._catalog.family(batch).note_compiled(left, tuple(batch.sizes().values()))
 
     def _explained(self, error: Exception, batch: Batch) -> Fallback:

@@ -145,7 +145,7 @@ def in_eager(
     # Assigning `.data` may give a tensor other strides. A compiled step keeps these.
     strides = {name: tensor.stride() for name, tensor in captured.items()}
     with Uninterrupted(), forks_held(), _restored(step), draws, torch.enable_grad(), step.alone():
-        held = {name: captured[name] for name in step.outflows if name in captured}
+        held = {name: captured[name] for name in step.autograd_inputs if name in captured}
         stand_ins = {id(x): x.detach().requires_grad_() for x in (*batch.requiring_grad(), *held.values())}
         cut = batch.mapped(lambda x: stand_ins.get(id(x), x))
         ends = {name: stand_ins[id(x)] for name, x in (held | _given_ends(step, batch)).items()}

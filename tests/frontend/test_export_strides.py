@@ -105,7 +105,7 @@ def test_outputs_that_share_an_inputs_storage_are_listed():
             copies = [self.state.clone(), self.state.T.reshape(-1), x * 1]
             return {"loss": self.a(x).sum(), "shared": shared, "copies": copies}
 
-    assert export_module(Views(None), batch()).viewing == {
+    assert export_module(Views(None), batch()).output_aliases == {
         "output_1": "input_0",
         "output_2": "a.weight",
         "output_3": "state",

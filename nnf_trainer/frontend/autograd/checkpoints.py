@@ -20,7 +20,7 @@ from ...onnx_io.values import Value
 from ...support.private.autograd import CheckpointCall, SavedTensorHooks
 from ...support.private.dispatch import without_function_modes
 from ..scalars.formulas import Formula
-from ..scalars.symbolic_numbers import Ledger
+from ..scalars.symbolic_numbers import NumberRecorder
 from ..tracing import frames
 from ..tracing.trace import Trace
 from .checkpoint_edges import Spans
@@ -50,8 +50,8 @@ class _Saved:
 
 
 class Checkpoints:
-    def __init__(self, trace: Trace, ledger: Ledger, leaf_count: int) -> None:
-        self._trace, self._ledger, self._leaf_count = trace, ledger, leaf_count
+    def __init__(self, trace: Trace, recorder: NumberRecorder, leaf_count: int) -> None:
+        self._trace, self._recorder, self._leaf_count = trace, recorder, leaf_count
         self.spans = Spans()
         self._regions: dict[Any, _Region] = {}  # by the hook that unpacks what they saved
         self._alike: set[tuple[Value, Value]] = set()  # the pairs that have been compared
@@ -129,7 +129,7 @@ class Checkpoints:
         """All that says how a value is computed, but for its operands."""
         node = value.node
         if node.op == "Input":  # a number that Python computes is another input each time
-            positions = {number: position for position, number in self._ledger.inputs.items()}
+            positions = {number: position for position, number in self._recorder.inputs.items()}
             return self._formula_at(positions[value]) if value in positions else node
         # A note only says again, in another form, what the operands and other attributes do.
         attributes = {name: exact_key(x) for name, x in node.attrs.items() if not isinstance(x, Note)}
@@ -139,7 +139,7 @@ class Checkpoints:
         """How Python computes the number at this position from the leaves of the batch."""
         if position < self._leaf_count:
             return "leaf", position
-        formulas = [line for line in self._ledger.script if isinstance(line, Formula)]
+        formulas = [line for line in self._recorder.script if isinstance(line, Formula)]
         formula = formulas[position - self._leaf_count]
         if not formula.operands:
             return "constant", exact_key(formula.function())

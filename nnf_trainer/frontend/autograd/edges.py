@@ -183,7 +183,7 @@ class Edges:
             raise UnsupportedError(
                 "a tensor has a history from outside the step that reaches a trained parameter"
             )
-        if self._captures.lets_gradients_out:
+        if self._captures.differentiates_inputs:
             raise UnsupportedError(
                 "a tensor has a history from outside the step, and shares another's memory"
             )

@@ -31,9 +31,9 @@ def surrounding_causes() -> Iterator[str]:
 
 
 class AutogradUses:
-    def __init__(self, trace: Trace, checkpoints: Checkpoints, lends_gradients: bool) -> None:
+    def __init__(self, trace: Trace, checkpoints: Checkpoints, sets_grads: bool) -> None:
         self._trace, self._checkpoints = trace, checkpoints
-        self._lends_gradients = lends_gradients
+        self._sets_grads = sets_grads
         self._lent: dict[int, Tensor | None] = {}  # each parameter's `.grad`, by its `id`
         self._exposed: dict[GradFn, str] = {}  # the nodes that the objective has held, and where
 
@@ -103,7 +103,7 @@ class AutogradUses:
             self._trace.refuse("the .grad of a tensor of the batch is used inside the objective")
         if isinstance(tensor, FakeTensor) or torch_checks.is_converting_module(frames.caller()):
             return None
-        if not self._lends_gradients or not (value or id(tensor) in self._lent):
+        if not self._sets_grads or not (value or id(tensor) in self._lent):
             self._trace.refuse("a parameter's .grad is used inside the objective")
         elif value:
             self._lent[id(tensor)] = value[0]

@@ -13,7 +13,7 @@ Extent = Union[int, "Polynomial"]
 Monomial = tuple["Symbol", ...]  # in the order of their ranks
 
 
-class Arbiter(Protocol):
+class ShapeEnv(Protocol):
     """Settles what bounds alone do not."""
 
     def assume(self, relation: Callable[[int, int], bool], difference: "Polynomial") -> bool:
@@ -38,7 +38,7 @@ class Symbol:
     low: int
     high: int
     origins: frozenset[Range | str]  # the ranges of the batch, and the source lines, that it comes from
-    arbiter: Arbiter
+    shape_env: ShapeEnv
 
 
 def _order(monomial: Monomial) -> tuple[int, list[int]]:
@@ -74,7 +74,7 @@ def _comparison(relation: Callable[[int, int], bool]) -> Any:
         if (answer := certain(relation, difference)) is not None:
             return answer
         assert isinstance(difference, Polynomial)
-        return self.arbiter.assume(relation, difference)
+        return self.shape_env.assume(relation, difference)
 
     return method
 
@@ -85,7 +85,7 @@ class Polynomial:
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms  # from the lowest to the leading one
         self.symbols = _monomial({symbol for monomial in terms for symbol in monomial})
-        self.arbiter = self.symbols[0].arbiter
+        self.shape_env = self.symbols[0].shape_env
 
     def __add__(self, other: Extent) -> Extent:
         return _sum([*self.terms.items(), *_terms(other).items()])
@@ -106,10 +106,10 @@ class Polynomial:
         return -self + other
 
     def __floordiv__(self, divisor: Extent) -> Extent:
-        return _floor_divided(self, divisor, self.arbiter)
+        return _floor_divided(self, divisor, self.shape_env)
 
     def __rfloordiv__(self, dividend: int) -> Extent:
-        return _floor_divided(dividend, self, self.arbiter)
+        return _floor_divided(dividend, self, self.shape_env)
 
     def __mod__(self, divisor: Extent) -> Extent:
         return self - self // divisor * divisor
@@ -166,7 +166,7 @@ def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
     return quotient
 
 
-def _floor_divided(dividend: Extent, divisor: Extent, arbiter: Arbiter) -> Extent:
+def _floor_divided(dividend: Extent, divisor: Extent, shape_env: ShapeEnv) -> Extent:
     if divisor == 0:
         raise ZeroDivisionError("integer division or modulo by zero")
     if (quotient := exact_quotient(dividend, divisor)) is not None:
@@ -178,5 +178,5 @@ def _floor_divided(dividend: Extent, divisor: Extent, arbiter: Arbiter) -> Exten
         if isinstance(rest := dividend - whole * divisor, int):
             return whole + rest // divisor
     if dividend < 0:
-        return -arbiter.quotient(divisor - 1 - dividend, divisor)
-    return arbiter.quotient(dividend, divisor)
+        return -shape_env.quotient(divisor - 1 - dividend, divisor)
+    return shape_env.quotient(dividend, divisor)

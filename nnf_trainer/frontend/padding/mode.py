@@ -43,14 +43,14 @@ _NEEDS_LAYOUT = (
 )
 
 
-class Shadow(Tensor):
+class SymbolicTensor(Tensor):
     """Has the sizes that the objective should see, and no elements."""
 
     padded: Padded
     is_known = True
 
     @staticmethod
-    def __new__(cls, padded: Padded) -> "Shadow":
+    def __new__(cls, padded: Padded) -> "SymbolicTensor":
         layout = padded.shape, symbolic.contiguous_strides(padded.shape)
         shape, strides = (list(map(symbolic.to_torch, sizes)) for sizes in layout)
         shadow = new_wrapper(cls, shape, strides, dtype=padded.tensor.dtype, device=padded.tensor.device)
@@ -58,9 +58,9 @@ class Shadow(Tensor):
         return shadow
 
     @staticmethod
-    def unknown(like: Padded) -> "Shadow":
+    def unknown(like: Padded) -> "SymbolicTensor":
         """For a result that a rule leaves out, and for all that is made of it."""
-        shadow = Shadow(like)
+        shadow = SymbolicTensor(like)
         shadow.is_known = False
         return shadow
 
@@ -94,7 +94,7 @@ class Padder(TorchFunctionMode):
     def _polynomials(self, tree: Any) -> list[Polynomial]:
         found = []
         for leaf in leaves_of(tree):
-            padded = leaf.padded if type(leaf) is Shadow else self._known.get(id(leaf))
+            padded = leaf.padded if type(leaf) is SymbolicTensor else self._known.get(id(leaf))
             sizes = [symbolic.from_torch(leaf)] if padded is None else padded.shape
             found += [size for size in sizes if type(size) is Polynomial]
         return found
@@ -155,13 +155,13 @@ class Padder(TorchFunctionMode):
             return any(id(base_of(x)) in self._known for x in leaves_of(tree) if isinstance(x, Tensor))
 
     def _on_shadows(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        shadows: dict[int, Shadow] = {}
+        shadows: dict[int, SymbolicTensor] = {}
 
         def shadow(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
-                return symbolic.to_torch(leaf.extent) if type(leaf) is symbolic.Size else leaf
+                return symbolic.to_torch(leaf.extent) if type(leaf) is symbolic.SymbolicSize else leaf
             if id(leaf) not in shadows:
-                shadows[id(leaf)] = Shadow(self.padded(leaf))
+                shadows[id(leaf)] = SymbolicTensor(self.padded(leaf))
             return shadows[id(leaf)]
 
         args, kwargs = self._working(mapped, shadow, (args, kwargs))
@@ -172,7 +172,7 @@ class Padder(TorchFunctionMode):
         return mapped(self._for_objective, returned)
 
     def _for_objective(self, leaf: Any) -> Any:
-        if type(leaf) is Shadow:
+        if type(leaf) is SymbolicTensor:
             if leaf.requires_grad:  # a factory was asked for that
                 leaf.padded.tensor.requires_grad_()
             return self.hold(leaf.padded)
@@ -186,7 +186,7 @@ class Padder(TorchFunctionMode):
 
         def operand(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return leaf.padded if type(leaf) is Shadow else Padded.whole(leaf, self.trace)
+                return leaf.padded if type(leaf) is SymbolicTensor else Padded.whole(leaf, self.trace)
             return symbolic.from_torch(leaf)
 
         def apply() -> Any:
@@ -196,14 +196,14 @@ class Padder(TorchFunctionMode):
 
         def result(leaf: Any) -> Any:
             if leaf is rules.UNKNOWN:
-                return Shadow.unknown(args[0].padded)
+                return SymbolicTensor.unknown(args[0].padded)
             if type(leaf) is not Padded:
                 return leaf
             if reads_unknown:
-                return Shadow.unknown(leaf)
-            return args[0] if is_in_place and leaf.tensor is args[0].padded.tensor else Shadow(leaf)
+                return SymbolicTensor.unknown(leaf)
+            return args[0] if is_in_place and leaf.tensor is args[0].padded.tensor else SymbolicTensor(leaf)
 
-        is_in_place = schema(op).is_mutable and type(args[0]) is Shadow
+        is_in_place = schema(op).is_mutable and type(args[0]) is SymbolicTensor
         reads_unknown = _has_unknown((args, kwargs))
         try:
             if reads_unknown and schema(op).is_mutable:
@@ -238,7 +238,7 @@ class Padder(TorchFunctionMode):
 
 
 def _has_unknown(tree: Any) -> bool:
-    return any(type(leaf) is Shadow and not leaf.is_known for leaf in leaves_of(tree))
+    return any(type(leaf) is SymbolicTensor and not leaf.is_known for leaf in leaves_of(tree))
 
 
 def _like(padded: Padded, result: Any) -> Any:

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import torch
 
 from ...onnx_io.values import Value
-from ..dynamism import SMALLEST, Amount, Dynamism, Range, Spot, rounded_up
-from ..scalars.symbolic_numbers import Ledger, RuntimeNumber
+from ..dynamism import SMALLEST, DataSize, Dynamism, Range, SizeSite, rounded_up
+from ..scalars.symbolic_numbers import NumberRecorder, SymbolicNumber
 from ..tracing import frames
 from . import extents
 from .extents import Extent, Polynomial, Symbol
-from .symbolic import Size
+from .symbolic import SymbolicSize
 
 # A size that comes from values gets room for more than was seen.
 _HEADROOM = 1.5  # times as much, once it is known to vary
@@ -27,25 +27,25 @@ _NEARLY_ALL = 0.7  # of its limit. A capacity that is past this goes all the way
 
 
 class ChangingSizes:
-    def __init__(self, ledger: Ledger, dynamism: Dynamism) -> None:
-        self._ledger, self._trace, self._dynamism = ledger, ledger.trace, dynamism
+    def __init__(self, recorder: NumberRecorder, dynamism: Dynamism) -> None:
+        self._recorder, self._trace, self._dynamism = recorder, recorder.trace, dynamism
         self._count = 0
         self._quotients: dict[Any, Extent] = {}
-        self._shown: dict[Any, Size] = {}
+        self._shown: dict[Any, SymbolicSize] = {}
         self._assumed: dict[Any, bool] = {}
         self._spots: Counter[str] = Counter()
-        self._amounts = dict(dynamism.amounts)
-        self._unpinned: list[tuple[Spot, RuntimeNumber]] = []  # ints that may yet be needed as they are
+        self._data_sizes = dict(dynamism.data_sizes)
+        self._unpinned: list[tuple[SizeSite, SymbolicNumber]] = []  # ints that may yet be needed as they are
         self.selections: dict[Any, Any] = {}  # what each mask has picked
         self.origins: dict[Range | str, None] = {}  # of all the symbols so far
 
     def dynamism(self) -> Dynamism:
         """For later traces, which learn from it which amounts vary."""
-        pinned = {spot: Amount(x.number) for spot, x in self._unpinned if x.value in self._ledger.pinned}
-        return replace(self._dynamism, amounts=self._amounts | pinned)
+        pinned = {spot: DataSize(x.number) for spot, x in self._unpinned if x.value in self._recorder.pinned}
+        return replace(self._dynamism, data_sizes=self._data_sizes | pinned)
 
     def _symbol(
-        self, number: RuntimeNumber, low: int, high: int, origins: Iterable[Range | str]
+        self, number: SymbolicNumber, low: int, high: int, origins: Iterable[Range | str]
     ) -> Polynomial:
         self._count += 1
         symbol = Symbol(self._count, number, low, high, frozenset(origins), self)
@@ -53,18 +53,18 @@ class ChangingSizes:
         return Polynomial({(symbol,): 1})
 
     def of_range(self, axes: Range) -> Polynomial:
-        return self._symbol(self._ledger.measured(*axes.axes[0]), SMALLEST, axes.capacity, [axes])
+        return self._symbol(self._recorder.measured(*axes.axes[0]), SMALLEST, axes.capacity, [axes])
 
     # What polynomials ask for.
 
-    def shown(self, extent: Polynomial) -> Size:
+    def shown(self, extent: Polynomial) -> SymbolicSize:
         key = extents.formula(extent)
         if key not in self._shown:
             terms = tuple((tuple(map(extent.symbols.index, monomial)), x) for monomial, x in key)
             numbers = [symbol.number for symbol in extent.symbols]
             is_bare = terms == (((0,), 1),)
-            number = numbers[0] if is_bare else self._ledger.derive(_evaluator(terms), *numbers)
-            self._shown[key] = Size(extent, number)
+            number = numbers[0] if is_bare else self._recorder.derive(_evaluator(terms), *numbers)
+            self._shown[key] = SymbolicSize(extent, number)
         return self._shown[key]
 
     def assume(self, relation: Callable[[int, int], bool], difference: Polynomial) -> bool:
@@ -73,7 +73,7 @@ class ChangingSizes:
             self.insist(difference.symbols, "it has to equal a fixed size")
         key = relation, extents.formula(difference)
         if key not in self._assumed:
-            self._assumed[key] = self._ledger.derive(relation, self.shown(difference), 0)
+            self._assumed[key] = self._recorder.derive(relation, self.shown(difference), 0)
         return self._assumed[key]
 
     def quotient(self, dividend: Extent, divisor: Extent) -> Extent:
@@ -83,7 +83,7 @@ class ChangingSizes:
             high = extents.highest(dividend) // max(1, extents.lowest(divisor))
             parts = [x for x in (dividend, divisor) if isinstance(x, Polynomial)]
             origins = [origin for part in parts for symbol in part.symbols for origin in symbol.origins]
-            number = self._ledger.derive(
+            number = self._recorder.derive(
                 operator.floordiv, self.for_python(dividend), self.for_python(divisor)
             )
             self._quotients[key] = low if low == high else self._symbol(number, low, high, origins)
@@ -100,12 +100,12 @@ class ChangingSizes:
 
     def counted(self, count: torch.Tensor, limit: Extent, usually_all: bool = False) -> Extent:
         """The extent that a scalar holds, which is at most `limit` and is expected to vary."""
-        number = self._ledger.read_out(count)
+        number = self._recorder.read_out(count)
         if number is None:
             return int(count)
         spot, most = self._next_spot(), extents.highest(limit)
         expected = number.number / max(1, extents.present(limit)) * most
-        headroom = _HEADROOM if spot in self._amounts else _FIRST_HEADROOM
+        headroom = _HEADROOM if spot in self._data_sizes else _FIRST_HEADROOM
         room = max(headroom * expected + _DEVIATIONS * math.sqrt(expected), expected + _SPARE)
         wanted = rounded_up(math.ceil(room), rungs=4)
         capacity = most if usually_all or wanted > _NEARLY_ALL * most else wanted
@@ -113,11 +113,11 @@ class ChangingSizes:
 
     def item(self, tensor: torch.Tensor) -> Any:
         """A stand-in for `tensor.item()`, or None. Most ints are never sizes, or always the same one."""
-        number = self._ledger.read_out(tensor)
+        number = self._recorder.read_out(tensor)
         if number is None or isinstance(number, float):
             return number
         spot = self._next_spot()
-        before = self._amounts.get(spot)
+        before = self._data_sizes.get(spot)
         if before is None or (not before.capacity and before.value == number.number):
             self._unpinned.append((spot, number))
             return number
@@ -127,21 +127,21 @@ class ChangingSizes:
     def of_scalar(self, tensor: torch.Tensor) -> Extent:
         """The extent that a scalar holds, where torch would read it as a size."""
         size = self.item(tensor)
-        return size.extent if type(size) is Size else int(tensor if size is None else size)
+        return size.extent if type(size) is SymbolicSize else int(tensor if size is None else size)
 
-    def _next_spot(self) -> Spot:
+    def _next_spot(self) -> SizeSite:
         line = frames.user_line()
         self._spots[line] += 1
         return line, self._spots[line]
 
-    def _amount(self, spot: Spot, number: RuntimeNumber, capacity: int, limit: int | None) -> Extent:
-        before = self._amounts.get(spot)
+    def _amount(self, spot: SizeSite, number: SymbolicNumber, capacity: int, limit: int | None) -> Extent:
+        before = self._data_sizes.get(spot)
         if before is not None and before.limit == limit and number.number <= before.capacity:
             capacity = before.capacity
         if number.number < SMALLEST or capacity == SMALLEST or spot[0] in self._dynamism.exact_lines:
-            self._amounts.setdefault(spot, Amount(number.number))
+            self._data_sizes.setdefault(spot, DataSize(number.number))
             return number.plain()
-        self._amounts[spot] = Amount(number.number, capacity, limit)
+        self._data_sizes[spot] = DataSize(number.number, capacity, limit)
         size: Value = number.as_value()
         with self._trace.recording():
             claim = f"that a size is from {SMALLEST} to {capacity}"

@@ -9,7 +9,7 @@ import torch
 
 from ...onnx_io import values
 from ...onnx_io.values import Value
-from ..scalars.symbolic_numbers import RuntimeInteger, RuntimeNumber
+from ..scalars.symbolic_numbers import SymbolicInteger, SymbolicNumber
 from . import extents
 from .extents import Extent, Polynomial
 
@@ -116,7 +116,7 @@ class _Integer(_Node):
     def sym_float(self) -> float:
         return float(self.int_())
 
-    # These are asked of a `Shadow`'s sizes and strides, and a shadow is always contiguous.
+    # These are asked of a `SymbolicTensor`'s sizes and strides, and a shadow is always contiguous.
 
     def is_contiguous(self, sizes: Sequence[_Node], strides: Sequence[_Node]) -> _Truth:
         return self.wrap_bool(True)
@@ -136,7 +136,7 @@ class _Integer(_Node):
 
 def exactly(extent: Extent, cause: str = "a plain integer is needed") -> int:
     """If it is not a constant, this ends the trace, and the next one has exact sizes for it."""
-    return extent if isinstance(extent, int) else extent.arbiter.insist(extent.symbols, cause)
+    return extent if isinstance(extent, int) else extent.shape_env.insist(extent.symbols, cause)
 
 
 def to_torch(extent: Extent) -> int | torch.SymInt:
@@ -155,11 +155,11 @@ def as_value(extent: Extent) -> Value:
     return extents.evaluated(extent, lambda symbol: symbol.number.as_value())
 
 
-class Size(RuntimeInteger):
+class SymbolicSize(SymbolicInteger):
     """What the objective gets for a size that changes."""
 
-    def __init__(self, extent: Polynomial, number: RuntimeNumber) -> None:
-        super().__init__(number.number, number.origin, number.sources, number.ledger)
+    def __init__(self, extent: Polynomial, number: SymbolicNumber) -> None:
+        super().__init__(number.number, number.origin, number.sources, number.recorder)
         self.extent, self.node = extent, _Integer(extent)  # type: ignore[assignment]
 
     def as_value(self) -> Value:
@@ -175,19 +175,19 @@ class Size(RuntimeInteger):
 def _on_extents(name: str) -> Callable[..., Any]:
     """With integers the result is a size again. With anything else it is an ordinary stand-in."""
 
-    def method(self: Size, *others: Any) -> Any:
-        if not all(type(other) in (int, Size) for other in others):
-            return getattr(RuntimeNumber, name)(self, *others)
+    def method(self: SymbolicSize, *others: Any) -> Any:
+        if not all(type(other) in (int, SymbolicSize) for other in others):
+            return getattr(SymbolicNumber, name)(self, *others)
         result = getattr(self.extent, name)(*map(from_torch, others))
-        return result if isinstance(result, int) else self.extent.arbiter.shown(result)
+        return result if isinstance(result, int) else self.extent.shape_env.shown(result)
 
     return method
 
 
 for _name in ("add", "sub", "mul", "floordiv", "mod"):
-    setattr(Size, f"__{_name}__", _on_extents(f"__{_name}__"))
-    setattr(Size, f"__r{_name}__", _on_extents(f"__r{_name}__"))
-setattr(Size, "__neg__", _on_extents("__neg__"))  # noqa: B010
+    setattr(SymbolicSize, f"__{_name}__", _on_extents(f"__{_name}__"))
+    setattr(SymbolicSize, f"__r{_name}__", _on_extents(f"__r{_name}__"))
+setattr(SymbolicSize, "__neg__", _on_extents("__neg__"))  # noqa: B010
 
 
 def contiguous_strides(shape: Sequence[Extent]) -> list[Extent]:

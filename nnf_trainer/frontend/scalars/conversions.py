@@ -11,7 +11,7 @@ import torch
 
 from ...support.private.dispatch import FakeTensor
 from ..tracing.batch import REAL_CLASS
-from .symbolic_numbers import is_stand_in
+from .symbolic_numbers import is_symbolic
 
 
 def _len(sized: Any, /) -> int:
@@ -22,9 +22,9 @@ def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
     """Between two floats, `min` and `max` need no branch."""
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        stand_ins = list(filter(is_stand_in, args))
+        stand_ins = list(filter(is_symbolic, args))
         if stand_ins and len(args) == 2 and not kwargs and all(isinstance(x, float) for x in args):
-            return stand_ins[0].ledger.derive(builtin, *args)
+            return stand_ins[0].recorder.derive(builtin, *args)
         return builtin(*args, **kwargs)
 
     return choose
@@ -52,8 +52,8 @@ class _Conversion(_InFront):
         if len(args) != 1 or kwargs:
             return builtin(*args, **kwargs)  # type: ignore[misc]
         number = args[0].item() if type(args[0]) is FakeTensor else args[0]
-        if is_stand_in(number):
-            return number if isinstance(number, cls) else number.ledger.derive(builtin, number)
+        if is_symbolic(number):
+            return number if isinstance(number, cls) else number.recorder.derive(builtin, number)
         return builtin(number)  # type: ignore[misc]
 
 
@@ -65,7 +65,7 @@ class _Type(_InFront):
                 name, bases, {"__module__": sys._getframe(1).f_globals["__name__"], **members}, **kwargs
             )
         kind = type(*args, **kwargs)
-        if is_stand_in(args[0]):
+        if is_symbolic(args[0]):
             return args[0].__class__
         if kind is FakeTensor:
             return vars(args[0]).get(REAL_CLASS, torch.Tensor)

@@ -14,11 +14,11 @@ from torch import Tensor
 from ...support import trees
 from ...support.private.dispatch import assert_now, without_dispatch_modes
 from ..padding.sizes import ChangingSizes
-from ..padding.symbolic import Size
+from ..padding.symbolic import SymbolicSize
 from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
 from . import torch_checks
-from .symbolic_numbers import baked, is_stand_in
+from .symbolic_numbers import baked, is_symbolic
 
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
@@ -72,11 +72,11 @@ class ValueReads:
             self._travelling = tensor
             return convert(1)
         number, dynamism = self._item(function, tensor), self._trace.dynamism
-        keeps_changing = type(number) is Size or (is_stand_in(number) and isinstance(number, float))
+        keeps_changing = type(number) is SymbolicSize or (is_symbolic(number) and isinstance(number, float))
         file, names = frame.f_code.co_filename, frame.f_code.co_names
         is_by_user = convert.__name__ in names and not frames.is_torchs(frame)
-        if dynamism and keeps_changing and is_by_user and file not in dynamism.converting:
-            self._trace.start_again(replace(dynamism, converting=dynamism.converting | {file}))
+        if dynamism and keeps_changing and is_by_user and file not in dynamism.conversion_files:
+            self._trace.start_again(replace(dynamism, conversion_files=dynamism.conversion_files | {file}))
         return baked(convert(number))
 
     def _item(self, function: Any, tensor: Tensor) -> Any:
@@ -156,7 +156,7 @@ class ValueReads:
         message = f"one_hot takes class values from 0 to {num_classes - 1 if is_fixed else 'the last class'}"
         self._trace.check((tensor >= 0) & (tensor < num_classes), IndexError, message)
         return (
-            tensor.unsqueeze(-1) == torch.arange(baked(num_classes, keep=Size), device=tensor.device)
+            tensor.unsqueeze(-1) == torch.arange(baked(num_classes, keep=SymbolicSize), device=tensor.device)
         ).long()
 
 

@@ -43,15 +43,15 @@ _NUMPY_SCHEDULES = (numpy.clip, numpy.interp)  # not ufuncs, but as common in a 
 
 
 @dataclass
-class RunningNumbers:
+class NumberInputs:
     """The leaves of a batch that one trace tries to take as run-time inputs, by position."""
 
     positions: frozenset[int] = frozenset()
     baked: set[int] = field(default_factory=set)  # those that Python turned out to need as they are
 
     @staticmethod
-    def floats_in(leaves: Sequence[Any]) -> "RunningNumbers":
-        return RunningNumbers(frozenset(i for i, leaf in enumerate(leaves) if isinstance(leaf, float)))
+    def floats_in(leaves: Sequence[Any]) -> "NumberInputs":
+        return NumberInputs(frozenset(i for i, leaf in enumerate(leaves) if isinstance(leaf, float)))
 
 
 def is_number(value: Any) -> bool:
@@ -59,8 +59,8 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float, numpy.float64)
 
 
-def is_stand_in(value: Any) -> bool:
-    return issubclass(type(value), RuntimeNumber)
+def is_symbolic(value: Any) -> bool:
+    return issubclass(type(value), SymbolicNumber)
 
 
 class Recipe(NamedTuple):
@@ -70,16 +70,14 @@ class Recipe(NamedTuple):
     operands: Sequence[Any]
 
 
-class Ledger:
+class NumberRecorder:
     """All that one trace has done with its running numbers.
 
     With `standalone`, no Python will run beside the program. Then a number stays an input only for as long
     as the graph can do all that is done to it.
     """
 
-    def __init__(
-        self, trace: Trace, leaves: Sequence[Any], running: RunningNumbers, standalone: bool
-    ) -> None:
+    def __init__(self, trace: Trace, leaves: Sequence[Any], running: NumberInputs, standalone: bool) -> None:
         self.trace, self.standalone = trace, standalone
         self.script: list[Formula | Assumption] = []
         self.inputs: dict[int, Value] = {}  # by position, among the leaves and then the formulas
@@ -91,19 +89,19 @@ class Ledger:
         """For another thread, which may find one in the user's objects, a stand-in is a plain number."""
         return threading.get_ident() == self._thread
 
-    def stand_in(self, position: int) -> "RuntimeNumber":
-        number = RuntimeNumber(self._leaves[position], position, frozenset([position]), self)
+    def stand_in(self, position: int) -> "SymbolicNumber":
+        number = SymbolicNumber(self._leaves[position], position, frozenset([position]), self)
         self.derive(type, number)
         if isinstance(number.number, float):
             number.as_value()
         return number
 
-    def read_out(self, tensor: torch.Tensor) -> "RuntimeNumber | None":
+    def read_out(self, tensor: torch.Tensor) -> "SymbolicNumber | None":
         """A stand-in for `tensor.item()`, if that is a number which only the running step knows."""
         trace = self.trace
         if trace.dynamism is None or tensor.dtype == torch.bool or tensor.is_complex() or tensor.numel() != 1:
             return None
-        if not trace.dynamism.reads_late and trace.is_foreseeable(tensor):
+        if not trace.dynamism.symbolic_buffers and trace.is_foreseeable(tensor):
             return None
         with trace.recording():
             value = values.stopped(trace.memory.read(trace.captures.fake(tensor)))
@@ -117,38 +115,38 @@ class Ledger:
         number.value = value
         return number
 
-    def _late(self, number: Any, recipe: Recipe, sources: frozenset[int]) -> "RuntimeNumber":
-        return (RuntimeInteger if type(number) is int else RuntimeNumber)(number, recipe, sources, self)
+    def _late(self, number: Any, recipe: Recipe, sources: frozenset[int]) -> "SymbolicNumber":
+        return (SymbolicInteger if type(number) is int else SymbolicNumber)(number, recipe, sources, self)
 
-    def measured(self, position: int, axis: int) -> "RuntimeNumber":
+    def measured(self, position: int, axis: int) -> "SymbolicNumber":
         """A stand-in for the size of an axis of the batch. The host has each tensor's shape in its place."""
         recorded = self._record(operator.itemgetter(axis), [position])
-        return RuntimeNumber(self._leaves[position].shape[axis], recorded, frozenset([position]), self)
+        return SymbolicNumber(self._leaves[position].shape[axis], recorded, frozenset([position]), self)
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function` of stand-ins and plain numbers. The result is a stand-in too, if it is a number."""
-        stand_ins = list(filter(is_stand_in, operands))
+        stand_ins = list(filter(is_symbolic, operands))
         if not self.is_recording() or (
             self.standalone and function not in _IN_GRAPH and function is not type
         ):
             return function(*baked(operands))
-        is_late = any(x.is_late for x in stand_ins)
+        is_data_dependent = any(x.is_data_dependent for x in stand_ins)
         try:
             result = function(*_numbers_of(operands))
         except Exception as error:  # the objective may catch it, and go another way
-            if is_late and not isinstance(error, TypeError):
+            if is_data_dependent and not isinstance(error, TypeError):
                 self._ask_python(Recipe(function, operands), error)
             else:
                 baked(stand_ins)
             raise
         sources = frozenset().union(*(x.sources for x in stand_ins))
-        if is_late:
+        if is_data_dependent:
             return self._late_result(result, Recipe(function, operands), sources)
         position = self._record(function, [self._position(x) for x in operands])
         if not is_number(result):
             self.script.append(Assumption(position, result, sources, frames.user_line()))
             return result
-        number = RuntimeNumber(result, position, sources, self)
+        number = SymbolicNumber(result, position, sources, self)
         if function in _IN_GRAPH and isinstance(result, float):
             number.value = self._in_graph(_IN_GRAPH[function], operands)
         return number
@@ -159,7 +157,7 @@ class Ledger:
         if not is_number(result):
             return number.plain()
         if device_arithmetic.may_raise(
-            recipe.function, [None if is_stand_in(x) else x for x in recipe.operands]
+            recipe.function, [None if is_symbolic(x) else x for x in recipe.operands]
         ):
             number.value = self._computed(recipe, result)
         return number
@@ -168,15 +166,15 @@ class Ledger:
         function, operands = recipe
         if not device_arithmetic.is_for_the_graph(function, _numbers_of(operands), result):
             return self._ask_python(recipe, result)
-        scalars = [x.as_value() if is_stand_in(x) else values.scalar(x, _dtype_of(x)) for x in operands]
+        scalars = [x.as_value() if is_symbolic(x) else values.scalar(x, _dtype_of(x)) for x in operands]
         with self.trace.recording():
             return device_arithmetic.in_graph(self.trace, function, scalars, _dtype_of(result))
 
     def _ask_python(self, recipe: Recipe, outcome: Any) -> Value:
         def term(x: Any) -> Any:
-            if not is_stand_in(x):
+            if not is_symbolic(x):
                 return x
-            is_arithmetic = x.is_late and x.origin.function in host_ops.FUNCTIONS.values()
+            is_arithmetic = x.is_data_dependent and x.origin.function in host_ops.FUNCTIONS.values()
             return (
                 device_arithmetic.Term(x.origin.function, [*map(term, x.origin.operands)])
                 if is_arithmetic
@@ -193,17 +191,17 @@ class Ledger:
         return self._next_position - 1
 
     def _position(self, operand: Any) -> int:
-        return operand.origin if is_stand_in(operand) else self._record(lambda: operand, ())
+        return operand.origin if is_symbolic(operand) else self._record(lambda: operand, ())
 
     def _in_graph(self, op: str, operands: Sequence[Any]) -> Value:
-        wide = [values.lifted(x.as_value() if is_stand_in(x) else float(x), torch.float64) for x in operands]
-        if op == "Div" and self.standalone and is_stand_in(operands[1]):
+        wide = [values.lifted(x.as_value() if is_symbolic(x) else float(x), torch.float64) for x in operands]
+        if op == "Div" and self.standalone and is_symbolic(operands[1]):
             Site((), self.trace.checks).check(
                 ~values.equal(wide[1], 0), ZeroDivisionError, "division by zero"
             )
         return values.apply(op, *wide)
 
-    def feed(self, number: "RuntimeNumber") -> Value:
+    def feed(self, number: "SymbolicNumber") -> Value:
         """Makes a number that the host knows an input of the step, and has the step compute a late one."""
         if isinstance(number.origin, Recipe):
             return self._computed(number.origin, number.number)
@@ -212,7 +210,7 @@ class Ledger:
         self.trace.preview.give(given, lambda: torch.tensor(number.number, dtype=dtype))
         return given
 
-    def bake(self, number: "RuntimeNumber") -> None:
+    def bake(self, number: "SymbolicNumber") -> None:
         """Assumes that the number will be the same at every step."""
         if not self.is_recording():
             return
@@ -227,7 +225,7 @@ class Ledger:
                 self._running.baked.add(position)
             self.script.append(Assumption(position, value, number.sources, frames.user_line()))
 
-    def _guess(self, number: "RuntimeNumber") -> None:
+    def _guess(self, number: "SymbolicNumber") -> None:
         if not isinstance(number.number, int | numpy.bool_):
             self.trace.refuse("a tensor's value is read in Python, and is needed there as it is")
             return
@@ -246,16 +244,16 @@ class Ledger:
         return self.inputs
 
 
-def _read_out_for(number: "RuntimeNumber") -> Iterator[Value]:
+def _read_out_for(number: "SymbolicNumber") -> Iterator[Value]:
     for operand in number.origin.operands if isinstance(number.origin, Recipe) else ():
-        if is_stand_in(operand):
+        if is_symbolic(operand):
             yield from _read_out_for(operand)
         elif isinstance(operand, Value):
             yield operand
 
 
 def _numbers_of(operands: Sequence[Any]) -> list[Any]:
-    return [x.number if is_stand_in(x) else x for x in operands]
+    return [x.number if is_symbolic(x) else x for x in operands]
 
 
 def _dtype_of(number: int | float) -> torch.dtype:
@@ -264,16 +262,18 @@ def _dtype_of(number: int | float) -> torch.dtype:
     return torch.float64 if isinstance(number, float) else torch.int64
 
 
-class RuntimeNumber:
+class SymbolicNumber:
     """Stands for an int or a float. It is a subclass of neither, whose number C code would read unseen."""
 
-    def __init__(self, number: Any, origin: int | Recipe, sources: frozenset[int], ledger: Ledger) -> None:
+    def __init__(
+        self, number: Any, origin: int | Recipe, sources: frozenset[int], recorder: NumberRecorder
+    ) -> None:
         """`origin` is its position among the host's numbers, unless it is late."""
-        self.number, self.origin, self.sources, self.ledger = number, origin, sources, ledger
+        self.number, self.origin, self.sources, self.recorder = number, origin, sources, recorder
         self.value: Value | None = None
 
     @property
-    def is_late(self) -> bool:
+    def is_data_dependent(self) -> bool:
         return isinstance(self.origin, Recipe)
 
     @property  # type: ignore[misc]
@@ -282,14 +282,14 @@ class RuntimeNumber:
 
     def as_value(self) -> Value:
         if host_ops.kind_of(self.number) == host_ops.BIG_INT:
-            with self.ledger.trace.recording():
+            with self.recorder.trace.recording():
                 raise UnsupportedError(f"Python computes {host_ops.BIG_INT}, and the step needs it")
         if self.value is None:
-            self.value = self.ledger.feed(self)
+            self.value = self.recorder.feed(self)
         return self.value
 
     def plain(self) -> Any:
-        self.ledger.bake(self)
+        self.recorder.bake(self)
         return self.number
 
     @classmethod
@@ -303,12 +303,12 @@ class RuntimeNumber:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         if method == "__call__" and not options and all(map(_is_scalar, operands)):
-            return self.ledger.derive(ufunc, *operands)
+            return self.recorder.derive(ufunc, *operands)
         return getattr(ufunc, method)(*baked(operands), **options)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if function in _NUMPY_SCHEDULES and not kwargs and is_stand_in(args[0]):
-            return self.ledger.derive(function, *(x if _is_scalar(x) else baked(x) for x in args))
+        if function in _NUMPY_SCHEDULES and not kwargs and is_symbolic(args[0]):
+            return self.recorder.derive(function, *(x if _is_scalar(x) else baked(x) for x in args))
         return numpy.ndarray.__array_function__(numpy.empty(0), function, (), baked(args), baked(kwargs))
 
     def __getattr__(self, name: str) -> Any:
@@ -319,26 +319,26 @@ class RuntimeNumber:
         return float(self.plain())
 
     def __int__(self) -> int:
-        return baked(self.ledger.derive(int, self))
+        return baked(self.recorder.derive(int, self))
 
     def __index__(self) -> int:
         operator.index(self.number)  # a float must raise, and bake nothing in
         return self.plain()
 
 
-class RuntimeInteger(RuntimeNumber, torch.SymInt):  # type: ignore[misc]
+class SymbolicInteger(SymbolicNumber, torch.SymInt):  # type: ignore[misc]
     """An int that may be a size. Torch takes it for one as its own symbolic int, as in `zeros(n, 3)`."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
 
 def _is_scalar(value: Any) -> bool:
-    return type(value) is bool or is_number(value) or is_stand_in(value)
+    return type(value) is bool or is_number(value) or is_symbolic(value)
 
 
 def baked(tree: Any, keep: type | None = None) -> Any:
     """The arguments of a call, with plain numbers. Stand-ins of the type to `keep` stay."""
-    if is_stand_in(tree):
+    if is_symbolic(tree):
         return tree if type(tree) is keep else tree.plain()
     if type(tree) in (list, tuple, torch.Size):
         return type(tree)([baked(item, keep) for item in tree])
@@ -350,18 +350,18 @@ def baked(tree: Any, keep: type | None = None) -> Any:
 def call_with_inputs(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """Calls a torch function so that stand-ins among its arguments stay inputs, or is `NotImplemented`."""
     for argument in (*args, *kwargs.values()):
-        if is_stand_in(argument) and argument.ledger.is_recording():
-            ledger = argument.ledger
-            call = number_calls.NumberCall(function, is_stand_in, ledger.trace, ledger.standalone)
+        if is_symbolic(argument) and argument.recorder.is_recording():
+            recorder = argument.recorder
+            call = number_calls.NumberCall(function, is_symbolic, recorder.trace, recorder.standalone)
             return call.run(args, kwargs)
     return NotImplemented
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: RuntimeNumber, *others: Any) -> Any:
+    def method(self: SymbolicNumber, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
         if all(map(_is_scalar, operands)):
-            return self.ledger.derive(function, *operands)
+            return self.recorder.derive(function, *operands)
         if any(isinstance(other, torch.Tensor) for other in others):
             return NotImplemented  # the tensor's own method is tried next
         return function(*baked(operands))
@@ -387,23 +387,23 @@ for _name in (
     "lshift",
     "rshift",
 ):
-    setattr(RuntimeNumber, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-    setattr(RuntimeNumber, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+    setattr(SymbolicNumber, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(SymbolicNumber, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
-    setattr(RuntimeNumber, f"__{_name}__", _operator(getattr(operator, _name)))
+    setattr(SymbolicNumber, f"__{_name}__", _operator(getattr(operator, _name)))
 for _function in (bool, round, divmod, math.floor, math.ceil, math.trunc):
-    setattr(RuntimeNumber, f"__{_function.__name__}__", _operator(_function))
-setattr(RuntimeNumber, "__rdivmod__", _operator(divmod, reflected=True))  # noqa: B010
+    setattr(SymbolicNumber, f"__{_function.__name__}__", _operator(_function))
+setattr(SymbolicNumber, "__rdivmod__", _operator(divmod, reflected=True))  # noqa: B010
 for _name in ("hash", "repr", "str", "format", "reduce_ex"):
-    setattr(RuntimeNumber, f"__{_name}__", _baking(f"__{_name}__"))
+    setattr(SymbolicNumber, f"__{_name}__", _baking(f"__{_name}__"))
 
 
 def _accepting_stand_ins(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        stand_ins = list(filter(is_stand_in, args))
+        stand_ins = list(filter(is_symbolic, args))
         if stand_ins and not kwargs and all(map(_is_scalar, args)):
-            return stand_ins[0].ledger.derive(function, *args)
+            return stand_ins[0].recorder.derive(function, *args)
         return function(*args, **kwargs)
 
     return wrapper
@@ -419,7 +419,7 @@ _MATH_PATCHES = [Patch(function.__name__, wrapper) for function, wrapper in MATH
 
 
 @contextlib.contextmanager
-def math_accepting_stand_ins() -> Iterator[None]:
+def symbolic_math() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for patch in _MATH_PATCHES:
             stack.enter_context(patch.on(math))

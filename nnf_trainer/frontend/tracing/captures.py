@@ -76,9 +76,9 @@ class Captures:
         memory: Memory,
         trained: Sequence[Tensor],
         names: Mapping[str, Tensor],
-        lets_gradients_out: bool = False,
+        differentiates_inputs: bool = False,
     ) -> None:
-        self.lets_gradients_out = lets_gradients_out
+        self.differentiates_inputs = differentiates_inputs
         self.inputs: dict[int, Capture] = {}  # by the `id` of the real tensor
         self.aliases: list[Tensor] = []
         self.resized: dict[int, Tensor] = {}  # the fakes that took the place of real tensors, by `id`
@@ -145,7 +145,7 @@ class Captures:
 
     def _passes_gradient_on(self, tensor: Tensor) -> bool:
         """Whether the step must hand the tensor's gradient to autograd, for a history older than the step."""
-        return self.lets_gradients_out and tensor.grad_fn is not None
+        return self.differentiates_inputs and tensor.grad_fn is not None
 
     def _capture(self, tensor: Tensor) -> Tensor:
         trained = id(tensor) in self.trained

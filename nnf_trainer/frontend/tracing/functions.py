@@ -20,7 +20,7 @@ from ..layers.single_ops import WholeLayers
 from ..objective import Objective
 from ..padding import packing
 from ..padding.mode import Padder
-from ..padding.symbolic import Size
+from ..padding.symbolic import SymbolicSize
 from ..scalars import symbolic_numbers
 from ..scalars.reads import ValueReads
 from . import lists
@@ -82,7 +82,7 @@ class Functions(WholeLayers):
         self.touched |= {id(x): x for x in trees.tensors_in((args, kwargs)) if type(x) is not FakeTensor}
         if (result := symbolic_numbers.call_with_inputs(function, args, kwargs or {})) is not NotImplemented:
             return result
-        args, kwargs = symbolic_numbers.baked((args, kwargs or {}), keep=Size)
+        args, kwargs = symbolic_numbers.baked((args, kwargs or {}), keep=SymbolicSize)
         if resized := self.trace.captures.resized:
             leaves, structure = trees.flatten((args, kwargs))
             args, kwargs = trees.unflatten(structure, [resized.get(id(x), x) for x in leaves])

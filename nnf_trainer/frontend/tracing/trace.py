@@ -46,7 +46,7 @@ class Trace:
         self.device, self.dynamism = objective.device, objective.dynamism
         self.memory = Memory(apply)
         self.captures = Captures(
-            self.memory, objective.trained, objective.names, objective.lets_gradients_out
+            self.memory, objective.trained, objective.names, objective.differentiates_inputs
         )
         self.preview = Preview(self.captures, self.device)
         self.strides = StrideUses(self.memory)

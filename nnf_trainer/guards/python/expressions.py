@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from ...frontend.scalars.symbolic_numbers import is_stand_in
+from ...frontend.scalars.symbolic_numbers import is_symbolic
 from .introspection import ABSENT, namespace_of
 
 CONSTANTS = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
@@ -92,7 +92,7 @@ class Expression(NamedTuple):
             inputs = [stack.pop() for _ in range(_input_count(op) or 0)][::-1]
             if (result := _result(op, inputs, frame)) is ABSENT:
                 return ABSENT
-            stack.append(result.number if is_stand_in(result) else result)
+            stack.append(result.number if is_symbolic(result) else result)
         return stack.pop()
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from ...frontend.dynamism import Dynamism
 from ...frontend.scalars.conversions import CLASSES, FUNCTIONS
-from ...frontend.scalars.symbolic_numbers import is_stand_in
+from ...frontend.scalars.symbolic_numbers import is_symbolic
 from ..python.bytecode import Line, Scope, summarize
 
 
@@ -30,7 +30,7 @@ def _hasattr(owner: Any, name: str, /) -> bool:
 
 def _lacks(owner: Any, name: str) -> bool:
     """Whether `owner` stands for a number that has no such attribute, whatever its own class has."""
-    return is_stand_in(owner) and not hasattr(owner.number, name)
+    return is_symbolic(owner) and not hasattr(owner.number, name)
 
 
 def _setattr(owner: Any, name: str, value: Any, /) -> None:
@@ -110,7 +110,9 @@ class Shadows:
 
     def _conversions(self, frame: FrameType) -> tuple[str, ...]:
         """Only the files that are known to need them get these."""
-        is_converting = self._dynamism is not None and frame.f_code.co_filename in self._dynamism.converting
+        is_converting = (
+            self._dynamism is not None and frame.f_code.co_filename in self._dynamism.conversion_files
+        )
         return ("int", "float") if is_converting else ()
 
     def set_classes(self, frame: FrameType, line: Line) -> None:

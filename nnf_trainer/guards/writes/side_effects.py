@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...frontend.exporter import Exported
-from ...frontend.scalars.symbolic_numbers import is_stand_in
+from ...frontend.scalars.symbolic_numbers import is_symbolic
 from ..attempts import Attempt
 from ..facts import Contents, Fact, Holds, Length, Like
 from ..python.bytecode import Verb
@@ -68,7 +68,7 @@ class Writes:
             return first
         if second is None or not _is_program(second) or second.changes or self.placeholders:
             return None
-        is_kept = not any(map(is_stand_in, first.stand_ins))  # the next call's number would be another
+        is_kept = not any(map(is_symbolic, first.stand_ins))  # the next call's number would be another
         return second if is_kept and second.computes_the_same_as(first) and self._first_says_more() else None
 
     def _first_says_more(self) -> bool:
@@ -156,7 +156,7 @@ def _tensors_read(attempt: Attempt) -> set[int]:
 
 
 def _is_count(change: Change) -> bool:
-    is_number = type(change.new) in NUMBERS or is_stand_in(change.new)
+    is_number = type(change.new) in NUMBERS or is_symbolic(change.new)
     return change.key is not ABSENT and type(change.old) in NUMBERS and is_number
 
 
@@ -209,7 +209,7 @@ def _facts_for_repeating(attempt: Attempt) -> list[Fact]:
 def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
     """The attempt's facts, less what they say of old values that it never looked at."""
     assert isinstance(attempt.outcome, Exported)
-    read, touched = _tensors_read(attempt), attempt.outcome.touched
+    read, touched = _tensors_read(attempt), attempt.outcome.used_ids
     replaced = {x.location() for x in attempt.changes if x.key is not ABSENT}
     ignored = {
         x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(Verb.STORE, attempt, x)

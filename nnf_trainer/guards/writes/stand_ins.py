@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...frontend.scalars.symbolic_numbers import RuntimeNumber, is_stand_in
+from ...frontend.scalars.symbolic_numbers import SymbolicNumber, is_symbolic
 from ...support.private.dispatch import FakeTensor
 from ..python.hidden_fields import slots_of
 from ..python.introspection import ABSENT, are_atoms, builtin_of, is_atom, namespace_of, stored
@@ -66,7 +66,7 @@ def stand_ins_in(value: Any, is_old: IsOld) -> Iterator[Any]:
     stack, seen = [value], {}
     while stack:
         value = stack.pop()
-        if issubclass(type(value), FakeTensor | RuntimeNumber):
+        if issubclass(type(value), FakeTensor | SymbolicNumber):
             yield value
         elif id(value) not in seen and _may_hold_stand_ins(value, is_old):
             seen[id(value)] = value
@@ -94,7 +94,7 @@ class Materializer:
 
     def real(self, value: Any) -> Any:
         """`value` without stand-ins. Mutable objects are changed in place."""
-        if is_stand_in(value):
+        if is_symbolic(value):
             return value.number
         if id(value) in self._done:
             return self._done[id(value)][1]

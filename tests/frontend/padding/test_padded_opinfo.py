@@ -15,7 +15,7 @@ from nnf_trainer.frontend.dynamism import Dynamism, Range, RetraceError
 from nnf_trainer.frontend.exporter import export, same_draws
 from nnf_trainer.frontend.objective import Objective
 from nnf_trainer.frontend.scalars.formulas import with_formulas
-from nnf_trainer.frontend.scalars.symbolic_numbers import RunningNumbers
+from nnf_trainer.frontend.scalars.symbolic_numbers import NumberInputs
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
 from nnf_trainer.graph.ir import full
@@ -53,7 +53,7 @@ def weighted_sum(outputs):
 def traced(objective, batch):
     while True:
         try:
-            return export(objective, batch, {}, RunningNumbers())
+            return export(objective, batch, {}, NumberInputs())
         except RetraceError as request:
             objective = replace(objective, dynamism=request.dynamism)
 
