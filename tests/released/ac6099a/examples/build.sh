@@ -1,0 +1,2 @@
+make -C classifier
+cc -Iclassifier main.c classifier/libnnf_model.a -lm -o train && ./train
