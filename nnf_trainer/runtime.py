@@ -193,7 +193,9 @@ class Step:
 
     def is_repeatable(self) -> bool:
         """Whether Python has nothing to look at or deliver between two steps."""
-        needs_python = self.state.staged or self._delivers or self.exported.premises or self.argument_guard
+        needs_python = (
+            self.state.staged or self._delivers or self.exported.early_guesses or self.argument_guard
+        )
         return self.plan is not None and not (needs_python or self.guesses or self.ranges)
 
     # Running

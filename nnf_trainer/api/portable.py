@@ -74,7 +74,7 @@ def _checking_premises(step: Step, training: Step) -> Graph:
 
     It has only the branch that Python took. So it is refused if `training` changes one of those tensors.
     """
-    graph, premises, captured = step.graph, step.exported.premises, step.state.captured
+    graph, premises, captured = step.graph, step.exported.early_guesses, step.state.captured
     if premises is None:
         return graph
     changed = {id(x) for name, x in training.state.captured.items() if name in training.graph.updates}

@@ -33,7 +33,7 @@ class State:
         self._config, self._mode = config, mode
         self._outline, self._executable, self.staged = compiled.outline, compiled.executable, compiled.staged
         self.captured = variant.captured
-        self._aliases, self._premises = compiled.exported.aliases, compiled.exported.premises
+        self._aliases, self._premises = compiled.exported.aliases, compiled.exported.early_guesses
         self.rebound = compiled.exported.rebound
         self._sharers: list[int] | None = None  # of each of those tensors' memory, while only we hold it
         self._differentiated = [
@@ -150,7 +150,7 @@ class State:
         """Takes the tensors of another trace of the program. `obstacle` then says whether they fit."""
         if not are_identical(self.captured.values(), variant.captured.values()):
             self._addresses = None
-        self.captured, self._premises = variant.captured, variant.exported.premises
+        self.captured, self._premises = variant.captured, variant.exported.early_guesses
 
     def replace(self, old: torch.Tensor, new: torch.Tensor) -> bool:
         """Takes `new` for `old`, unless that would change which tensors share memory."""

@@ -150,7 +150,7 @@ class Recording:
 
     def _refuse_what_programs_lack(self, stand_ins: dict[int, Tensor]) -> None:
         exported = self.exported
-        if exported.premises:
+        if exported.early_guesses:
             raise UnsupportedError("a tensor's value is read in Python")
         if exported.rebound or exported.resized:
             raise UnsupportedError("it replaces the .data of an argument")

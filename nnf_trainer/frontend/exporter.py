@@ -23,15 +23,15 @@ from .autograd.checkpoints import Checkpoints
 from .autograd.custom_gradients import reached_from, sparse_receivers
 from .dynamism import Catching, Dynamism, RetraceError
 from .layers import fast_paths
-from .layers.calls import Layers
+from .layers.attention_rnn import Layers
 from .objective import Objective
 from .padding.mode import Padder
 from .padding.sizes import ChangingSizes
 from .results import Computed, HostNumber, Output, Resolver, cropped
-from .scalars import premises, symbolic_numbers
+from .scalars import guesses, symbolic_numbers
+from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.formulas import Assumption, Formula
-from .scalars.premises import Premises
-from .scalars.raising import RaisingFunctions
+from .scalars.guesses import EarlyGuesses
 from .scalars.symbolic_numbers import NumberInputs
 from .tracing import draws
 from .tracing.batch import FedTensor
@@ -59,7 +59,7 @@ class Exported:
     # Real tensors that were read as views of a captured one. The model holds while they stay in place.
     aliases: Sequence[torch.Tensor]
     # What Python read of the values of captured tensors, as in `if self.enabled:`. It must hold at each step.
-    premises: Premises | None
+    early_guesses: EarlyGuesses | None
     # The captured inputs to differentiate by. A trained tensor that the objective never used is absent.
     trained: Sequence[str]
     sparse: Sequence[str]  # those of them whose gradients are sparse tensors in eager PyTorch
@@ -139,7 +139,7 @@ class _Exporter:
         self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.sets_grads)
         dynamism = objective.dynamism
         self.padder = None if dynamism is None else Padder(self.trace, ChangingSizes(self.recorder, dynamism))
-        self.functions = RaisingFunctions(self.trace, self.autograd, self.padder)
+        self.functions = ErrorGuessingMode(self.trace, self.autograd, self.padder)
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
     def run(self, batch: trees.Structure) -> Exported:
@@ -155,23 +155,23 @@ class _Exporter:
             raise RetraceError(sizes.dynamism().narrowed(sizes.origins, cause)) from error
 
     def _run(self, batch: trees.Structure) -> Exported:
-        trace, has_stand_ins = self.trace, self.numbers.positions or self.padder
+        trace, has_symbolic = self.trace, self.numbers.positions or self.padder
         failure: Exception | None = None
         try:
             with (
                 _traceable(),
-                symbolic_numbers.symbolic_math() if has_stand_ins else nullcontext(),
+                symbolic_numbers.symbolic_math() if has_symbolic else nullcontext(),
             ):
                 returned = self._trace_step(batch)
                 with trace.recording():
                     if (
                         trace.dynamism
                         and not trace.dynamism.symbolic_buffers
-                        and any(self._unsteady_readings())
+                        and any(self._reads_of_changing_buffers())
                     ):
                         trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
-                    trace.causes += [*trace.rebindings.conflicts(), *self._unsteady_readings()]
+                    trace.causes += [*trace.rebindings.conflicts(), *self._reads_of_changing_buffers()]
                     trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
                     if not trace.causes and trace.retrace is None:
                         return self._exported(returned)
@@ -189,28 +189,28 @@ class _Exporter:
     def _trace_step(self, batch: trees.Structure) -> _Returned:
         """Traces the objective, and then the Python that eager PyTorch would run in the backward pass."""
         trace = self.trace
-        stand_ins = [self._stand_in(position) for position in range(len(self.leaves))]
-        args, kwargs = trees.unflatten(batch, stand_ins)
+        given = [self._traced_leaf(position) for position in range(len(self.leaves))]
+        args, kwargs = trees.unflatten(batch, given)
         with self.tracer, self.padder or nullcontext(), self.functions.following(self.objective):
             result = self.objective.function(*args, **kwargs)
             self.functions.refresh(result)
-            if not trees.is_made_of((args, kwargs), batch, stand_ins):
+            if not trees.is_made_of((args, kwargs), batch, given):
                 trace.causes.append("it writes to a list, dict or dataclass of the batch")
             returned = self._returned(result)
             self._trace_backwards(returned)
         return returned
 
-    def _stand_in(self, position: int) -> Any:
+    def _traced_leaf(self, position: int) -> Any:
         leaf = self.leaves[position]
         if position in self.numbers.positions:
-            return self.recorder.stand_in(position)
+            return self.recorder.symbolic(position)
         if not isinstance(leaf, torch.Tensor | numpy.ndarray):
             return leaf
         if id(leaf) not in self._fakes_by_id or self.recorder.standalone:
             add = self.padder.add_leaf if self.padder else self.trace.fed.add
             fake = self._fakes_by_id[id(leaf)] = add(position, leaf)
             if self.objective.differentiates_inputs and fake.requires_grad:
-                self.trace.edges.let_out(fake, self.trace.fed.inputs[position].input)
+                self.trace.edges.differentiate_by(fake, self.trace.fed.inputs[position].input)
         return self._fakes_by_id[id(leaf)]
 
     def _returned(self, result: Any) -> _Returned:
@@ -270,13 +270,13 @@ class _Exporter:
         """How many writes the memory of the batch, the weights and the buffers has had."""
         trace = self.trace
         with trace.recording():
-            twins = [
+            fakes = [
                 *(x.fake for x in trace.fed.inputs.values()),
                 *map(trace.captures.fake, trace.captures.used()),
             ]
-            return sum(trace.memory.storage(twin).writes for twin in twins)
+            return sum(trace.memory.storage(fake).writes for fake in fakes)
 
-    def _unsteady_readings(self) -> Iterator[str]:
+    def _reads_of_changing_buffers(self) -> Iterator[str]:
         """A truth value has two cases to compile, but a number that the step changes would have no end."""
         for reading in self.trace.readings:
             is_truth_value = reading.value.dtype == torch.bool and reading.value.size <= 1
@@ -329,7 +329,7 @@ class _Exporter:
             script=self.recorder.script,
             captured={capture.name: capture.real for capture in captures},
             aliases=trace.captures.aliases,
-            premises=premises.gather(trace.readings),
+            early_guesses=guesses.gather(trace.readings),
             trained=trained,
             sparse=[name for name, x in inputs.items() if x in sparse],
             checkpoints=checkpoints,

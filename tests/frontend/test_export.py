@@ -193,14 +193,14 @@ def test_python_division_by_a_float_that_becomes_zero_raises():
         interpret(exported, batch(), 0.0)
 
 
-def test_a_branch_on_a_buffer_is_a_premise():
+def test_a_branch_on_a_buffer_is_an_early_guess():
     module = Probe(lambda m, x: m.a(x) if m.state.add_(1)[0, 0] > 5 else m.b(x))
     exported = assert_exports_faithfully(module, batch())
-    assert exported.premises.hold(exported.captured)
+    assert exported.early_guesses.hold(exported.captured)
     module.state += 1
-    assert exported.premises.hold(exported.captured)
+    assert exported.early_guesses.hold(exported.captured)
     module.state += 10
-    assert not exported.premises.hold(exported.captured)
+    assert not exported.early_guesses.hold(exported.captured)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

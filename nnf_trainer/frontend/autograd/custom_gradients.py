@@ -17,7 +17,7 @@ Backward = Callable[[Sequence[Value | None]], Sequence[Value | None]]
 
 class CustomGradients:
     def __init__(self) -> None:
-        self.closing = ""  # while a backward function is traced, the source line of its forward
+        self.backward_of = ""  # while a backward function is traced, the source line of its forward
         self._waiting: dict[OnnxNode, tuple[Backward, str]] = {}
 
     def attach(self, results: Sequence[Value], sources: Sequence[Value], backward: Backward) -> list[Value]:
@@ -45,9 +45,9 @@ class CustomGradients:
         reached = reached_from(loss)
         for node, (backward, line) in reversed(list(self._waiting.items())):
             if not reached.isdisjoint(node.outputs):
-                self.closing = line
+                self.backward_of = line
                 _close(node, backward, reached)
-        self.closing = ""
+        self.backward_of = ""
         for node in self._waiting:
             if "backward" not in node.attrs:
                 node.op, node.inputs = "StopGradient", node.inputs[: len(node.outputs)]

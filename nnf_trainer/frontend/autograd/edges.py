@@ -58,24 +58,24 @@ class Edges:
 
     def read(self, tensor: Tensor) -> Value:
         """The tensor as an operand, now."""
-        twin = self._captures.fake(tensor)
+        fake = self._captures.fake(tensor)
         if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return stopped(self._memory.read(twin))
+            return stopped(self._memory.read(fake))
         if self._is_stale(tensor):
-            return self._memory.derived(twin, Layout.of(self._root_twin(tensor)), self.read(root_of(tensor)))
+            return self._memory.derived(fake, Layout.of(self._root_fake(tensor)), self.read(root_of(tensor)))
         edge = (tensor.grad_fn, tensor.output_nr)
         source = self._source(*edge) if tensor.grad_fn else self._leaf(tensor)
         if source is None:
-            return stopped(self._memory.read(twin))
-        state = self._state(twin)
+            return stopped(self._memory.read(fake))
+        state = self._state(fake)
         if edge in self._unread:
-            self._gradients.fill(self._unread.pop(edge), self._memory.read(twin))
+            self._gradients.fill(self._unread.pop(edge), self._memory.read(fake))
         elif source.state != state:  # its numbers changed, but its history did not
-            source.value = self._gradients.passing(self._memory.read(twin), source.value)
+            source.value = self._gradients.passing(self._memory.read(fake), source.value)
         source.state = state
         return source.value
 
-    def let_out(self, fake: Tensor, given: Value) -> None:
+    def differentiate_by(self, fake: Tensor, given: Value) -> None:
         """Sends the gradient of a tensor of the batch to its input."""
         given.live = True
         source = _Source(given, self._state(fake))
@@ -91,33 +91,33 @@ class Edges:
 
     def write(self, target: Tensor, value: Value, tracked: bool) -> None:
         """If autograd is tracking the write, it becomes the history of the target's base."""
-        twin = self._captures.fake(target)
+        fake = self._captures.fake(target)
         if not tracked:
-            self._memory.write(twin, value)
-            self._hidden_writes.note(twin)
+            self._memory.write(fake, value)
+            self._hidden_writes.note(fake)
             return
-        root, root_twin = root_of(target), self._root_twin(target)
-        if root is not root_twin and root.grad_fn and not any(root is x for x in self.given_history):
+        root, root_fake = root_of(target), self._root_fake(target)
+        if root is not root_fake and root.grad_fn and not any(root is x for x in self.given_history):
             raise UnsupportedError("it writes to a tensor that has a history from outside the step")
         if root is not target:
-            self._memory.write(root_twin, self.read(root))  # the same numbers, with their gradient
-        self._memory.write(twin, value)
-        self.expect(root, self._memory.read(root_twin))
-        is_real = root is not root_twin
+            self._memory.write(root_fake, self.read(root))  # the same numbers, with their gradient
+        self._memory.write(fake, value)
+        self.expect(root, self._memory.read(root_fake))
+        is_real = root is not root_fake
         if is_real and not root.requires_grad:
             self.given_history.append(root)
 
     def write_unseen(self, target: Tensor, value: Value) -> None:
         """A tracked operator's write that autograd does not see, such as batch norm's to its statistics."""
-        twin = self._captures.fake(target)
-        self._memory.write(twin, value)
-        self._hidden_writes.note(twin, by_newest_node=True)
+        fake = self._captures.fake(target)
+        self._memory.write(fake, value)
+        self._hidden_writes.note(fake, by_newest_node=True)
 
-    def _root_twin(self, tensor: Tensor) -> Tensor:
-        root_twin = self._captures.fake(root_of(tensor))
-        if self._memory.storage(root_twin) is not self._memory.storage(self._captures.fake(tensor)):
+    def _root_fake(self, tensor: Tensor) -> Tensor:
+        root_fake = self._captures.fake(root_of(tensor))
+        if self._memory.storage(root_fake) is not self._memory.storage(self._captures.fake(tensor)):
             raise UnsupportedError("a view takes its history from a base whose memory it does not share")
-        return root_twin
+        return root_fake
 
     def expect(self, tensor: Tensor, value: Value) -> None:
         """Notes a result, which gets its `grad_fn` only after the operator has returned."""
@@ -146,9 +146,9 @@ class Edges:
         noted = self._view_versions.get(id(tensor))
         return noted is not None and base_of(tensor) is not None and version_of(tensor) != noted[1]
 
-    def _state(self, twin: Tensor) -> Snapshot:
-        storage = self._memory.storage(twin)
-        return storage, storage.writes, Layout.of(twin)
+    def _state(self, fake: Tensor) -> Snapshot:
+        storage = self._memory.storage(fake)
+        return storage, storage.writes, Layout.of(fake)
 
     def _leaf(self, tensor: Tensor) -> _Source | None:
         """The gradient of a leaf that is trained or let out goes to its input, and any other's nowhere."""
@@ -164,7 +164,7 @@ class Edges:
         capture = self._captures.inputs[id(tensor)]
         if not capture.initial.live:
             raise UnsupportedError("a frozen parameter is unfrozen inside the objective")
-        unwritten = (self._memory.storage(capture.twin), 0, Layout.of(capture.twin))
+        unwritten = (self._memory.storage(capture.fake), 0, Layout.of(capture.fake))
         return _Source(capture.initial, unwritten)
 
     def _source(self, grad_fn: GradFn, position: int) -> _Source | None:

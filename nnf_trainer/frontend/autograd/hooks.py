@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 from ...support.private.autograd import AccumulateGrad, has_saved_tensor_hooks, saved_tensor_hooks
 from ...support.private.dispatch import DefaultDeviceMode, FakeTensor, dispatch_modes
 from ...support.private.objects import active_modes
-from ..scalars import torch_checks
+from ..scalars import reads_in_torch
 from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
 from .checkpoints import Checkpoints
@@ -34,7 +34,7 @@ class AutogradUses:
     def __init__(self, trace: Trace, checkpoints: Checkpoints, sets_grads: bool) -> None:
         self._trace, self._checkpoints = trace, checkpoints
         self._sets_grads = sets_grads
-        self._lent: dict[int, Tensor | None] = {}  # each parameter's `.grad`, by its `id`
+        self._grads: dict[int, Tensor | None] = {}  # each parameter's `.grad`, by its `id`
         self._exposed: dict[GradFn, str] = {}  # the nodes that the objective has held, and where
 
     def handlers(self) -> Handlers:
@@ -101,13 +101,13 @@ class AutogradUses:
         """An objective may lend gradients to an optimizer, which sets each before it reads it."""
         if tensor.requires_grad and any(tensor is fed.fake for fed in self._trace.fed.inputs.values()):
             self._trace.refuse("the .grad of a tensor of the batch is used inside the objective")
-        if isinstance(tensor, FakeTensor) or torch_checks.is_converting_module(frames.caller()):
+        if isinstance(tensor, FakeTensor) or reads_in_torch.is_converting_module(frames.caller()):
             return None
-        if not self._sets_grads or not (value or id(tensor) in self._lent):
+        if not self._sets_grads or not (value or id(tensor) in self._grads):
             self._trace.refuse("a parameter's .grad is used inside the objective")
         elif value:
-            self._lent[id(tensor)] = value[0]
-        return None if value else self._lent.get(id(tensor))
+            self._grads[id(tensor)] = value[0]
+        return None if value else self._grads.get(id(tensor))
 
 
 def _is_checkpoints(hook: Any) -> bool:

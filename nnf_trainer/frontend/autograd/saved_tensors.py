@@ -40,16 +40,16 @@ class HiddenWrites:
         self._captures, self._rebindings = captures, rebindings
         self._last: dict[int, tuple[int, str]] = {}  # by storage: autograd's clock, and the source line
 
-    def note(self, twin: Tensor, by_newest_node: bool = False) -> None:
+    def note(self, fake: Tensor, by_newest_node: bool = False) -> None:
         """An operator that has a node of its own expects that node to find what it wrote."""
-        self._last[storage_id(twin)] = clock() - by_newest_node, frames.user_line()
+        self._last[storage_id(fake)] = clock() - by_newest_node, frames.user_line()
 
     def conflicts(self, loss: Tensor) -> Iterator[str]:
         if loss.grad_fn is None or not (self._last or self._rebindings):
             return
         for node in ancestors(loss.grad_fn):
             for tensor in _saved(node):
-                written_at, line = self._last.get(storage_id(self._captures.twin_if_any(tensor)), (0, ""))
+                written_at, line = self._last.get(storage_id(self._captures.fake_if_any(tensor)), (0, ""))
                 if written_at > made_at(node):
                     yield f"a tensor is overwritten after it was saved for the backward pass ({line})"
                 if moved := self._rebindings.moved_after(tensor, made_at(node)):
@@ -57,6 +57,6 @@ class HiddenWrites:
 
 
 def _saved(node: GradFn) -> list[Tensor]:
-    if isinstance(node, BackwardCFunction) and not hasattr(node, "is_whole_layer"):
+    if isinstance(node, BackwardCFunction) and not hasattr(node, "is_fused_layer"):
         return []  # a user's own backward is traced last, so it sees the new values too
     return trees.tensors_in([slot.data for slot in slots_of(node) if slot.unpack_hook is None])

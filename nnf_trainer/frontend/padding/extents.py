@@ -22,10 +22,10 @@ class ShapeEnv(Protocol):
     def quotient(self, dividend: Extent, divisor: Extent) -> Extent:
         """A new symbol for a division that may leave a remainder."""
 
-    def shown(self, extent: "Polynomial") -> Any:
+    def symbolic_size(self, extent: "Polynomial") -> Any:
         """Its stand-in."""
 
-    def insist(self, symbols: Sequence["Symbol"], cause: str) -> NoReturn:
+    def specialize(self, symbols: Sequence["Symbol"], cause: str) -> NoReturn:
         """Ends the trace, for one in which these symbols are exact."""
 
 
@@ -127,7 +127,7 @@ class Polynomial:
 
     def __repr__(self) -> str:
         """Errors show this batch's size."""
-        return str(present(self))
+        return str(hint(self))
 
 
 def formula(extent: Extent) -> tuple[tuple[Monomial, int], ...]:
@@ -139,7 +139,7 @@ def evaluated(extent: Extent, value_of: Callable[[Symbol], Any]) -> Any:
     return sum(math.prod(map(value_of, monomial), start=x) for monomial, x in _terms(extent).items())
 
 
-def present(extent: Extent) -> int:
+def hint(extent: Extent) -> int:
     """Its value for the batch that is being traced."""
     return evaluated(extent, lambda symbol: symbol.number.number)
 

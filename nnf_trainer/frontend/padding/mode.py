@@ -1,6 +1,6 @@
 """The function mode that carries out each call on padded tensors.
 
-The call is made on shadows, which have the extents as their sizes. Torch takes it apart into ATen operators,
+The call is made on wrappers, which have the extents as their sizes. Torch takes it apart into ATen operators,
 and a rule does each of those on the padded tensors, where the tracer and autograd see ordinary operators.
 """
 
@@ -32,7 +32,7 @@ from .sizes import ChangingSizes
 
 # Those attributes of a tensor whose values depend on its sizes. Others are read from the padded tensor.
 _SIZED_ATTRIBUTES = ("shape", "nbytes", "T", "mT", "H", "mH", "real")
-# These are about the tensor's memory or history, which a shadow lacks. A tensor that they give is like it.
+# These are about the tensor's memory or history, which a wrapper lacks. A tensor that they give is like it.
 _UNSIZED = (
     *(Tensor.contiguous, Tensor.is_contiguous, Tensor.requires_grad_, Tensor.retain_grad, Tensor.detach_),
     *(Tensor.dim, Tensor.is_floating_point, Tensor.is_complex, Tensor.element_size, Tensor.__hash__),
@@ -53,16 +53,16 @@ class SymbolicTensor(Tensor):
     def __new__(cls, padded: Padded) -> "SymbolicTensor":
         layout = padded.shape, symbolic.contiguous_strides(padded.shape)
         shape, strides = (list(map(symbolic.to_torch, sizes)) for sizes in layout)
-        shadow = new_wrapper(cls, shape, strides, dtype=padded.tensor.dtype, device=padded.tensor.device)
-        shadow.padded = padded
-        return shadow
+        wrapper = new_wrapper(cls, shape, strides, dtype=padded.tensor.dtype, device=padded.tensor.device)
+        wrapper.padded = padded
+        return wrapper
 
     @staticmethod
     def unknown(like: Padded) -> "SymbolicTensor":
         """For a result that a rule leaves out, and for all that is made of it."""
-        shadow = SymbolicTensor(like)
-        shadow.is_known = False
-        return shadow
+        wrapper = SymbolicTensor(like)
+        wrapper.is_known = False
+        return wrapper
 
     @classmethod
     def __torch_dispatch__(cls, *call: Any) -> Any:  # type: ignore[override]
@@ -101,11 +101,11 @@ class Padder(TorchFunctionMode):
 
     def require_exact(self, tree: Any, cause: str) -> None:
         if self._known and not self._is_working:
-            self._insist(tree, cause)
+            self._specialize(tree, cause)
 
-    def _insist(self, tree: Any, cause: str) -> None:
+    def _specialize(self, tree: Any, cause: str) -> None:
         if found := self._polynomials(tree):
-            self.sizes.insist([symbol for polynomial in found for symbol in polynomial.symbols], cause)
+            self.sizes.specialize([symbol for polynomial in found for symbol in polynomial.symbols], cause)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -120,10 +120,10 @@ class Padder(TorchFunctionMode):
         if attribute is not None and attribute not in _SIZED_ATTRIBUTES:
             return self._working(function, *args)  # for a view's history, autograd may take the view again
         if function in _NEEDS_LAYOUT:
-            self._insist((args, kwargs), f"{name} is called")
+            self._specialize((args, kwargs), f"{name} is called")
         if is_in_custom_function():
-            self._insist((args, kwargs), "a custom autograd.Function takes it")
-        return self._on_shadows(rules.REWRITTEN.get(function, function), args, kwargs)
+            self._specialize((args, kwargs), "a custom autograd.Function takes it")
+        return self._call_symbolically(rules.REWRITTEN.get(function, function), args, kwargs)
 
     def run(self, rule: Callable[..., Any], *args: Any) -> Any:
         """Calls a function that takes and gives `Padded` for the objective's tensors."""
@@ -131,7 +131,7 @@ class Padder(TorchFunctionMode):
         try:
             results = self._working(rule, *operands)
         except NeedsExactSizes as error:
-            self._insist(args, str(error) or "this layer cannot take a size that changes")
+            self._specialize(args, str(error) or "this layer cannot take a size that changes")
             raise
         return mapped(lambda x: self.hold(x) if type(x) is Padded else x, results)
 
@@ -154,21 +154,21 @@ class Padder(TorchFunctionMode):
         with without_function_modes():
             return any(id(base_of(x)) in self._known for x in leaves_of(tree) if isinstance(x, Tensor))
 
-    def _on_shadows(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        shadows: dict[int, SymbolicTensor] = {}
+    def _call_symbolically(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        wrappers: dict[int, SymbolicTensor] = {}
 
-        def shadow(leaf: Any) -> Any:
+        def wrapper(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return symbolic.to_torch(leaf.extent) if type(leaf) is symbolic.SymbolicSize else leaf
-            if id(leaf) not in shadows:
-                shadows[id(leaf)] = SymbolicTensor(self.padded(leaf))
-            return shadows[id(leaf)]
+            if id(leaf) not in wrappers:
+                wrappers[id(leaf)] = SymbolicTensor(self.padded(leaf))
+            return wrappers[id(leaf)]
 
-        args, kwargs = self._working(mapped, shadow, (args, kwargs))
+        args, kwargs = self._working(mapped, wrapper, (args, kwargs))
         with _Operators(self._operator):
             returned = function(*args, **kwargs)
         if _has_unknown(returned):
-            self._insist((args, kwargs), "a result that layers do not need is asked for")
+            self._specialize((args, kwargs), "a result that layers do not need is asked for")
         return mapped(self._for_objective, returned)
 
     def _for_objective(self, leaf: Any) -> Any:
@@ -210,7 +210,7 @@ class Padder(TorchFunctionMode):
                 raise NeedsExactSizes
             return self._working(mapped, result, self._working(apply))
         except NeedsExactSizes:
-            self._insist((args, kwargs), f"{op} cannot take a size that changes")
+            self._specialize((args, kwargs), f"{op} cannot take a size that changes")
             raise
 
     # The edges of the objective.

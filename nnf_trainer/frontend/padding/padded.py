@@ -125,22 +125,22 @@ class Padded:
 
     # Hiding and moving the padding.
 
-    def blind(self, dims: int | Iterable[int] | None = None, fill: Any = 0) -> Tensor:
+    def masked(self, dims: int | Iterable[int] | None = None, fill: Any = 0) -> Tensor:
         """With `fill` in the padding of these axes, where the gradient then is zero."""
         mask = self.is_real(dims)
         return self.tensor if mask is None else self.tensor.masked_fill(~mask, fill)
 
-    def blinded(self, dims: int | Iterable[int] | None = None, fill: Any = 0) -> "Padded":
-        return self.holding(self.blind(dims, fill))
+    def with_fill(self, dims: int | Iterable[int] | None = None, fill: Any = 0) -> "Padded":
+        return self.holding(self.masked(dims, fill))
 
-    def sealed(self, dims: int | Iterable[int] | None = None) -> "Padded":
+    def grad_masked(self, dims: int | Iterable[int] | None = None) -> "Padded":
         """For a result whose gradient will be read along these axes."""
-        return self.blinded(dims) if self.needs_grad else self
+        return self.with_fill(dims) if self.needs_grad else self
 
     def taken(self, dim: int, index: Tensor, axis: Axis | Extent) -> "Padded":
         """Its elements at these positions, which make up `axis`. In its padding `index` may be anything."""
         index = index.clamp(0, self.tensor.shape[dim] - 1)
-        return self.result(self.tensor.index_select(dim, index), self.axes_with(dim, axis)).sealed(dim)
+        return self.result(self.tensor.index_select(dim, index), self.axes_with(dim, axis)).grad_masked(dim)
 
     def fitted(self, dim: int, axis: Axis) -> "Padded":
         """The same elements, laid out along `dim` as `axis` says."""
@@ -173,11 +173,11 @@ class Padded:
             return self
         wanted = [Axis.of(1)] * first + list(self.axes)
         wanted = [axes[dim] if dim in lacking else axis for dim, axis in enumerate(wanted)]
-        return self.result(self.tensor.expand([axis.capacity for axis in wanted]), wanted).blinded(lacking)
+        return self.result(self.tensor.expand([axis.capacity for axis in wanted]), wanted).with_fill(lacking)
 
     def require(self, error: type[Exception], message: str) -> None:
         """Has the step raise unless all its real elements are true."""
-        self.trace.check(self.blind(fill=True), error, message)
+        self.trace.check(self.masked(fill=True), error, message)
 
 
 def resized(tensor: Tensor, dim: int, size: int) -> Tensor:

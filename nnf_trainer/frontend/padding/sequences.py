@@ -18,9 +18,9 @@ def attend(
     queries, keys = q.axes[-2].compacted(), common_axis((k.axes[-2].compacted(), v.axes[-2].compacted()))
     q.require_full(-1)
     q, k, v = (
-        x.aligned([*batch, rows, x.axes[-1]]).blinded() for x, rows in ((q, queries), (k, keys), (v, keys))
+        x.aligned([*batch, rows, x.axes[-1]]).with_fill() for x, rows in ((q, queries), (k, keys), (v, keys))
     )
-    allowed = None if mask is None else mask.aligned([*batch, queries, keys]).blind(fill=True)
+    allowed = None if mask is None else mask.aligned([*batch, queries, keys]).masked(fill=True)
     is_key = k.result(k.positions(keys.capacity), [keys]).is_real()
     hides_them = causal and formula(queries.extent) == formula(keys.extent)
     if is_key is not None and not hides_them:
@@ -29,7 +29,7 @@ def attend(
         is_bias = allowed is not None and allowed.dtype != torch.bool
         allowed = is_key[None] if allowed is None else allowed.where(is_key, -math.inf if is_bias else False)
     y = layer(q.tensor, k.tensor, v.tensor, *([] if allowed is None else [allowed]), causal=causal)
-    return q.result(y, [*batch, queries, v.axes[-1]]).sealed()
+    return q.result(y, [*batch, queries, v.axes[-1]]).grad_masked()
 
 
 def recur(
@@ -45,9 +45,11 @@ def recur(
     states = [state.fitted(1, rows) for state in states]
     for weight in weights:
         weight.require_full(None)
-    ends = None if lengths is None else lengths.fitted(0, rows).blind(fill=1)
+    ends = None if lengths is None else lengths.fitted(0, rows).masked(fill=1)
     if ends is None and not x.axes[0].is_full:
         ends = x.scalar(x.shape[0]).expand(rows.capacity)
-    y, *last = layer(x.blind(), [state.blind() for state in states], [each.tensor for each in weights], ends)
+    y, *last = layer(
+        x.masked(), [state.masked() for state in states], [each.tensor for each in weights], ends
+    )
     outputs = x.result(y, [*x.axes[:2], y.shape[2]])
-    return [each.sealed() for each in (outputs, *map(Padded.holding, states, last))]
+    return [each.grad_masked() for each in (outputs, *map(Padded.holding, states, last))]

@@ -33,7 +33,7 @@ class ChangingSizes:
         self._quotients: dict[Any, Extent] = {}
         self._shown: dict[Any, SymbolicSize] = {}
         self._assumed: dict[Any, bool] = {}
-        self._spots: Counter[str] = Counter()
+        self._sites: Counter[str] = Counter()
         self._data_sizes = dict(dynamism.data_sizes)
         self._unpinned: list[tuple[SizeSite, SymbolicNumber]] = []  # ints that may yet be needed as they are
         self.selections: dict[Any, Any] = {}  # what each mask has picked
@@ -41,7 +41,7 @@ class ChangingSizes:
 
     def dynamism(self) -> Dynamism:
         """For later traces, which learn from it which amounts vary."""
-        pinned = {spot: DataSize(x.number) for spot, x in self._unpinned if x.value in self._recorder.pinned}
+        pinned = {site: DataSize(x.number) for site, x in self._unpinned if x.value in self._recorder.pinned}
         return replace(self._dynamism, data_sizes=self._data_sizes | pinned)
 
     def _symbol(
@@ -57,7 +57,7 @@ class ChangingSizes:
 
     # What polynomials ask for.
 
-    def shown(self, extent: Polynomial) -> SymbolicSize:
+    def symbolic_size(self, extent: Polynomial) -> SymbolicSize:
         key = extents.formula(extent)
         if key not in self._shown:
             terms = tuple((tuple(map(extent.symbols.index, monomial)), x) for monomial, x in key)
@@ -68,12 +68,12 @@ class ChangingSizes:
         return self._shown[key]
 
     def assume(self, relation: Callable[[int, int], bool], difference: Polynomial) -> bool:
-        is_equation = relation in (operator.eq, operator.ne) and extents.present(difference) == 0
+        is_equation = relation in (operator.eq, operator.ne) and extents.hint(difference) == 0
         if is_equation and len(difference.symbols) == 1:
-            self.insist(difference.symbols, "it has to equal a fixed size")
+            self.specialize(difference.symbols, "it has to equal a fixed size")
         key = relation, extents.formula(difference)
         if key not in self._assumed:
-            self._assumed[key] = self._recorder.derive(relation, self.shown(difference), 0)
+            self._assumed[key] = self._recorder.derive(relation, self.symbolic_size(difference), 0)
         return self._assumed[key]
 
     def quotient(self, dividend: Extent, divisor: Extent) -> Extent:
@@ -89,64 +89,64 @@ class ChangingSizes:
             self._quotients[key] = low if low == high else self._symbol(number, low, high, origins)
         return self._quotients[key]
 
-    def insist(self, symbols: Sequence[Symbol], cause: str) -> NoReturn:
+    def specialize(self, symbols: Sequence[Symbol], cause: str) -> NoReturn:
         origins = [origin for symbol in symbols for origin in symbol.origins]
         self._trace.start_again(self._dynamism.narrowed(origins, f"{cause} ({frames.user_line()})"))
 
     def for_python(self, extent: Extent) -> Any:
-        return extent if isinstance(extent, int) else self.shown(extent)
+        return extent if isinstance(extent, int) else self.symbolic_size(extent)
 
     # Sizes that come from values.
 
     def counted(self, count: torch.Tensor, limit: Extent, usually_all: bool = False) -> Extent:
         """The extent that a scalar holds, which is at most `limit` and is expected to vary."""
-        number = self._recorder.read_out(count)
+        number = self._recorder.symbolic_item(count)
         if number is None:
             return int(count)
-        spot, most = self._next_spot(), extents.highest(limit)
-        expected = number.number / max(1, extents.present(limit)) * most
-        headroom = _HEADROOM if spot in self._data_sizes else _FIRST_HEADROOM
+        site, most = self._next_site(), extents.highest(limit)
+        expected = number.number / max(1, extents.hint(limit)) * most
+        headroom = _HEADROOM if site in self._data_sizes else _FIRST_HEADROOM
         room = max(headroom * expected + _DEVIATIONS * math.sqrt(expected), expected + _SPARE)
         wanted = rounded_up(math.ceil(room), rungs=4)
         capacity = most if usually_all or wanted > _NEARLY_ALL * most else wanted
-        return self._amount(spot, number, capacity, most)
+        return self._data_size(site, number, capacity, most)
 
     def item(self, tensor: torch.Tensor) -> Any:
         """A stand-in for `tensor.item()`, or None. Most ints are never sizes, or always the same one."""
-        number = self._recorder.read_out(tensor)
+        number = self._recorder.symbolic_item(tensor)
         if number is None or isinstance(number, float):
             return number
-        spot = self._next_spot()
-        before = self._data_sizes.get(spot)
+        site = self._next_site()
+        before = self._data_sizes.get(site)
         if before is None or (not before.capacity and before.value == number.number):
-            self._unpinned.append((spot, number))
+            self._unpinned.append((site, number))
             return number
         capacity = rounded_up(math.ceil(_HEADROOM * max(number.number, before.value, 1)))
-        return self.for_python(self._amount(spot, number, capacity, None))
+        return self.for_python(self._data_size(site, number, capacity, None))
 
     def of_scalar(self, tensor: torch.Tensor) -> Extent:
         """The extent that a scalar holds, where torch would read it as a size."""
         size = self.item(tensor)
         return size.extent if type(size) is SymbolicSize else int(tensor if size is None else size)
 
-    def _next_spot(self) -> SizeSite:
+    def _next_site(self) -> SizeSite:
         line = frames.user_line()
-        self._spots[line] += 1
-        return line, self._spots[line]
+        self._sites[line] += 1
+        return line, self._sites[line]
 
-    def _amount(self, spot: SizeSite, number: SymbolicNumber, capacity: int, limit: int | None) -> Extent:
-        before = self._data_sizes.get(spot)
+    def _data_size(self, site: SizeSite, number: SymbolicNumber, capacity: int, limit: int | None) -> Extent:
+        before = self._data_sizes.get(site)
         if before is not None and before.limit == limit and number.number <= before.capacity:
             capacity = before.capacity
-        if number.number < SMALLEST or capacity == SMALLEST or spot[0] in self._dynamism.exact_lines:
-            self._data_sizes.setdefault(spot, DataSize(number.number))
+        if number.number < SMALLEST or capacity == SMALLEST or site[0] in self._dynamism.exact_lines:
+            self._data_sizes.setdefault(site, DataSize(number.number))
             return number.plain()
-        self._data_sizes[spot] = DataSize(number.number, capacity, limit)
+        self._data_sizes[site] = DataSize(number.number, capacity, limit)
         size: Value = number.as_value()
         with self._trace.recording():
             claim = f"that a size is from {SMALLEST} to {capacity}"
             self._trace.guess((size >= SMALLEST) & (size <= capacity), claim)
-        return self._symbol(number, SMALLEST, capacity, [spot[0]])
+        return self._symbol(number, SMALLEST, capacity, [site[0]])
 
 
 @functools.cache

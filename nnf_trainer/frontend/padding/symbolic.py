@@ -136,7 +136,7 @@ class _Integer(_Node):
 
 def exactly(extent: Extent, cause: str = "a plain integer is needed") -> int:
     """If it is not a constant, this ends the trace, and the next one has exact sizes for it."""
-    return extent if isinstance(extent, int) else extent.shape_env.insist(extent.symbols, cause)
+    return extent if isinstance(extent, int) else extent.shape_env.specialize(extent.symbols, cause)
 
 
 def to_torch(extent: Extent) -> int | torch.SymInt:
@@ -179,7 +179,7 @@ def _on_extents(name: str) -> Callable[..., Any]:
         if not all(type(other) in (int, SymbolicSize) for other in others):
             return getattr(SymbolicNumber, name)(self, *others)
         result = getattr(self.extent, name)(*map(from_torch, others))
-        return result if isinstance(result, int) else self.extent.shape_env.shown(result)
+        return result if isinstance(result, int) else self.extent.shape_env.symbolic_size(result)
 
     return method
 

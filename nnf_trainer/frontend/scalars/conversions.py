@@ -22,9 +22,9 @@ def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
     """Between two floats, `min` and `max` need no branch."""
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        stand_ins = list(filter(is_symbolic, args))
-        if stand_ins and len(args) == 2 and not kwargs and all(isinstance(x, float) for x in args):
-            return stand_ins[0].recorder.derive(builtin, *args)
+        symbolic = list(filter(is_symbolic, args))
+        if symbolic and len(args) == 2 and not kwargs and all(isinstance(x, float) for x in args):
+            return symbolic[0].recorder.derive(builtin, *args)
         return builtin(*args, **kwargs)
 
     return choose

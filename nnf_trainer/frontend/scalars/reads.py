@@ -17,7 +17,7 @@ from ..padding.sizes import ChangingSizes
 from ..padding.symbolic import SymbolicSize
 from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
-from . import torch_checks
+from . import reads_in_torch
 from .symbolic_numbers import baked, is_symbolic
 
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -28,7 +28,7 @@ class ValueReads:
         self._trace, self._sizes = trace, sizes
         # Torch's own code sometimes makes a number of a tensor only to pass it to another function. It is
         # given 1, and the tensor waits here for that function's handler.
-        self._travelling: Tensor | None = None
+        self._deferred: Tensor | None = None
 
     def handlers(self) -> Handlers:
         return {
@@ -51,12 +51,12 @@ class ValueReads:
 
     def _decide(self, function: Any, tensor: Tensor) -> bool:
         frame = frames.caller()
-        answer = torch_checks.answer(frame)
+        answer = reads_in_torch.answer(frame)
         if answer is None:  # the trace then depends on the truth value, and not on the number
             return function(tensor if tensor.dtype == torch.bool else tensor != 0)
         if answer.error is not None:
             self._trace.check(
-                tensor if answer.truth else ~tensor, answer.error, torch_checks.complaint(frame)
+                tensor if answer.truth else ~tensor, answer.error, reads_in_torch.complaint(frame)
             )
         return answer.truth
 
@@ -68,8 +68,8 @@ class ValueReads:
 
     def _number(self, function: Any, tensor: Tensor) -> float:
         frame, convert = frames.caller(), float if function is Tensor.__float__ else int
-        if torch_checks.is_round_trip(frame):
-            self._travelling = tensor
+        if reads_in_torch.is_round_trip(frame):
+            self._deferred = tensor
             return convert(1)
         number, dynamism = self._item(function, tensor), self._trace.dynamism
         keeps_changing = type(number) is SymbolicSize or (is_symbolic(number) and isinstance(number, float))
@@ -91,7 +91,7 @@ class ValueReads:
 
     def _address(self, function: Any, tensor: Tensor) -> int:
         """A recurrent layer whose weights seem to share an address leaves them where they are."""
-        return 0 if torch_checks.is_flattening_weights(frames.caller()) else function(tensor)
+        return 0 if reads_in_torch.is_flattening_weights(frames.caller()) else function(tensor)
 
     def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if function is Tensor.tolist and not tensor.dim():
@@ -115,8 +115,8 @@ class ValueReads:
 
     def _from_data(self, function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
         """`torch.tensor` and its like, whose nested lists may hold scalar tensors."""
-        if self._travelling is not None:
-            data, self._travelling = [self._travelling], None
+        if self._deferred is not None:
+            data, self._deferred = [self._deferred], None
         if isinstance(data, Tensor) or not (tensors := trees.tensors_in(data)):
             return function(data, *args, **kwargs)
         with without_dispatch_modes():  # a real call on zeros chooses the dtype and the device
@@ -132,7 +132,7 @@ class ValueReads:
 
     def _batch_norm(self, function: Any, x: Tensor, *statistics: Any, **kwargs: Any) -> Tensor:
         """With `momentum=None`, the momentum is one over a count that only the running step knows."""
-        count, self._travelling = self._travelling, None
+        count, self._deferred = self._deferred, None
         if count is None:
             return function(x, *statistics, **kwargs)
         # The count was given as 1, so the call leaves the batch's own moments in these.

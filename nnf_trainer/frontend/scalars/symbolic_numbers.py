@@ -63,7 +63,7 @@ def is_symbolic(value: Any) -> bool:
     return issubclass(type(value), SymbolicNumber)
 
 
-class Recipe(NamedTuple):
+class Expression(NamedTuple):
     """How a late number comes about: from stand-ins and plain numbers, or as the item of a `Value`."""
 
     function: Callable[..., Any]
@@ -89,19 +89,19 @@ class NumberRecorder:
         """For another thread, which may find one in the user's objects, a stand-in is a plain number."""
         return threading.get_ident() == self._thread
 
-    def stand_in(self, position: int) -> "SymbolicNumber":
+    def symbolic(self, position: int) -> "SymbolicNumber":
         number = SymbolicNumber(self._leaves[position], position, frozenset([position]), self)
         self.derive(type, number)
         if isinstance(number.number, float):
             number.as_value()
         return number
 
-    def read_out(self, tensor: torch.Tensor) -> "SymbolicNumber | None":
+    def symbolic_item(self, tensor: torch.Tensor) -> "SymbolicNumber | None":
         """A stand-in for `tensor.item()`, if that is a number which only the running step knows."""
         trace = self.trace
         if trace.dynamism is None or tensor.dtype == torch.bool or tensor.is_complex() or tensor.numel() != 1:
             return None
-        if not trace.dynamism.symbolic_buffers and trace.is_foreseeable(tensor):
+        if not trace.dynamism.symbolic_buffers and trace.is_known_early(tensor):
             return None
         with trace.recording():
             value = values.stopped(trace.memory.read(trace.captures.fake(tensor)))
@@ -111,11 +111,13 @@ class NumberRecorder:
             if (numbers := trace.previewed(value)) is None:
                 return None
             with without_dispatch_modes():
-                number = self._late(numbers.item(), Recipe(torch.Tensor.item, [value]), frozenset())
+                number = self._data_dependent(
+                    numbers.item(), Expression(torch.Tensor.item, [value]), frozenset()
+                )
         number.value = value
         return number
 
-    def _late(self, number: Any, recipe: Recipe, sources: frozenset[int]) -> "SymbolicNumber":
+    def _data_dependent(self, number: Any, recipe: Expression, sources: frozenset[int]) -> "SymbolicNumber":
         return (SymbolicInteger if type(number) is int else SymbolicNumber)(number, recipe, sources, self)
 
     def measured(self, position: int, axis: int) -> "SymbolicNumber":
@@ -125,23 +127,23 @@ class NumberRecorder:
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function` of stand-ins and plain numbers. The result is a stand-in too, if it is a number."""
-        stand_ins = list(filter(is_symbolic, operands))
+        symbolic = list(filter(is_symbolic, operands))
         if not self.is_recording() or (
             self.standalone and function not in _IN_GRAPH and function is not type
         ):
             return function(*baked(operands))
-        is_data_dependent = any(x.is_data_dependent for x in stand_ins)
+        is_data_dependent = any(x.is_data_dependent for x in symbolic)
         try:
             result = function(*_numbers_of(operands))
         except Exception as error:  # the objective may catch it, and go another way
             if is_data_dependent and not isinstance(error, TypeError):
-                self._ask_python(Recipe(function, operands), error)
+                self._ask_python(Expression(function, operands), error)
             else:
-                baked(stand_ins)
+                baked(symbolic)
             raise
-        sources = frozenset().union(*(x.sources for x in stand_ins))
+        sources = frozenset().union(*(x.sources for x in symbolic))
         if is_data_dependent:
-            return self._late_result(result, Recipe(function, operands), sources)
+            return self._data_dependent_result(result, Expression(function, operands), sources)
         position = self._record(function, [self._position(x) for x in operands])
         if not is_number(result):
             self.script.append(Assumption(position, result, sources, frames.user_line()))
@@ -151,9 +153,9 @@ class NumberRecorder:
             number.value = self._in_graph(_IN_GRAPH[function], operands)
         return number
 
-    def _late_result(self, result: Any, recipe: Recipe, sources: frozenset[int]) -> Any:
+    def _data_dependent_result(self, result: Any, recipe: Expression, sources: frozenset[int]) -> Any:
         """An error has to come before the step writes anything, even if only Python needs the result."""
-        number = self._late(result, recipe, sources)
+        number = self._data_dependent(result, recipe, sources)
         if not is_number(result):
             return number.plain()
         if device_arithmetic.may_raise(
@@ -162,7 +164,7 @@ class NumberRecorder:
             number.value = self._computed(recipe, result)
         return number
 
-    def _computed(self, recipe: Recipe, result: Any) -> Value:
+    def _computed(self, recipe: Expression, result: Any) -> Value:
         function, operands = recipe
         if not device_arithmetic.is_for_the_graph(function, _numbers_of(operands), result):
             return self._ask_python(recipe, result)
@@ -170,7 +172,7 @@ class NumberRecorder:
         with self.trace.recording():
             return device_arithmetic.in_graph(self.trace, function, scalars, _dtype_of(result))
 
-    def _ask_python(self, recipe: Recipe, outcome: Any) -> Value:
+    def _ask_python(self, recipe: Expression, outcome: Any) -> Value:
         def term(x: Any) -> Any:
             if not is_symbolic(x):
                 return x
@@ -203,7 +205,7 @@ class NumberRecorder:
 
     def feed(self, number: "SymbolicNumber") -> Value:
         """Makes a number that the host knows an input of the step, and has the step compute a late one."""
-        if isinstance(number.origin, Recipe):
+        if isinstance(number.origin, Expression):
             return self._computed(number.origin, number.number)
         dtype = self.derive(_dtype_of, number) if not self.standalone else torch.float64
         given = self.inputs[number.origin] = values.placeholder((), dtype)
@@ -214,7 +216,7 @@ class NumberRecorder:
         """Assumes that the number will be the same at every step."""
         if not self.is_recording():
             return
-        if isinstance(number.origin, Recipe):
+        if isinstance(number.origin, Expression):
             self._guess(number)
             return
         assumed = {number.origin: number.number}
@@ -234,7 +236,7 @@ class NumberRecorder:
             with self.trace.recording():
                 self.trace.guess_exactly(value, int(number.number))
         if type(number.number) is int:
-            self.pinned.update(_read_out_for(number))
+            self.pinned.update(_scalars_behind(number))
 
     def fed(self) -> dict[int, Value]:
         """The inputs that are left, once those of the leaves that were baked have become constants."""
@@ -244,10 +246,10 @@ class NumberRecorder:
         return self.inputs
 
 
-def _read_out_for(number: "SymbolicNumber") -> Iterator[Value]:
-    for operand in number.origin.operands if isinstance(number.origin, Recipe) else ():
+def _scalars_behind(number: "SymbolicNumber") -> Iterator[Value]:
+    for operand in number.origin.operands if isinstance(number.origin, Expression) else ():
         if is_symbolic(operand):
-            yield from _read_out_for(operand)
+            yield from _scalars_behind(operand)
         elif isinstance(operand, Value):
             yield operand
 
@@ -266,7 +268,7 @@ class SymbolicNumber:
     """Stands for an int or a float. It is a subclass of neither, whose number C code would read unseen."""
 
     def __init__(
-        self, number: Any, origin: int | Recipe, sources: frozenset[int], recorder: NumberRecorder
+        self, number: Any, origin: int | Expression, sources: frozenset[int], recorder: NumberRecorder
     ) -> None:
         """`origin` is its position among the host's numbers, unless it is late."""
         self.number, self.origin, self.sources, self.recorder = number, origin, sources, recorder
@@ -274,7 +276,7 @@ class SymbolicNumber:
 
     @property
     def is_data_dependent(self) -> bool:
-        return isinstance(self.origin, Recipe)
+        return isinstance(self.origin, Expression)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -398,12 +400,12 @@ for _name in ("hash", "repr", "str", "format", "reduce_ex"):
     setattr(SymbolicNumber, f"__{_name}__", _baking(f"__{_name}__"))
 
 
-def _accepting_stand_ins(function: Callable[..., Any]) -> Callable[..., Any]:
+def _accepting_symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        stand_ins = list(filter(is_symbolic, args))
-        if stand_ins and not kwargs and all(map(_is_scalar, args)):
-            return stand_ins[0].recorder.derive(function, *args)
+        symbolic = list(filter(is_symbolic, args))
+        if symbolic and not kwargs and all(map(_is_scalar, args)):
+            return symbolic[0].recorder.derive(function, *args)
         return function(*args, **kwargs)
 
     return wrapper
@@ -411,7 +413,7 @@ def _accepting_stand_ins(function: Callable[..., Any]) -> Callable[..., Any]:
 
 # The functions of `math` are written in C, and would ask a stand-in for its number.
 MATH = {
-    function: _accepting_stand_ins(function)
+    function: _accepting_symbolic(function)
     for name, function in vars(math).items()
     if callable(function) and not name.startswith("_")
 }

@@ -87,13 +87,13 @@ class Storage:
         return self.mirrors or [self]
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     """Where a tensor's numbers are."""
 
     storage: Storage
     layout: Layout
 
-    def overlaps(self, other: "Whereabouts") -> bool:
+    def overlaps(self, other: "Location") -> bool:
         if self.storage is other.storage:
             return intersect(self.layout.span, other.layout.span)
         return other.storage in self.storage.with_mirrors()
@@ -140,8 +140,8 @@ class Memory:
             raise UnsupportedError(f"{UNFOLLOWED_VIEW}, is used after a write")
         return storage
 
-    def place(self, tensor: Tensor) -> Whereabouts:
-        return Whereabouts(self.storage(tensor), Layout.of(tensor))
+    def place(self, tensor: Tensor) -> Location:
+        return Location(self.storage(tensor), Layout.of(tensor))
 
     def write_counts(self) -> dict[Storage, int]:
         return {storage: storage.writes for storage in self._storages.values()}

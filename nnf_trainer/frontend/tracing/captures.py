@@ -1,4 +1,4 @@
-"""The real tensors that an objective uses, and the fake twins that stand in for them."""
+"""The real tensors that an objective uses, and the fake fakes that stand in for them."""
 
 import collections
 import itertools
@@ -24,8 +24,8 @@ class Capture:
 
     name: str
     real: Tensor
-    twin: Tensor  # the first, until an assignment to `.data` gives it another
-    storage: Storage  # the twin's
+    fake: Tensor  # the first, until an assignment to `.data` gives it another
+    storage: Storage  # the fake's
     input: Value  # its axes are in memory order
     order: list[int]  # which of the tensor's axes each axis of `input` is
     initial: Value  # `input`, with its axes in the tensor's own order
@@ -86,7 +86,7 @@ class Captures:
         # The objective may freeze a weight for a while, as a GAN does its critic.
         self._unfrozen = {id(tensor) for tensor in trained if tensor.requires_grad}
         self._memory = memory
-        self._twins: dict[int, Tensor] = {}  # by the `id` of the real tensor
+        self._fakes: dict[int, Tensor] = {}  # by the `id` of the real tensor
         self._names = {id(tensor): name for name, tensor in reversed(list(names.items()))}
         self._spare_names = (name for n in itertools.count() if (name := f"captured_{n}") not in names)
         # By storage, the tensors that others may be views of. Trained ones come first, then named ones.
@@ -95,19 +95,19 @@ class Captures:
             self._owners[storage_id(tensor)].append(tensor)
 
     def fake(self, tensor: Tensor) -> Tensor:
-        """The tensor itself if it is fake, and otherwise its twin, which is made on first use."""
+        """The tensor itself if it is fake, and otherwise its fake, which is made on first use."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        if id(tensor) not in self._twins:
+        if id(tensor) not in self._fakes:
             with unseen():
-                self._twins[id(tensor)] = self._twin(tensor)
-        return self._twins[id(tensor)]
+                self._fakes[id(tensor)] = self._new_fake(tensor)
+        return self._fakes[id(tensor)]
 
-    def twin_if_any(self, tensor: Tensor) -> Tensor:
-        return self._twins.get(id(tensor), tensor)
+    def fake_if_any(self, tensor: Tensor) -> Tensor:
+        return self._fakes.get(id(tensor), tensor)
 
-    def replace_twin(self, tensor: Tensor, twin: Tensor) -> None:
-        self._twins[id(tensor)] = twin
+    def replace_fake(self, tensor: Tensor, fake: Tensor) -> None:
+        self._fakes[id(tensor)] = fake
 
     def used(self) -> list[Tensor]:
         """The real tensors that the objective has used."""
@@ -119,7 +119,7 @@ class Captures:
         shared = any(x is not tensor and intersect(_span(x), _span(tensor)) for x in known)
         return id(tensor) in self.inputs and not shared
 
-    def _twin(self, tensor: Tensor) -> Tensor:
+    def _new_fake(self, tensor: Tensor) -> Tensor:
         require_plain(tensor)
         owner = self._owner(tensor)
         if owner is tensor:
@@ -128,12 +128,12 @@ class Captures:
         self.aliases.append(tensor)
         layout = Layout.of(tensor)
         offset = layout.offset - Layout.of(owner).offset
-        return self._memory.fakes.view(self._first_twin(owner), layout._replace(offset=offset))
+        return self._memory.fakes.view(self._first_fake(owner), layout._replace(offset=offset))
 
-    def _first_twin(self, tensor: Tensor) -> Tensor:
-        """The twin over the memory that the tensor had when the step began."""
-        twin = self.fake(tensor)
-        return self.inputs[id(tensor)].twin if id(tensor) in self.inputs else twin
+    def _first_fake(self, tensor: Tensor) -> Tensor:
+        """The fake over the memory that the tensor had when the step began."""
+        fake = self.fake(tensor)
+        return self.inputs[id(tensor)].fake if id(tensor) in self.inputs else fake
 
     def _owner(self, tensor: Tensor) -> Tensor:
         """The tensor to capture in order to read this one. A trained one needs an input of its own."""
@@ -155,17 +155,17 @@ class Captures:
         given = values.placeholder([tensor.shape[axis] for axis in order], tensor.dtype)
         given.live = id(tensor) in self._unfrozen or self._passes_gradient_on(tensor)
         initial = values.permute(given, inverse(order))
-        twin = self._memory.new(initial, tensor.device, tensor.stride())
+        fake = self._memory.new(initial, tensor.device, tensor.stride())
         name = self._names.get(id(tensor)) or next(self._spare_names)
         self.inputs[id(tensor)] = Capture(
-            name, tensor, twin, self._memory.storage(twin), given, order, initial
+            name, tensor, fake, self._memory.storage(fake), given, order, initial
         )
-        return twin
+        return fake
 
     def is_rebound(self, capture: Capture) -> bool:
         """Whether an assignment to `.data` has left the tensor over other memory than it began with."""
-        twin = self.fake(capture.real)
-        return twin is not capture.twin and self._memory.place(twin) != self._memory.place(capture.twin)
+        fake = self.fake(capture.real)
+        return fake is not capture.fake and self._memory.place(fake) != self._memory.place(capture.fake)
 
     def is_written(self, capture: Capture) -> bool:
         """Whether the step must give the tensor new numbers."""
@@ -190,8 +190,8 @@ class Captures:
         """The input whose memory each of these storages stands for."""
         names = {capture.storage: capture.name for capture in self.inputs.values()}
         for key, capture in self.inputs.items():
-            last_twin = self.resized[key] if key in self.resized else self.fake(capture.real)
-            names[self._memory.storage(last_twin)] = capture.name
+            last_fake = self.resized[key] if key in self.resized else self.fake(capture.real)
+            names[self._memory.storage(last_fake)] = capture.name
         return names
 
     def conflicts(self) -> Iterator[str]:

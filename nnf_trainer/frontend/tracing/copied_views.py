@@ -43,12 +43,12 @@ class CopiedViews:
     ) -> None:
         """`pull` writes the view's present numbers to `copy`, and `push` does the reverse."""
         with without_function_modes():
-            twin = self._captures.fake(original)
-            self._memory.mirror(copy, twin)
-            if Layout.of(twin).may_overlap:  # its other elements would have to follow a write
+            fake = self._captures.fake(original)
+            self._memory.mirror(copy, fake)
+            if Layout.of(fake).may_overlap:  # its other elements would have to follow a write
                 return
             storage = self._memory.storage(copy)
-            link = _Link(copy, self._memory.storage(twin), pull, push, torch.is_grad_enabled())
+            link = _Link(copy, self._memory.storage(fake), pull, push, torch.is_grad_enabled())
             self._links[storage].append(link)
         self._note_in_step(storage)
 
@@ -120,8 +120,8 @@ class CopiedViews:
     def _storages(self, tree: Any) -> list[Storage]:
         with without_function_modes():
             tensors = map(torch.func.debug_unwrap, trees.tensors_in(tree))
-            twins = map(self._captures.twin_if_any, tensors)
-            found = [self._memory.find(x) for x in twins if isinstance(x, FakeTensor)]
+            fakes = map(self._captures.fake_if_any, tensors)
+            found = [self._memory.find(x) for x in fakes if isinstance(x, FakeTensor)]
         return [storage for storage in found if storage is not None]
 
 

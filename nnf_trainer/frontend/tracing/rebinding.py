@@ -14,7 +14,7 @@ from torch import Tensor
 from ...support.private.autograd import clock
 from ...support.private.dispatch import FakeTensor, without_function_modes
 from . import frames
-from .aliasing import Memory, Storage, Whereabouts
+from .aliasing import Location, Memory, Storage
 from .batch import FedTensors
 from .captures import Captures
 from .fakes import Layout
@@ -24,12 +24,12 @@ from .fakes import Layout
 class _History:
     tensor: Tensor
     line: str = ""  # of the last assignment
-    left: list[tuple[int, Whereabouts]] = field(
+    left: list[tuple[int, Location]] = field(
         default_factory=list
     )  # autograd's clock at each, and the old place
 
     @property
-    def first_place(self) -> Whereabouts:
+    def first_place(self) -> Location:
         return self.left[0][1]
 
 
@@ -37,7 +37,7 @@ class _Copy(NamedTuple):
     """Memory of its own for a real tensor that was given data with other strides."""
 
     storage: Storage
-    source: Whereabouts
+    source: Location
     source_writes: int  # how many the source had had by then
 
     @property
@@ -67,25 +67,25 @@ class Rebindings:
         self._are_strides_shown = True
 
     def rebind_real(self, tensor: Tensor, data: Tensor) -> None:
-        """Gives a real tensor a twin over the memory of the fake `data`.
+        """Gives a real tensor a fake over the memory of the fake `data`.
 
-        Torch's functions go on seeing the real tensor's strides, so the twin must have those too.
+        Torch's functions go on seeing the real tensor's strides, so the fake must have those too.
         """
         source = self._memory.place(data)
         if source.layout.steps_like(Layout.of(tensor)):
-            twin = self._memory.fakes.view(data, source.layout)
+            fake = self._memory.fakes.view(data, source.layout)
         else:
-            twin = self._memory.new(self._memory.read(data), tensor.device, tensor.stride())
-            storage = self._memory.storage(twin)
+            fake = self._memory.new(self._memory.read(data), tensor.device, tensor.stride())
+            storage = self._memory.storage(fake)
             self._copies[storage] = _Copy(storage, source, source.storage.writes)
-        self._captures.replace_twin(tensor, twin)
+        self._captures.replace_fake(tensor, fake)
 
-    def places(self) -> dict[int, Whereabouts]:
+    def places(self) -> dict[int, Location]:
         """Where each tensor that has ever been assigned to is now, by `id`."""
         with without_function_modes():
             return {key: self._place(history.tensor) for key, history in self._histories.items()}
 
-    def moved_since(self, places: Mapping[int, Whereabouts]) -> bool:
+    def moved_since(self, places: Mapping[int, Location]) -> bool:
         """Whether a weight or buffer is elsewhere than it was when `places` was asked for."""
         for key, place in self.places().items():
             history = self._histories[key]
@@ -113,7 +113,7 @@ class Rebindings:
             if has_moved and (fault := self._fault(history.tensor, history.first_place)):
                 yield f"{fault} ({history.line})"
 
-    def _fault(self, tensor: Tensor, first_place: Whereabouts) -> str | None:
+    def _fault(self, tensor: Tensor, first_place: Location) -> str | None:
         """What is wrong, if anything, with this tensor ending the step in another place."""
         if isinstance(tensor, FakeTensor):
             is_fed = any(tensor is fed.fake for fed in self._fed.inputs.values())
@@ -134,10 +134,10 @@ class Rebindings:
             return f"{name}.data is replaced by a tensor with other strides"
         return None
 
-    def _place(self, tensor: Tensor) -> Whereabouts:
+    def _place(self, tensor: Tensor) -> Location:
         return self._memory.place(self._captures.fake(tensor))
 
-    def _true_places(self, tensor: Tensor) -> Iterator[Whereabouts]:
+    def _true_places(self, tensor: Tensor) -> Iterator[Location]:
         """The tensor's place, and those of which that is only our own copy."""
         place = self._place(tensor)
         yield place

@@ -20,7 +20,7 @@ from ..autograd.edges import Edges
 from ..autograd.saved_tensors import HiddenWrites
 from ..dynamism import WRONG_GUESS, Catching, Dynamism, RetraceError
 from ..objective import Objective
-from ..scalars import premises
+from ..scalars import guesses
 from ..scalars.preview import Preview
 from . import frames
 from .aliasing import Apply, Memory, Storage
@@ -65,7 +65,7 @@ class Trace:
         self.checks: list[OnnxNode] = []
         self.exchanged: Value | None = None  # true once the latest collective has finished
         self.causes: list[str] = []
-        self.readings: list[premises.Reading] = []
+        self.readings: list[guesses.Reading] = []
         self.guesses: list[str] = []  # what Python took to be true of tensors' values, and where
         self.retrace: RetraceError | None = None  # kept here, since the objective may catch it
         # Is given the tensors that something is about to use as they are, and why. Padded ones will not do.
@@ -87,7 +87,7 @@ class Trace:
         try:
             with Unobserved(), without_function_modes():
                 self.edges.settle()
-                if not self.decomposing and not self.gradients.closing:
+                if not self.decomposing and not self.gradients.backward_of:
                     values.origin.set(frames.module_path(self._paths))
                 yield
         except UnsupportedError as error:
@@ -109,7 +109,7 @@ class Trace:
             raise NotByRules
         if not self.causes:  # from here on, the objective may be warning of values that we made up
             self.exits.enter_context(ignoring_warnings())
-        self.causes.append(f"{cause} ({self.gradients.closing or frames.user_line()})")
+        self.causes.append(f"{cause} ({self.gradients.backward_of or frames.user_line()})")
         if len(self.causes) > _MOST_REFUSALS:
             raise UnsupportedError(cause)
 
@@ -132,23 +132,23 @@ class Trace:
             self.borrowed[real.data_ptr()] = self.memory.storage(fake)
         return fake
 
-    def is_foreseeable(self, tensor: Tensor) -> bool:
+    def is_known_early(self, tensor: Tensor) -> bool:
         """Whether the tensor's numbers come only from tensors that the step has not changed."""
         with self.recording():
             value = self.memory.read(self.captures.fake(tensor))
-            sources = premises.sources_of(value, self.captures)
+            sources = guesses.sources_of(value, self.captures)
             return sources is not None and not any(map(self.captures.is_written, sources))
 
     def previewed(self, value: Value) -> Tensor | None:
         """The numbers of `value` for this batch, if the step could check a guess about them."""
-        if self.dynamism is None or self.decomposing or self.gradients.closing or self.causes:
+        if self.dynamism is None or self.decomposing or self.gradients.backward_of or self.causes:
             return None
         self._previews += 1
         return self.preview.of(value) if self._previews <= _MOST_PREVIEWS else None
 
     def guess(self, holds: Value, claim: str) -> None:
         """Goes on as if `holds` were true. Where it is not, the step writes nothing, and another one runs."""
-        if self.gradients.closing:
+        if self.gradients.backward_of:
             raise UnsupportedError("a custom backward reads a tensor's value in Python")
         Site((), self.checks).check(holds, AssertionError, WRONG_GUESS)
         self.guesses.append(f"{claim} ({frames.user_line()})")
@@ -167,7 +167,7 @@ class Trace:
         self.require_exact(tensor, "Python reads a whole tensor")
         value = self.memory.read(self.captures.fake(tensor))
         with without_dispatch_modes():
-            reading = premises.read(value, self.captures, frames.user_line())
+            reading = guesses.read(value, self.captures, frames.user_line())
             if reading is not None:
                 self.readings.append(reading)
                 return reading.numbers.to(tensor.device, copy=True)

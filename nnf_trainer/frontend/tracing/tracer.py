@@ -53,7 +53,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.trace = Trace(objective, lambda *call: self._translator.apply(*call))
         self._translator: Translator = Translator(self.trace, self)
-        self._memory, self._edges, self._twin = self.trace.memory, self.trace.edges, self.trace.captures.fake
+        self._memory, self._edges, self._fake = self.trace.memory, self.trace.edges, self.trace.captures.fake
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
@@ -69,7 +69,7 @@ class Tracer(TorchDispatchMode):
         if isinstance(running_node(), AccumulateGrad):
             raise UnsupportedError("backward() is called inside the objective")  # before it sets a real .grad
         if op is aten.detach.default:
-            return self._memory.fakes.view(self._twin(args[0]), Layout.of(self._twin(args[0])))
+            return self._memory.fakes.view(self._fake(args[0]), Layout.of(self._fake(args[0])))
         if op is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], FakeTensor) else self.trace.constant(args[0])
         if op is TO_COPY and isinstance(args[0], int | float):  # torch had wrapped it in a tensor
@@ -90,7 +90,7 @@ class Tracer(TorchDispatchMode):
             return self._restride(op, args, kwargs)
         if op in _LAZY:
             copy = self._record(_LAZY[op], args, kwargs)
-            self._memory.mirror(copy, self._twin(args[0]))
+            self._memory.mirror(copy, self._fake(args[0]))
             return copy
         if is_view(op):
             return self._view(op, args, kwargs, tracked)
@@ -113,7 +113,7 @@ class Tracer(TorchDispatchMode):
         return returned
 
     def _faked(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        return self._memory.fakes.results(op, *mapped(self._twin, Tensor, (args, kwargs)))
+        return self._memory.fakes.results(op, *mapped(self._fake, Tensor, (args, kwargs)))
 
     def _hold(self, fakes: Sequence[Tensor], results: Sequence[Value], tracked: bool) -> None:
         for fake, value in zip(fakes, results, strict=True):
@@ -126,7 +126,7 @@ class Tracer(TorchDispatchMode):
                 self._edges.expect(fake, value)
 
     def _view(self, op: OpOverload, args: Args, kwargs: Kwargs, tracked: bool) -> Any:
-        parent, layout = self._edges.read(args[0]), Layout.of(self._twin(args[0]))
+        parent, layout = self._edges.read(args[0]), Layout.of(self._fake(args[0]))
         returned = self._faked(op, args, kwargs)
         views = trees.tensors_in(returned)
         if op is aten.as_strided.default:  # it addresses the storage, and not the tensor
@@ -169,26 +169,26 @@ class Tracer(TorchDispatchMode):
 
     def _write(self, op: OpOverload, args: Args, kwargs: Kwargs, targets: list[Tensor], tracked: bool) -> Any:
         """An operator that writes to `targets`. It may return new tensors as well."""
-        twins = [self._twin(x) for x in targets]
-        layouts = [Layout.of(x) for x in twins]
-        returned = self._memory.fakes.run(op, *mapped(self._twin, Tensor, (args, kwargs)))
-        fakes = torch_calls.results(returned, twins)
+        written = [self._fake(x) for x in targets]
+        layouts = [Layout.of(x) for x in written]
+        returned = self._memory.fakes.run(op, *mapped(self._fake, Tensor, (args, kwargs)))
+        fakes = torch_calls.results(returned, written)
         results = self._results_of_write(op, args, kwargs, fakes)
-        new_count = len(fakes) - len(twins)
+        new_count = len(fakes) - len(written)
         self._hold(fakes[:new_count], results[:new_count], tracked)
         self.trace.strides.inherit(fakes[:new_count], (args, kwargs), op)
-        for target, twin, layout, value in zip(targets, twins, layouts, results[new_count:], strict=True):
-            was_empty_fake = target is twin and 0 in layout.shape  # as an `out` tensor often is
-            value = values.cast(value, twin.dtype)
-            if Layout.of(twin) != layout:
+        for target, fake, layout, value in zip(targets, written, layouts, results[new_count:], strict=True):
+            was_empty_fake = target is fake and 0 in layout.shape  # as an `out` tensor often is
+            value = values.cast(value, fake.dtype)
+            if Layout.of(fake) != layout:
                 if not was_empty_fake:
                     raise UnsupportedError(f"{op} resizes a tensor")
-                self._memory.hold(twin, value)
+                self._memory.hold(fake, value)
             elif tracked and not any(target is x for x in trees.tensors_in(args[:1])):
                 self._edges.write_unseen(target, value)  # autograd follows writes to the first argument only
             else:
                 self._edges.write(target, value, tracked)
-        originals = {id(twin): target for twin, target in zip(twins, targets)}
+        originals = {id(fake): target for fake, target in zip(written, targets)}
         leaves, structure = trees.flatten(returned)
         return trees.unflatten(structure, [originals.get(id(x), x) for x in leaves])
 

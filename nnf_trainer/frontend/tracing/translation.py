@@ -34,7 +34,7 @@ _IN_PLACE = {torch.ops.aten.copy.default: torch.ops.aten.copy_.default}
 
 
 class _Strides(NamedTuple):
-    """Those of an operator's tensors in eager PyTorch. A kernel may insist on them, or choose by them."""
+    """Those of an operator's tensors in eager PyTorch. A kernel may specialize on them, or choose by them."""
 
     operands: Sequence[Sequence[int]] = ()
     results: Sequence[Sequence[int]] = ()

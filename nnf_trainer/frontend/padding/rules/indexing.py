@@ -18,7 +18,7 @@ def positions_in(
     x: Padded, dim: int, index: Padded, wraps: bool = False, error: type[Exception] = IndexError
 ) -> Tensor:
     """Where the elements that `index` names lie along `dim`. Its padding names the first."""
-    axis, positions = x.axes[dim], index.blind()
+    axis, positions = x.axes[dim], index.masked()
     if not (index.is_full or axis.extent > 0):
         raise NeedsExactSizes
     if axis.is_full:  # the operator checks them itself
@@ -32,7 +32,7 @@ def positions_in(
 @rule("index_select")
 def index_select(operation: Operation, x: Padded, dim: int, index: Padded) -> Padded:
     y = operation(x, dim, positions_in(x, dim, index))
-    return x.result(y, x.axes_with(dim, index.axes[0] if index.rank else 1)).sealed(dim)
+    return x.result(y, x.axes_with(dim, index.axes[0] if index.rank else 1)).grad_masked(dim)
 
 
 @rule("embedding")
@@ -48,7 +48,7 @@ def embedding(
         raise NeedsExactSizes
     table = table.compacted(0)
     rows = operation(table, positions_in(table, 0, index), padding_index)
-    return table.result(rows, [*index.axes, table.axes[1]]).sealed(range(index.rank))
+    return table.result(rows, [*index.axes, table.axes[1]]).grad_masked(range(index.rank))
 
 
 def _within(x: Padded, dim: int | None, index: Padded) -> tuple[Padded, Padded]:
@@ -70,7 +70,7 @@ def gather(operation: Operation, x: Padded, dim: int, index: Padded, sparse_grad
         raise NeedsExactSizes
     (dim,) = x.dims(dim)
     x, index = _within(x, dim, index)
-    return index.holding(operation(x, dim, positions_in(x, dim, index, error=RuntimeError))).sealed()
+    return index.holding(operation(x, dim, positions_in(x, dim, index, error=RuntimeError))).grad_masked()
 
 
 def _aside(x: Padded, dim: int, index: Padded, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,7 +98,7 @@ def scatter(
     if type(source) is Padded:
         for other, axis in enumerate(index.axes):
             source = source.fitted(other, axis)
-        source = source.blind()
+        source = source.masked()
     positions = positions_in(x, dim, index, error=RuntimeError)
     if operation.name == "scatter_add":
         return x.holding(operation(x, dim, positions, source))
@@ -118,7 +118,7 @@ def index_write(
     if type(source) is Padded:
         for other, axis in enumerate(x.axes):
             source = source.fitted(other, index.axes[0] if other == dim else axis)
-        source = source.blind(dim)
+        source = source.masked(dim)
     positions = positions_in(x, dim, index, wraps=operation.name == "index_fill")
     if operation.name == "index_add":
         return x.holding(operation(x, dim, positions, source, **kwargs))
@@ -153,7 +153,7 @@ class _Subscript:
 @rule("index.Tensor", always=True)
 def index(operation: Operation, x: Padded, indices: Sequence[Padded | None]) -> Padded:
     subscript = _Subscript(operation, x, indices)
-    return x.result(operation(x, subscript.positions), subscript.axes).sealed(subscript.shared_dims)
+    return x.result(operation(x, subscript.positions), subscript.axes).grad_masked(subscript.shared_dims)
 
 
 @rule("index_put")
@@ -175,7 +175,7 @@ def index_put(
     while values.rank > len(subscript.axes):
         values = operation.other(aten.squeeze.dim, values, 0) if values.axes[0].is_one else _too_many(values)
     written = values.aligned(subscript.axes).tensor.expand([axis.capacity for axis in subscript.axes])
-    written = x.result(written, subscript.axes).blind(subscript.shared_dims)
+    written = x.result(written, subscript.axes).masked(subscript.shared_dims)
     if accumulate:
         return x.holding(operation(x, subscript.positions, written, True))
     dim, positions = subscript.dims[0], subscript.positions

@@ -26,14 +26,14 @@ def _factors(a: Padded, b: Padded) -> tuple[Tensor, Tensor, list[Axis]]:
     inner = common_axis((a.axes[-1], b.axes[-2]))
     a, b = a.fitted(-1, inner), b.fitted(-2, inner)
     # Each one's gradient sums over the other's outer axis.
-    left, right = a.blind((-2, -1) if b.needs_grad else -1), b.blind((-2, -1) if a.needs_grad else -2)
+    left, right = a.masked((-2, -1) if b.needs_grad else -1), b.masked((-2, -1) if a.needs_grad else -2)
     return left, right, [*a.axes[:-1], b.axes[-1]]
 
 
 @rule("mm.default", "bmm.default")
 def product(operation: Operation, a: Padded, b: Padded) -> Padded:
     left, right, axes = _factors(a, b)
-    return a.result(operation(left, right), axes).sealed((-2, -1))
+    return a.result(operation(left, right), axes).grad_masked((-2, -1))
 
 
 @rule("addmm.default", "baddbmm.default")
@@ -42,7 +42,7 @@ def added_product(operation: Operation, addend: Padded, a: Padded, b: Padded, **
     addend = addend if addend.is_full and all(x.is_one for x in addend.axes[:-1]) else addend.aligned(axes)
     if addend.is_full and addend.rank and not addend.axes[-1].is_one:
         addend = addend.fitted(-1, axes[-1])
-    return a.result(operation(addend, left, right, **scales), axes).sealed()
+    return a.result(operation(addend, left, right, **scales), axes).grad_masked()
 
 
 @rule("_grouped_mm")
@@ -75,7 +75,7 @@ def row_norm(operation: Operation, x: Padded, shape: Sequence[int], *args: Any) 
         ramp = x.positions(math.prod(shape)).view(shape).clamp(max=1).to(rows.dtype)
         rows = rows if is_real is None else torch.where(is_real, rows, ramp)
     y, *statistics = operation(rows, shape, *args)
-    return x.holding(y).sealed(), *(x.result(z, [*x.axes[:outer], *z.shape[outer:]]) for z in statistics)
+    return x.holding(y).grad_masked(), *(x.result(z, [*x.axes[:outer], *z.shape[outer:]]) for z in statistics)
 
 
 def _by_channel(x: Padded, vector: Padded) -> Tensor:
@@ -87,7 +87,7 @@ def _scaled(x: Padded, normal: Tensor, weight: Padded | None, bias: Padded | Non
     """`normal` is finite in the padding."""
     normal = normal if weight is None else normal * _by_channel(x, weight)
     normal = normal if bias is None else normal + _by_channel(x, bias)
-    return x.holding(normal.to(x.tensor.dtype)).sealed()
+    return x.holding(normal.to(x.tensor.dtype)).grad_masked()
 
 
 @rule("native_batch_norm", "cudnn_batch_norm")
@@ -105,8 +105,8 @@ def batch_norm(
     others = (UNKNOWN,) * (3 if operation.name.startswith("cudnn") else 2)
     if not training:
         x.require_full(1)
-        y = operation(x.blind(), weight, bias, running_mean, running_var, training, momentum, eps)[0]
-        return x.holding(y).sealed(), *others
+        y = operation(x.masked(), weight, bias, running_mean, running_var, training, momentum, eps)[0]
+        return x.holding(y).grad_masked(), *others
     dims = [0, *range(2, x.rank)]
     mean, deviations = centred(widened(x), dims)
     squares, count = deviations.square().sum(dims, keepdim=True), x.count(dims)
@@ -127,7 +127,7 @@ def group_norm(
     rows, channels = x.axes[0], x.axes[1].capacity
     grouped = x.result(x.tensor.unflatten(1, (groups, -1)), [rows, groups, channels // groups, *x.axes[2:]])
     dims = list(range(2, grouped.rank))
-    _, deviations = centred(widened(grouped.blinded(0)), dims)
+    _, deviations = centred(widened(grouped.with_fill(0)), dims)
     variance = deviations.square().sum(dims, keepdim=True) / grouped.count(dims)
     return _scaled(x, (deviations * (variance + eps).rsqrt()).flatten(1, 2), weight, bias), UNKNOWN, UNKNOWN
 
@@ -141,7 +141,9 @@ def elementwise_loss(operation: Operation, *args: Any, **kwargs: Any) -> Padded:
     axes = broadcast_axes(x.axes for x in operands.values())
     for name, x in operands.items():
         x = x.aligned(axes)
-        given[name] = x.blinded(fill=0.5) if operation.name == "binary_cross_entropy" else x  # it checks them
+        given[name] = (
+            x.with_fill(fill=0.5) if operation.name == "binary_cross_entropy" else x
+        )  # it checks them
     losses = args[0].result(operation(given.pop("self"), **given, reduction=_NONE), axes)
     if reduction == _NONE:
         return losses
@@ -158,7 +160,7 @@ def nll_loss(
     x = x.compacted(1)
     for dim in range(target.rank):
         target = target.fitted(dim, x.axes[dim + (dim > 0)])
-    classes = target.blind(fill=ignored)
+    classes = target.masked(fill=ignored)
     if not x.axes[1].is_full:
         positions_in(x, 1, target.holding(classes.masked_fill(classes == ignored, 0)))
     weight = None if weight is None else weight.fitted(0, x.axes[1])

@@ -46,7 +46,7 @@ def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
 
     ready = [prepared(x) for x in args]
     if operation.name in _INTEGER_DIVISIONS and type(ready[1]) is Padded:
-        ready[1] = ready[1] if ready[1].tensor.is_floating_point() else ready[1].blind(fill=1)
+        ready[1] = ready[1] if ready[1].tensor.is_floating_point() else ready[1].masked(fill=1)
     if any(type(x) is Polynomial for x in (*args, *kwargs.values())):
         operation = replace(operation, op=operation.op.overloadpacket)  # another overload takes the tensor
     results = operation(*ready, **{name: prepared(x) for name, x in kwargs.items()})
@@ -163,12 +163,12 @@ def random_like(operation: Operation, x: Padded, *args: Any, **kwargs: Any) -> A
         mask = operation.other(aten.bernoulli.p, x.holding(x.tensor.detach()), keep).tensor
         return x.holding(x.tensor * mask * (1 / keep if keep else 0)), x.holding(mask.bool())
     with _drawing_for(operation, x, x, *args, **kwargs), torch.no_grad():
-        return x.holding(operation(x.blind() if operation.name == "bernoulli" else x, *args, **kwargs))
+        return x.holding(operation(x.masked() if operation.name == "bernoulli" else x, *args, **kwargs))
 
 
 @rule("bernoulli_", "uniform_", "normal_", "exponential_")
 def random_in_place(operation: Operation, x: Padded, *args: Any, **kwargs: Any) -> Padded:
-    args = tuple(y.aligned(x.axes).blind().detach() if type(y) is Padded else y for y in args)
+    args = tuple(y.aligned(x.axes).masked().detach() if type(y) is Padded else y for y in args)
     with _drawing_for(operation, x, x, *args, **kwargs):
         drawn = operation(torch.empty_like(x.tensor), *args, **kwargs)
     return written(x, x.holding(drawn))

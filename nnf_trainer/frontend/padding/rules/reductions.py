@@ -48,10 +48,10 @@ def _along(operation: Operation, x: Padded, fill: Any, args: Sequence[Any], kwar
 
     def result(tensor: Tensor) -> Padded:
         if keeps_axes:
-            return x.holding(tensor).sealed(dims)
+            return x.holding(tensor).grad_masked(dims)
         return _reduced(x, tensor, dims)
 
-    results = operation(x.blind(dims, fill), *args, **kwargs)
+    results = operation(x.masked(dims, fill), *args, **kwargs)
     return result(results) if isinstance(results, Tensor) else tuple(map(result, results))
 
 
@@ -89,7 +89,7 @@ def histc(operation: Operation, x: Padded, bins: int = 100, min: Any = 0, max: A
     outside = greatest(x.tensor.dtype)
     if not min < max < outside:
         raise NeedsExactSizes
-    return operation.whole(operation(x.blind(fill=outside).detach(), bins, min, max))
+    return operation.whole(operation(x.masked(fill=outside).detach(), bins, min, max))
 
 
 @rule("linalg_vector_norm")
@@ -105,7 +105,7 @@ def widened(x: Padded) -> Padded:
 
 def mean_of(x: Padded, dims: list[int]) -> Padded:
     """The axes stay, with one element."""
-    return _reduced(x, x.blind(dims).sum(dims, keepdim=True) / x.count(dims), dims)
+    return _reduced(x, x.masked(dims).sum(dims, keepdim=True) / x.count(dims), dims)
 
 
 def centred(x: Padded, dims: list[int]) -> tuple[Padded, Tensor]:
@@ -115,7 +115,7 @@ def centred(x: Padded, dims: list[int]) -> tuple[Padded, Tensor]:
     estimate = estimate.nan_to_num(0, 0, 0)
     error = mean_of(x.holding(x.tensor - estimate), dims)
     mean = error.holding(estimate + error.tensor)
-    return mean, x.holding(x.tensor - mean.tensor).blind(dims)
+    return mean, x.holding(x.tensor - mean.tensor).masked(dims)
 
 
 def _finished(x: Padded, tensor: Tensor, dims: list[int], keepdim: bool) -> Padded:

@@ -57,7 +57,7 @@ def with_sizes_read(sizes: ChangingSizes, function: Any, args: Args) -> Args:
 
 def _is_settled(operation: Operation, x: Padded) -> bool:
     """Whether the tracer can do without us, since it knows the values before each step."""
-    return x.is_full and operation.trace.is_foreseeable(x.tensor)
+    return x.is_full and operation.trace.is_known_early(x.tensor)
 
 
 def _chosen(operation: Operation, mask: Padded) -> list[Padded]:
@@ -66,7 +66,7 @@ def _chosen(operation: Operation, mask: Padded) -> list[Padded]:
         return operation.whole([mask.positions(0)] * mask.rank)
     if _is_settled(operation, mask):
         return operation.whole(list(mask.tensor.nonzero().unbind(1)))
-    flat, is_chosen = Axis.joined(mask.axes), mask.blind(fill=False).flatten()
+    flat, is_chosen = Axis.joined(mask.axes), mask.masked(fill=False).flatten()
     count = operation.sizes.counted(is_chosen.sum(), flat.extent)
     room = highest(count)
     places = (is_chosen.cumsum(0) - 1).clamp(0, max(room - 1, 0))
@@ -131,13 +131,13 @@ def bincount(operation: Operation, x: Padded, weights: Padded | None = None, lea
     if not is_plain or (_is_settled(operation, x) and weights is None and isinstance(least, int)):
         x.require_full(None)
         return operation.whole(operation(x, weights, least))
-    bins = x.blind().long()
+    bins = x.masked().long()
     x.trace.check(bins >= 0, RuntimeError, "bincount only supports 1-d non-negative integral inputs.")
-    size = operation.sizes.of_scalar((x.blind(fill=0).long().max() + 1).clamp(min=x.scalar(least)))
+    size = operation.sizes.of_scalar((x.masked(fill=0).long().max() + 1).clamp(min=x.scalar(least)))
     if not x.shape[0] > 0:
         raise NeedsExactSizes
     added = x.holding(torch.ones_like(bins)) if weights is None else weights.fitted(0, x.axes[0])
-    amounts = added.blind().detach()
+    amounts = added.masked().detach()
     amounts = amounts if weights is None or amounts.dtype == torch.float32 else amounts.double()
     room = highest(size)
     return x.result(amounts.new_zeros(room).index_add(0, bins.clamp(0, room - 1), amounts), [size])
@@ -149,7 +149,7 @@ def repeat_interleave(operation: Operation, repeats: Padded, output_size: Extent
     if repeats.is_full and (isinstance(output_size, int) or _is_settled(operation, repeats)):
         return operation.whole(operation(repeats, output_size=output_size))
     repeats, check = repeats.compacted(), operation.trace.check
-    counts = repeats.blind()
+    counts = repeats.masked()
     check(counts >= 0, RuntimeError, "repeats can not be negative")
     total = operation.sizes.of_scalar(counts.sum()) if output_size is None else output_size
     check(counts.sum() == repeats.scalar(total), RuntimeError, "output_size is not the sum of the repeats")

@@ -93,7 +93,7 @@ def part(x: Padded, dim: int, start: Extent, count: Extent, step: int = 1) -> Pa
     result = x.result(aten.slice.Tensor(x.tensor, dim, start, end, step), x.axes_with(dim, count))
     # Where the part ends early, its padding is real in `x`, and must send no gradient there.
     reaches_the_end = isinstance(left := x.shape[dim] - start - count * step, int) and left <= 0
-    return result if reaches_the_end else result.sealed(dim)
+    return result if reaches_the_end else result.grad_masked(dim)
 
 
 @rule("slice.Tensor")
@@ -241,7 +241,7 @@ def constant_pad(operation: Operation, x: Padded, padding: Sequence[Extent], val
         source = x.positions(highest(total)) - x.scalar(before)
         if isinstance(before, int):
             moved = torch.constant_pad_nd(x.tensor, [0, 0] * (x.rank - 1 - dim) + [before, 0])
-            y = x.result(resized(moved, dim, len(source)), x.axes_with(dim, total)).sealed(dim)
+            y = x.result(resized(moved, dim, len(source)), x.axes_with(dim, total)).grad_masked(dim)
         else:
             y = x.taken(dim, source, total)
         is_outside = (source < 0) | (source >= x.scalar(size))

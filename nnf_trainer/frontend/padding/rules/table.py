@@ -117,7 +117,7 @@ def _in_place(operation: Operation, args: Args, kwargs: Kwargs) -> Padded:
     if pure is None or _find(pure) is None or type(args[0]) is not Padded:
         raise NeedsExactSizes
     target = args[0]
-    before = target.blinded() if target.needs_grad else target
+    before = target.with_fill() if target.needs_grad else target
     before = before.holding(before.tensor.clone())  # the backward pass may need it
     return written(target, operation.other(pure, before, *args[1:], **kwargs))
 
@@ -132,8 +132,8 @@ def written(target: Padded, values: Padded) -> Padded:
 
 
 def _share_memory(a: Padded, b: Padded) -> bool:
-    twin = a.trace.captures.fake
-    return storage_id(twin(a.tensor)) == storage_id(twin(b.tensor))
+    fake = a.trace.captures.fake
+    return storage_id(fake(a.tensor)) == storage_id(fake(b.tensor))
 
 
 def _with_own_memory(result: Any, operands: list[Padded]) -> Any:
@@ -168,7 +168,7 @@ def _as_view(operation: Operation, result: Padded, base: Padded, view: Callable[
 
 def _replaced(base: Padded, places: Padded, values: Tensor) -> Tensor:
     """`base`, with `values` at the real ones of `places`, which are distinct positions in its flat form."""
-    numbers = places.holding(places.positions(values.numel()).view(values.shape) + 1).blind().flatten()
+    numbers = places.holding(places.positions(values.numel()).view(values.shape) + 1).masked().flatten()
     nothing = numbers.new_zeros(base.tensor.numel())
-    sources = nothing.index_add(0, places.blind().flatten(), numbers).view(base.tensor.shape)
+    sources = nothing.index_add(0, places.masked().flatten(), numbers).view(base.tensor.shape)
     return torch.where(sources > 0, values.flatten()[(sources - 1).clamp(min=0)], base.tensor)

@@ -48,8 +48,8 @@ def convolution(
         if transposed and (grown < 1 or size < 1):
             raise NeedsExactSizes
         sizes.append(grown if transposed else _window_count(size, span, stride, padding))
-    y = operation(x.blind(), weight, bias, *geometry)
-    return x.result(y, [x.axes[0], y.shape[1], *sizes]).sealed()
+    y = operation(x.masked(), weight, bias, *geometry)
+    return x.result(y, [x.axes[0], y.shape[1], *sizes]).grad_masked()
 
 
 def _pooled_sizes(x: Padded, rank: int, ceil_mode: bool, *options: Any) -> list[Extent]:
@@ -77,11 +77,11 @@ def max_pool(
 ) -> tuple[Padded, Padded]:
     x, dims = _spatial(operation, x)
     sizes = _pooled_sizes(x, len(dims), ceil_mode, kernel, stride or kernel, padding, dilation)
-    y, where = operation(x.blind(dims, least(x.tensor.dtype)), kernel, stride, padding, dilation, ceil_mode)
+    y, where = operation(x.masked(dims, least(x.tensor.dtype)), kernel, stride, padding, dilation, ceil_mode)
     flat = x.result(x.tensor.flatten(dims[0]), [*x.axes[: dims[0]], Axis.joined(x.axes[dims[0] :])])
     where = where if flat.axes[-1].is_compact else x.order(flat.axes[-1])[where.clamp(min=0)]
     axes = [*x.axes[: dims[0]], *sizes]
-    return x.result(y, axes).sealed(dims), x.result(where, axes)
+    return x.result(y, axes).grad_masked(dims), x.result(where, axes)
 
 
 @rule("avg_pool2d", "avg_pool3d")
@@ -99,13 +99,13 @@ def average_pool(
     sizes = _pooled_sizes(x, len(dims), ceil_mode, kernel, stride or kernel, padding, 1)
     is_padded = any(_each(padding, 1))
     has_one_divisor = divisor is not None or not (ceil_mode or (is_padded and not counts_padding))
-    y = operation(widened(x).blind(dims), kernel, stride, padding, ceil_mode, counts_padding, divisor)
+    y = operation(widened(x).masked(dims), kernel, stride, padding, ceil_mode, counts_padding, divisor)
     if not has_one_divisor and (is_real := x.is_real(dims)) is not None:
         if is_padded and counts_padding:
             raise NeedsExactSizes
         ones = is_real.expand(1, *x.tensor.shape[dims[0] :]).to(y.dtype)
         y = y / operation(ones, kernel, stride, padding, ceil_mode, counts_padding).clamp(min=1e-4)
-    return x.result(y.to(x.tensor.dtype), [*x.axes[: dims[0]], *sizes]).sealed(dims)
+    return x.result(y.to(x.tensor.dtype), [*x.axes[: dims[0]], *sizes]).grad_masked(dims)
 
 
 @rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d")
@@ -164,7 +164,7 @@ def upsample(operation: Operation, x: Padded, sizes: Sequence[Extent], *options:
         if "linear" in operation.name:
             last = x.positions(axis.capacity).clamp(max=x.scalar(axis.extent - 1))
             x = x.holding(x.tensor.index_select(dim, last))
-    return x.result(operation(x, capacities, *options), [*x.axes[: dims[0]], *sizes]).sealed(dims)
+    return x.result(operation(x, capacities, *options), [*x.axes[: dims[0]], *sizes]).grad_masked(dims)
 
 
 @rule("unfold")
@@ -174,7 +174,7 @@ def unfold(operation: Operation, x: Padded, dim: int, span: int, step: int) -> P
     y = operation(x, dim, span, step)
     (dim,) = x.dims(dim)
     y = resized(y, dim, min(y.shape[dim], highest(count)))
-    return x.result(y, [*x.axes_with(dim, count), span]).sealed(dim)
+    return x.result(y, [*x.axes_with(dim, count), span]).grad_masked(dim)
 
 
 # Torch's own versions of these functions ask for plain sizes.

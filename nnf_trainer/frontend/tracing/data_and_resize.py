@@ -26,8 +26,8 @@ class Replacements:
 
     def _get_data(self, function: Any, tensor: Tensor) -> Tensor:
         with self._trace.recording():
-            twin = self._trace.captures.fake(tensor)
-        return function(twin)
+            fake = self._trace.captures.fake(tensor)
+        return function(fake)
 
     def _set_data(self, function: Any, tensor: Tensor, data: Tensor) -> None:
         trace = self._trace

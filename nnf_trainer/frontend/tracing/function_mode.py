@@ -15,16 +15,15 @@ from ...onnx_io.values import OnnxNode
 from ...support import trees
 from ...support.private.dispatch import PACK_SEQUENCES, UNPACK_SEQUENCES, FakeTensor
 from ..autograd.hooks import AutogradUses
-from ..layers import causal_bias, cells, ctc, fast_paths, lazy
-from ..layers.single_ops import WholeLayers
+from ..layers import causal_bias, cells, ctc, fast_paths, foreach, lazy
+from ..layers.fused import FusedLayers
 from ..objective import Objective
 from ..padding import packing
 from ..padding.mode import Padder
 from ..padding.symbolic import SymbolicSize
 from ..scalars import symbolic_numbers
 from ..scalars.reads import ValueReads
-from . import lists
-from .replacements import Replacements
+from .data_and_resize import Replacements
 from .strides import SHOWS_STRIDES, views_or_copies
 from .subscripts import Subscripts
 from .trace import Handlers, Trace
@@ -34,7 +33,7 @@ def _deep_copy(function: Any, tensor: Tensor, memo: Any) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-class Functions(WholeLayers):
+class FunctionMode(FusedLayers):
     def __init__(self, trace: Trace, autograd: AutogradUses, padder: Padder | None) -> None:
         super().__init__(trace, padder)
         self.touched: dict[int, Tensor] = {}  # the real tensors that the objective has used in any way
@@ -76,9 +75,9 @@ class Functions(WholeLayers):
 
     def _call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         self._autograd.check_contexts()
-        if lists.can_open(function, args):
+        if foreach.can_open(function, args):
             with self:
-                return lists.opened(function, *args, **kwargs or {})
+                return foreach.opened(function, *args, **kwargs or {})
         self.touched |= {id(x): x for x in trees.tensors_in((args, kwargs)) if type(x) is not FakeTensor}
         if (result := symbolic_numbers.call_with_inputs(function, args, kwargs or {})) is not NotImplemented:
             return result
@@ -108,7 +107,7 @@ class Functions(WholeLayers):
         trace = self.trace
         trace.require_exact(tensor, "a collective takes it")
         with trace.recording():
-            if trace.gradients.closing:
+            if trace.gradients.backward_of:
                 raise UnsupportedError("a custom backward calls a collective")
             sent = trace.edges.read(tensor)
             types = [(exchange.shape(sent.shape), sent.dtype), ((), torch.bool)]

@@ -29,7 +29,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Premises:
+class EarlyGuesses:
     """What a trace took for granted about the values of captured tensors."""
 
     graph: Graph
@@ -59,14 +59,14 @@ def read(value: Value, captures: Captures, line: str) -> Reading | None:
     return Reading(value, numbers.clone(), sources, line)
 
 
-def gather(readings: Sequence[Reading]) -> Premises | None:
+def gather(readings: Sequence[Reading]) -> EarlyGuesses | None:
     """The premises behind these readings. One of a constant needs none."""
     changeable = [reading for reading in readings if reading.sources]
     if not changeable:
         return None
     sources = [capture for reading in changeable for capture in reading.sources]
     graph = _graph([reading.value for reading in changeable], sources)
-    return Premises(graph, [reading.numbers for reading in changeable])
+    return EarlyGuesses(graph, [reading.numbers for reading in changeable])
 
 
 def _graph(results: Sequence[Value], sources: Sequence[Capture]) -> Graph:

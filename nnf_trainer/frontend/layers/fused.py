@@ -17,11 +17,11 @@ from ..padding import sequences as padded_sequences
 from ..padding.mode import Padder
 from ..padding.padded import NeedsExactSizes
 from ..tracing.trace import Trace
-from . import calls
+from . import attention_rnn
 from .kernel_choice import KernelChoice
 
 
-class _Whole(torch.autograd.Function):
+class _Fused(torch.autograd.Function):
     """Gives a whole layer a node in autograd's graph.
 
     The step differentiates the layer's ONNX operator. Only an `autograd.grad` in the objective runs this
@@ -30,7 +30,7 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plain: Callable[..., Any], results: Callable[[], Any], *tensors: Tensor) -> Any:
-        ctx.plain, ctx.is_whole_layer = plain, True
+        ctx.plain, ctx.is_fused_layer = plain, True
         ctx.save_for_backward(*tensors)
         return results()
 
@@ -45,7 +45,7 @@ class _Whole(torch.autograd.Function):
         return None, None, *(next(gradients) if x.requires_grad else None for x in tensors)
 
 
-class WholeLayers(calls.Layers):
+class FusedLayers(attention_rnn.Layers):
     def __init__(self, trace: Trace, padder: Padder | None) -> None:
         super().__init__()
         self.trace, self.padder = trace, padder
@@ -57,7 +57,10 @@ class WholeLayers(calls.Layers):
         return layer(*tensors, causal=causal)
 
     def _attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
-        trace, plain = self.trace, functools.partial(calls.plain_attention, scale=scale, causal=causal)
+        trace, plain = (
+            self.trace,
+            functools.partial(attention_rnn.plain_attention, scale=scale, causal=causal),
+        )
         if not all(x.numel() for x in tensors):
             return plain(*tensors)
         with trace.recording(), without_dispatch_modes(), trace.memory.fakes.mode, torch.no_grad():
@@ -69,7 +72,7 @@ class WholeLayers(calls.Layers):
         def rule(*operands: Value) -> list[Value]:
             return [sequences.attention(*operands, scale=scale, causal=causal, fused=choice.fused)]
 
-        return self._whole(rule, plain, tensors, like.stride())[0]
+        return self._fused(rule, plain, tensors, like.stride())[0]
 
     def recur(self, cell: str, biased: bool, training: bool, *tensors: Tensor) -> Sequence[Tensor]:
         return self._recur_to(None, cell, biased, training, *tensors)
@@ -79,7 +82,7 @@ class WholeLayers(calls.Layers):
     ) -> Sequence[Tensor]:
         rows, state, *rest = tensors
         if self.padder is None or (
-            self.trace.is_foreseeable(batch_sizes) and not self.padder.involves(tensors)
+            self.trace.is_known_early(batch_sizes) and not self.padder.involves(tensors)
         ):
             return super().recur_packed(cell, biased, training, batch_sizes, *tensors)
         places = packing.Packing(batch_sizes, state.shape[1], rows.device)
@@ -116,7 +119,7 @@ class WholeLayers(calls.Layers):
             raise NeedsExactSizes("this recurrent layer cannot take sequences of several lengths")
         if casts_each_matmul:
             return super().recur(cell, biased, training, *tensors)
-        tensors = calls.autocast(*tensors)
+        tensors = attention_rnn.autocast(*tensors)
         if tensors[0].dtype != tensors[-1].dtype or x.shape[-1] != weights[0].shape[1]:
             raise RuntimeError(
                 f"a recurrent layer's input, {x.dtype}{list(x.shape)}, does not fit its weights"
@@ -126,15 +129,15 @@ class WholeLayers(calls.Layers):
             if lengths is not None:
                 raise UnsupportedError("autograd.grad goes through a recurrent layer whose length changes")
             in_ordinary_operators = DECOMPOSITIONS[getattr(torch.ops.aten, cell).input]
-            return calls.one_layer(in_ordinary_operators, cell, biased, training, *operands)
+            return attention_rnn.one_layer(in_ordinary_operators, cell, biased, training, *operands)
 
         def rule(x: Value, *rest: Value) -> list[Value]:
             ends = None if lengths is None else cast(self.trace.edges.read(lengths), torch.int32)
             return sequences.recurrent_layer(cell, x, rest[: len(states)], rest[len(states) :], ends)
 
-        return plain(*tensors) if has_projection else self._whole(rule, plain, tensors)
+        return plain(*tensors) if has_projection else self._fused(rule, plain, tensors)
 
-    def _whole(
+    def _fused(
         self,
         rule: Callable[..., list[Value]],
         plain: Callable[..., Any],
@@ -149,7 +152,7 @@ class WholeLayers(calls.Layers):
         def fakes() -> tuple[Tensor, ...]:
             return tuple(trace.memory.new(x, tensors[0].device, strides) for x in results)
 
-        outputs = _Whole.apply(plain, fakes, *tensors)
+        outputs = _Fused.apply(plain, fakes, *tensors)
         with trace.recording():
             for output, result in zip(outputs, results):
                 trace.edges.expect(output, result)

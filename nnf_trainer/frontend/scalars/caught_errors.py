@@ -18,14 +18,14 @@ from ...support import trees
 from ...support.private.dispatch import FakeTensor, without_dispatch_modes
 from ..dynamism import WRONG_GUESS, Catching
 from ..tracing import frames
-from ..tracing.functions import Functions
+from ..tracing.function_mode import FunctionMode
 from . import host_ops, symbolic_numbers
 
 _SUCCESS = "that an operator does not raise"
 _FAILURE = "that an operator raises"
 
 
-class RaisingFunctions(Functions):
+class ErrorGuessingMode(FunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace = self.trace
         if trace.dynamism is None or trace.decomposing or trace.causes or not (catching := trace.catching()):
