@@ -63,7 +63,7 @@ def is_symbolic(value: Any) -> bool:
     return issubclass(type(value), SymbolicNumber)
 
 
-class Expression(NamedTuple):
+class Derivation(NamedTuple):
     """How a late number comes about: from stand-ins and plain numbers, or as the item of a `Value`."""
 
     function: Callable[..., Any]
@@ -112,12 +112,12 @@ class NumberRecorder:
                 return None
             with without_dispatch_modes():
                 number = self._data_dependent(
-                    numbers.item(), Expression(torch.Tensor.item, [value]), frozenset()
+                    numbers.item(), Derivation(torch.Tensor.item, [value]), frozenset()
                 )
         number.value = value
         return number
 
-    def _data_dependent(self, number: Any, recipe: Expression, sources: frozenset[int]) -> "SymbolicNumber":
+    def _data_dependent(self, number: Any, recipe: Derivation, sources: frozenset[int]) -> "SymbolicNumber":
         return (SymbolicInteger if type(number) is int else SymbolicNumber)(number, recipe, sources, self)
 
     def measured(self, position: int, axis: int) -> "SymbolicNumber":
@@ -137,13 +137,13 @@ class NumberRecorder:
             result = function(*_numbers_of(operands))
         except Exception as error:  # the objective may catch it, and go another way
             if is_data_dependent and not isinstance(error, TypeError):
-                self._ask_python(Expression(function, operands), error)
+                self._ask_python(Derivation(function, operands), error)
             else:
                 baked(symbolic)
             raise
         sources = frozenset().union(*(x.sources for x in symbolic))
         if is_data_dependent:
-            return self._data_dependent_result(result, Expression(function, operands), sources)
+            return self._data_dependent_result(result, Derivation(function, operands), sources)
         position = self._record(function, [self._position(x) for x in operands])
         if not is_number(result):
             self.script.append(Assumption(position, result, sources, frames.user_line()))
@@ -153,7 +153,7 @@ class NumberRecorder:
             number.value = self._in_graph(_IN_GRAPH[function], operands)
         return number
 
-    def _data_dependent_result(self, result: Any, recipe: Expression, sources: frozenset[int]) -> Any:
+    def _data_dependent_result(self, result: Any, recipe: Derivation, sources: frozenset[int]) -> Any:
         """An error has to come before the step writes anything, even if only Python needs the result."""
         number = self._data_dependent(result, recipe, sources)
         if not is_number(result):
@@ -164,7 +164,7 @@ class NumberRecorder:
             number.value = self._computed(recipe, result)
         return number
 
-    def _computed(self, recipe: Expression, result: Any) -> Value:
+    def _computed(self, recipe: Derivation, result: Any) -> Value:
         function, operands = recipe
         if not device_arithmetic.is_for_the_graph(function, _numbers_of(operands), result):
             return self._ask_python(recipe, result)
@@ -172,7 +172,7 @@ class NumberRecorder:
         with self.trace.recording():
             return device_arithmetic.in_graph(self.trace, function, scalars, _dtype_of(result))
 
-    def _ask_python(self, recipe: Expression, outcome: Any) -> Value:
+    def _ask_python(self, recipe: Derivation, outcome: Any) -> Value:
         def term(x: Any) -> Any:
             if not is_symbolic(x):
                 return x
@@ -205,7 +205,7 @@ class NumberRecorder:
 
     def feed(self, number: "SymbolicNumber") -> Value:
         """Makes a number that the host knows an input of the step, and has the step compute a late one."""
-        if isinstance(number.origin, Expression):
+        if isinstance(number.origin, Derivation):
             return self._computed(number.origin, number.number)
         dtype = self.derive(_dtype_of, number) if not self.standalone else torch.float64
         given = self.inputs[number.origin] = values.placeholder((), dtype)
@@ -216,7 +216,7 @@ class NumberRecorder:
         """Assumes that the number will be the same at every step."""
         if not self.is_recording():
             return
-        if isinstance(number.origin, Expression):
+        if isinstance(number.origin, Derivation):
             self._guess(number)
             return
         assumed = {number.origin: number.number}
@@ -247,7 +247,7 @@ class NumberRecorder:
 
 
 def _scalars_behind(number: "SymbolicNumber") -> Iterator[Value]:
-    for operand in number.origin.operands if isinstance(number.origin, Expression) else ():
+    for operand in number.origin.operands if isinstance(number.origin, Derivation) else ():
         if is_symbolic(operand):
             yield from _scalars_behind(operand)
         elif isinstance(operand, Value):
@@ -268,7 +268,7 @@ class SymbolicNumber:
     """Stands for an int or a float. It is a subclass of neither, whose number C code would read unseen."""
 
     def __init__(
-        self, number: Any, origin: int | Expression, sources: frozenset[int], recorder: NumberRecorder
+        self, number: Any, origin: int | Derivation, sources: frozenset[int], recorder: NumberRecorder
     ) -> None:
         """`origin` is its position among the host's numbers, unless it is late."""
         self.number, self.origin, self.sources, self.recorder = number, origin, sources, recorder
@@ -276,7 +276,7 @@ class SymbolicNumber:
 
     @property
     def is_data_dependent(self) -> bool:
-        return isinstance(self.origin, Expression)
+        return isinstance(self.origin, Derivation)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
