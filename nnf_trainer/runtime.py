@@ -21,7 +21,7 @@ from .frontend.tracing.captures import in_memory_order
 from .frontend.tracing.fakes import memory_order
 from .graph.ir import Graph
 from .graph.ops import inverse
-from .guards.facts import layout_guard
+from .guards.guard import layout_guard
 from .guards.settings import Settings
 from .onnx_io import collectives
 from .pipeline import Compiled, gradient_name, positions_name
@@ -126,7 +126,7 @@ class Step:
             return False
         return (
             self._same_layouts(*args)
-            and self._guard.first_doubt() is None
+            and self._guard.first_failure() is None
             and self._settings.is_current()
             and state.is_current()
             and (not self._numbers.exist or self._numbers.are_current())
@@ -142,7 +142,7 @@ class Step:
 
     def can_adopt(self) -> bool:
         """Whether a new trace might be found to have this program. Frozen weights are not in its model."""
-        return self.config.flags.training_mode and self._settings.obstacle() is None
+        return self.config.flags.training_mode and self._settings.mismatch() is None
 
     def adopt(self, variant: Variant) -> bool:
         """Serves a new trace too, if that has the same program."""
@@ -167,7 +167,7 @@ class Step:
                 return f"the strides of argument {position} changed, and the objective depends on them"
         return (
             (self._numbers.refresh(batch) if self._numbers.exist else None)
-            or self._settings.obstacle()
+            or self._settings.mismatch()
             or self.state.obstacle()
         )
 

@@ -8,7 +8,8 @@ import torch
 from ..errors import UnsupportedError
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.optimizers import NORM, UpdatePlan
-from ..guards.facts import Fact, Guard, Unhooked, layout_guard, layout_of
+from ..guards.facts import Fact, Unhooked
+from ..guards.guard import Guard, layout_guard, layout_of
 from ..guards.python.introspection import are_identical
 from ..pipeline import Compiled
 from ..support.private.objects import mark_stepped, storage_users
@@ -117,7 +118,7 @@ class State:
     def is_current(self) -> bool:
         """The quick check. It also uploads hyperparameters that have changed."""
         return (
-            self._guard.first_doubt() is None
+            self._guard.first_failure() is None
             and self._same_layouts(*self._used)
             and [*map(address, self._placed)] == self._addresses
             and (self._hyperparameters is None or self._hyperparameters.refresh())

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..frontend.exporter import Exported
 from ..frontend.results import Output
-from ..guards.facts import Guard
+from ..guards.guard import Guard
 from ..guards.python.introspection import are_identical
 from ..guards.retrace import Traced
 from .batches import Batch

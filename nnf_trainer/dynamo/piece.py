@@ -18,7 +18,7 @@ from ..frontend.exporter import same_draws
 from ..frontend.scalars.symbolic_numbers import is_number
 from ..frontend.tracing.captures import require_plain
 from ..frontend.tracing.fakes import Layout, intersect
-from ..guards.facts import layout_guard
+from ..guards.guard import layout_guard
 from ..runtime import REHEARSAL_SEED
 from ..step.budget import Budget
 from ..support import private

@@ -80,7 +80,7 @@ class Recording:
             settings = Settings(self.device)
             with DistinctCopies(args, self._true) if edges and self._grad_enabled else nullcontext():
                 results = self.code(args)
-            if settings.obstacle() or torch.is_grad_enabled() != self._grad_enabled:
+            if settings.mismatch() or torch.is_grad_enabled() != self._grad_enabled:
                 raise UnsupportedError("it changes a global setting of torch for the code that follows")
         with without_function_modes():
             self.tracked = [i for i, x in tensors.items() if x.grad_fn not in (None, before[i][0])]

@@ -23,7 +23,7 @@ class ArgumentGuard:
     attributes: frozenset[str]  # those that no tensor of the batch may have
     zero_offsets: Collection[int]  # the positions of the leaves whose storage offset must be zero
 
-    def obstacle(self, leaves: Sequence[Any], containers: Sequence[Any]) -> str | None:
+    def mismatch(self, leaves: Sequence[Any], containers: Sequence[Any]) -> str | None:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if self.others is not None:
             identities = [id(x) for x in containers if isinstance(x, _MUTABLE)]

@@ -30,24 +30,24 @@ from .writes.effects import (
     Appending,
     Assignment,
     Effect,
-    Saying,
+    Logging,
     Templates,
     UnrepeatableError,
     appended,
     is_assignment,
 )
 from .writes.journal import Change
-from .writes.stand_ins import stand_ins_in
+from .writes.traced_values import traced_values_in
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
 
-_STAND_IN_CLASSES = re.compile(r"SymbolicNumber|SymbolicInteger|SymbolicSize")
+_SYMBOLIC_CLASSES = re.compile(r"SymbolicNumber|SymbolicInteger|SymbolicSize")
 _NO_ERROR = "that nothing raises after a message"
 _HELD = "numbers held in places"  # the last keyword argument, which is not passed on to the objective
 
 
 @dataclass(frozen=True)
-class Inputs:
+class SymbolicInputs:
     """The numbers that an attempt takes as inputs of the step: leaves of the batch, and then places."""
 
     leaf_count: int
@@ -57,25 +57,27 @@ class Inputs:
     def positions(self) -> frozenset[int]:
         return self.leaves | {self.leaf_count + i for i in range(len(self.places))}
 
-    def without(self, positions: Collection[int]) -> "Inputs":
+    def without(self, positions: Collection[int]) -> "SymbolicInputs":
         places = tuple(x for i, x in enumerate(self.places, self.leaf_count) if i not in positions)
-        return Inputs(self.leaf_count, self.leaves.difference(positions), places)
+        return SymbolicInputs(self.leaf_count, self.leaves.difference(positions), places)
 
 
 class Attempt:
     """The Python state that it changed stays changed until `undo`."""
 
     def __init__(
-        self, objective: Objective, arguments: Arguments, inputs: Inputs, on_module: OnModule
+        self, objective: Objective, arguments: Arguments, inputs: SymbolicInputs, on_module: OnModule
     ) -> None:
-        self.watch = Watch(objective.roots, on_module, running=inputs.places, dynamism=objective.dynamism)
+        self.watch = Watch(objective.roots, on_module, symbolic=inputs.places, dynamism=objective.dynamism)
         self.undo = self.watch.journal.undo
         self.inputs = inputs
-        self.running = {place.location() for place in inputs.places}
+        self.symbolic_locations = {place.location() for place in inputs.places}
         self._objective = objective
         self._numbers = NumberInputs(inputs.positions())
         self._leaves: list[Any] = []  # those of the batch, and then the places' numbers
-        self.stand_ins: list[Any] = []  # the fake tensors and traced numbers that it left in Python's state
+        self.traced_values: list[
+            Any
+        ] = []  # the fake tensors and traced numbers that it left in Python's state
         self._results: dict[int, Any] = {}  # what stands for each of those in the step, by `id`
         self.outcome: Exported | Exception = (
             UnsupportedError()
@@ -90,57 +92,57 @@ class Attempt:
             self.outcome = error
         self.changes = self.watch.journal.changes()
         # Now, since a later attempt finds real tensors in the objects that this one made.
-        templates = Templates(self._results, self.watch.survey.is_known)
+        templates = Templates(self._results, self.watch.walker.is_known)
         self.effects = {change: self._effect_of(change, templates) for change in self.changes}
-        self.sayings = [] if objective.standalone else list(self._sayings(templates))
+        self.loggings = [] if objective.standalone else list(self._loggings(templates))
         self.facts = self.watch.facts()
 
-    def _sayings(self, templates: Templates) -> Iterator[Saying]:
-        for message in self.watch.outbox.messages if isinstance(self.outcome, Exported) else ():
+    def _loggings(self, templates: Templates) -> Iterator[Logging]:
+        for message in self.watch.capture.messages if isinstance(self.outcome, Exported) else ():
             try:
-                yield templates.saying(message)
+                yield templates.logging_of(message)
             except UnrepeatableError:
                 self.watch.refuse(f"it logs an object that a step cannot make ({message.line})")
 
     def argument_guard(self) -> ArgumentGuard | None:
         if not isinstance(self.outcome, Exported):
             return None
-        return self.watch.arguments.guard(self.watch.survey.holders(), self.outcome.zero_offsets)
+        return self.watch.arguments.guard(self.watch.walker.holders(), self.outcome.zero_offsets)
 
     def _export(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Exported:
         kwargs = {**kwargs, _HELD: [place.read() for place in self.inputs.places]}
         self._leaves = trees.flatten((args, kwargs))[0]
         for position, leaf in enumerate(self._leaves):
             if is_atom(leaf) and has_attributes(leaf):
-                self.watch.survey.find(f"argument {position}", leaf)
+                self.watch.walker.find(f"argument {position}", leaf)
         objective = replace(self._objective, function=self._run)
         exported = export(objective, args, kwargs, self._numbers, self.watch.try_blocks.catching)
         exported = replace(exported, script=[*self._baked_floats(), *exported.script])
-        self._refuse_what_stand_ins_hide(exported)
-        if self.watch.outbox.messages and objective.dynamism and not exported.communicates:
+        self._refuse_what_fakes_hide(exported)
+        if self.watch.capture.messages and objective.dynamism and not exported.communicates:
             # A step that fails sends none. As a wrong guess, the failure is met again in eager PyTorch.
             is_safe = objective.device.type == "cpu"  # on a GPU, a bad index would end the process
             exported = replace(exported, guesses=[*exported.guesses, *([_NO_ERROR] if is_safe else [])])
-        if not self.stand_ins:
+        if not self.traced_values:
             return exported
         assert exported.structure is not None
         _, *leaves = exported.leaves
-        count = len(leaves) - len(self.stand_ins)
+        count = len(leaves) - len(self.traced_values)
         self._results = {
             id(stand_in): result
-            for stand_in, result in zip(self.stand_ins, leaves[count:])
+            for stand_in, result in zip(self.traced_values, leaves[count:])
             # In eager PyTorch, a view of a weight or buffer goes on following it.
             if not any(exported.output_aliases.get(x.name) in exported.captured for x in outputs_in(result))
         }
         return replace(exported, structure=exported.structure.children[1], leaves=leaves[:count])
 
-    def _refuse_what_stand_ins_hide(self, exported: Exported) -> None:
+    def _refuse_what_fakes_hide(self, exported: Exported) -> None:
         watch = self.watch
         for address in exported.written_arrays:
-            for path in watch.survey.arrays.at(address):
+            for path in watch.walker.arrays.at(address):
                 watch.refuse(f"it writes to the array {path} through a tensor")
         for kind in {type(leaf) for leaf in self._leaves if isinstance(leaf, torch.Tensor)}:
-            if kind not in (torch.Tensor, torch.nn.Parameter) and watch.survey.has_visited(kind):
+            if kind not in (torch.Tensor, torch.nn.Parameter) and watch.walker.has_visited(kind):
                 watch.refuse(f"it names the class {kind.__name__}, and a tensor of the batch has it")
 
     def _baked_floats(self) -> Iterator[Assumption]:
@@ -165,24 +167,27 @@ class Attempt:
             raise UnsupportedError from None  # to which the exporter adds the causes that it has met
         with watch.paused():
             self._look_at_caught_errors()
-            for variable, path in watch.survey.variables.items():
+            for variable, path in watch.walker.variables.items():
                 if not equivalent(context.get(variable, ABSENT), variable.get(ABSENT)):
                     watch.refuse(f"it leaves the context variable {path} set")
-            said = [] if self._objective.standalone else [x.arguments for x in watch.outbox.messages]
-            kept = [*self.left_behind(watch.journal.changes()), *stand_ins_in(said, watch.survey.is_known)]
-            self.stand_ins = list({id(x): x for x in kept}.values())
-        if not self.stand_ins:
+            logged = [] if self._objective.standalone else [x.arguments for x in watch.capture.messages]
+            kept = [
+                *self.left_behind(watch.journal.changes()),
+                *traced_values_in(logged, watch.walker.is_known),
+            ]
+            self.traced_values = list({id(x): x for x in kept}.values())
+        if not self.traced_values:
             return result
         loss = trees.find_loss(result) if self._objective.needs_loss else None
-        return {"loss": loss, "result": result, "kept": self.stand_ins}
+        return {"loss": loss, "result": result, "kept": self.traced_values}
 
     def _look_at_caught_errors(self) -> None:
         """Raises again any that only a trace would have met, which has sent the objective the wrong way."""
         for error in self.watch.errors:
             is_of_types = isinstance(error, TypeError | AttributeError)
             may_be_an_inputs = isinstance(error, TypeError) and bool(self._numbers.positions)
-            names_a_stand_in = is_of_types and bool(_STAND_IN_CLASSES.search(str(error)))
-            if isinstance(error, UnsupportedError) or may_be_an_inputs or names_a_stand_in:
+            names_a_symbolic_class = is_of_types and bool(_SYMBOLIC_CLASSES.search(str(error)))
+            if isinstance(error, UnsupportedError) or may_be_an_inputs or names_a_symbolic_class:
                 raise error
             if isinstance(error, AttributeError) and type(error.obj) is FakeTensor:
                 self.watch.arguments.note_attribute(error.name)
@@ -220,7 +225,7 @@ class Attempt:
     def _places(self) -> dict[Any, list[Place]]:
         """By their locations, and by the `id` of any list or deque that they hold."""
         found = defaultdict(list)
-        for place in self.watch.survey.readings.uses:
+        for place in self.watch.walker.value_facts.uses:
             found[place.location()].append(place)
             if type(held := place.held()) in (list, deque):
                 found[id(held), ABSENT].append(place)
@@ -232,9 +237,9 @@ class Attempt:
 
     def left_behind(self, changes: Sequence[Change]) -> list[Any]:
         """The fake tensors and traced numbers that these writes put in the user's objects."""
-        return list(stand_ins_in([change.new for change in changes], self.watch.survey.is_known))
+        return list(traced_values_in([change.new for change in changes], self.watch.walker.is_known))
 
-    def hindering_numbers(self) -> set[int]:
+    def numbers_to_specialize(self) -> set[int]:
         """The positions of the numbers that the next attempt should take as they are."""
         inputs, overwritten = self.inputs, self.watch.substitutions.overwritten
         written = {i: x for i, x in enumerate(inputs.places, inputs.leaf_count) if x in overwritten}

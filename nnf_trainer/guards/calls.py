@@ -41,7 +41,7 @@ _TORCH_QUERY = re.compile(r"(is|are|has|get)_\w+|\w+_enabled|(current_)?device(_
 _LOGGING = re.compile(
     r"debug|info|warn(ing)?|error|exception|critical|fatal|log|process|get\w+|is\w+|__\w+__"
 )
-_SPEAKING = ("logging", "warnings", "_py_warnings")  # what these modules say is withheld
+_MESSAGE_MODULES = ("logging", "warnings", "_py_warnings")  # what these modules say is withheld
 _IMPORTING = "importlib._bootstrap"  # from which the watch looks away
 _SETS_FILTERS = ("simplefilter", "filterwarnings", "resetwarnings")
 _SCOPES = ("__enter__", "__exit__", "__init__")  # in which a context manager may change a setting
@@ -67,7 +67,7 @@ class Calls:
         """Whether the objective is inside a `catch_warnings` of its own."""
         return warnings.filters is not self._filters
 
-    def way_from_user(self, frame: FrameType | None) -> list[FrameType] | None:
+    def frames_from_user(self, frame: FrameType | None) -> list[FrameType] | None:
         """The frames between the user's code and `frame`, unless a trusted one is among them."""
         way: list[FrameType] = []
         for caller, _ in traceback.walk_stack(frame) if frame else ():
@@ -82,9 +82,9 @@ class Calls:
 
     def judge_builtin(self, frame: FrameType, function: Any) -> str | None:
         """Why the call that `frame` is about to make has to be refused."""
-        if purity.is_pure_builtin(function) or (way := self.way_from_user(frame)) is None:
+        if purity.is_pure_builtin(function) or (way := self.frames_from_user(frame)) is None:
             return None
-        if any(_module_of(caller) in (*_SPEAKING, _IMPORTING) for caller in way):
+        if any(_module_of(caller) in (*_MESSAGE_MODULES, _IMPORTING) for caller in way):
             return None
         if way and way[-1].f_code is SystemRandom.getrandbits.__code__ and _seeds_at_once(way[-1].f_back):
             return None
@@ -132,7 +132,7 @@ class Calls:
             return None if self._is_replaying_draws(frame) else _REFUSED[code]
         if code is _FAST_PATHS.__code__:
             self._torch_query(frame)
-        if (way := self.way_from_user(frame)) is None:
+        if (way := self.frames_from_user(frame)) is None:
             return None
         if code in _ENVIRONMENT_QUERIES:
             self._environment(frame)
@@ -152,7 +152,7 @@ class Calls:
         if _module_of(frame) == "logging":
             is_allowed = bool(_LOGGING.fullmatch(code.co_name))
         else:
-            is_allowed = _module_of(frame) in _SPEAKING and (
+            is_allowed = _module_of(frame) in _MESSAGE_MODULES and (
                 code.co_name not in _SETS_FILTERS or self.has_own_filters()
             )
         return None if is_allowed else f"it calls {_module_of(frame)}.{code.co_qualname}"

@@ -6,17 +6,16 @@ replaced by an equal one. The slow one then decides, and arms the quick one agai
 
 import functools
 import reprlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
 
 from ..frontend.autograd.hooks import hook_tables
 from ..support.private.autograd import GRADIENT_HOOKS
-from ..support.private.objects import TensorGuards, dict_version
+from ..support.private.objects import dict_version
 from .python.introspection import (
     ABSENT,
     NUMBERS,
@@ -30,36 +29,26 @@ from .python.introspection import (
     stored,
 )
 from .python.places import Place
-from .writes.effects import likeness
-
-Rebind = Callable[[torch.Tensor, torch.Tensor], bool]
+from .writes.effects import metadata_of
 
 
-def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    strides = tensor.stride() if tensor.layout == torch.strided else None
-    return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
-
-
-def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick check that its arguments have the layouts of `tensors`."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def silhouette(container: Any) -> Any:
+def keys_or_length(container: Any) -> Any:
     """The keys of a dict, the members of a set, or the length of a sequence, whatever its class overrides."""
     contents = stored(container)
     return list(contents) if isinstance(container, dict | set | frozenset) else len(contents)
 
 
 # What the tests of facts may use.
-_SCOPE = {"ABSENT": ABSENT, "NUMBERS": NUMBERS}
-_SCOPE |= {"likeness": likeness, "silhouette": silhouette, "version": dict_version}
-_SCOPE |= {"are_identical": are_identical, "bytes_of": bytes_of, "flattened": flattened}
+TEST_GLOBALS = {"ABSENT": ABSENT, "NUMBERS": NUMBERS}
+TEST_GLOBALS |= {"metadata_of": metadata_of, "keys_or_length": keys_or_length, "version": dict_version}
+TEST_GLOBALS |= {"are_identical": are_identical, "bytes_of": bytes_of, "flattened": flattened}
 
 
 @functools.cache
 def _as_function(test: str) -> Callable[[Any, Any, Any], Any]:
-    return eval("lambda owner, key, value: " + test.format(owner="owner", key="key", value="value"), _SCOPE)
+    return eval(
+        "lambda owner, key, value: " + test.format(owner="owner", key="key", value="value"), TEST_GLOBALS
+    )
 
 
 def _held(operand: Any) -> Any:
@@ -126,7 +115,7 @@ class Holds(Fact):
         return f"{self.path} changed from {reprlib.repr(old)} to {reprlib.repr(new)}"
 
 
-class Vacant(Fact):
+class Unset(Fact):
     """The place `value` holds nothing."""
 
     test = "{value}.held() is ABSENT"
@@ -171,7 +160,7 @@ class Lacks(Fact):
     test = "{value} not in {owner}"
 
 
-class Unshadowed(Fact):
+class NoGlobal(Fact):
     """A module has no global in front of a builtin, unless it is the `value` that a trace puts there."""
 
     test = "{owner}.get({key}, {value}) is {value}"
@@ -243,10 +232,10 @@ class Returns(Fact):
         return 10
 
 
-class Like(Fact):
+class Metadata(Fact):
     """A place holds tensors whose elements are never read, or an object with such."""
 
-    test = "likeness({owner}, {key}) == {value}"
+    test = "metadata_of({owner}, {key}) == {value}"
 
     def cost(self) -> int:
         return 40
@@ -287,10 +276,10 @@ class Order(Fact):
         return 1 + len(self.value)
 
 
-class Silhouette(Fact):
+class KeysOrLength(Fact):
     """What `Order` or `Length` says, of a set or of a container whose class has methods of its own."""
 
-    test = "silhouette({owner}) == {value}"
+    test = "keys_or_length({owner}) == {value}"
 
     def cost(self) -> int:
         return 20 + (self.value if isinstance(self.value, int) else len(self.value))
@@ -386,115 +375,3 @@ class Keys(Fact):
 
     def change(self) -> str:
         return f"{self.path} gained an attribute"
-
-
-@functools.lru_cache(maxsize=64)
-def _guard_code(tests: tuple[str, ...]) -> CodeType:
-    """A test that raises has failed too, and the number of its line tells which one it was."""
-    head = ["def first_doubt():", "  try:"]
-    body = [f"    if not ({test}): return {position}" for position, test in enumerate(tests)]
-    tail = [
-        "    return None",
-        f"  except Exception as error: return error.__traceback__.tb_lineno - {len(head) + 1}",
-    ]
-    return compile("\n".join([*head, *body, *tail]), "<nnf_trainer guard>", "exec")
-
-
-class Guard:
-    """Checks facts with one generated function, a line for each. Those of one `table` share a line."""
-
-    def __init__(self, facts: Iterable[Fact]) -> None:
-        self.facts = list(facts)
-        self._scope = dict(_SCOPE)
-        self._names: dict[int, str] = {}  # of the objects in the scope, by `id`
-        self._tables: dict[Place, list[Fact]] = defaultdict(list)
-        self._lines: list[Fact] = []
-        for fact in self.facts:
-            if fact.table is None:
-                self._lines.append(fact)
-                continue
-            if fact.table not in self._tables:
-                self._lines.append(Untouched(fact.path, fact.table, table=fact.table))
-            self._tables[fact.table].append(fact)
-        tests = tuple(self._test(position, line) for position, line in enumerate(self._lines))
-        exec(_guard_code(tests), self._scope)
-        # The position of the first line whose test fails.
-        self.first_doubt: Callable[[], int | None] = self._scope.pop("first_doubt")
-        for position, line in enumerate(self._lines):
-            if line.table is None or self._first_broken(line, None) is None:
-                self._arm(position)
-
-    def broken(self, rebind: Rebind | None = None) -> Fact | None:
-        """The first fact that no longer holds. `rebind(old, new)` may agree to take another tensor."""
-        armed = None
-        while (position := self.first_doubt()) is not None:
-            line = self._lines[position]
-            if position == armed:
-                return line
-            if fact := self._first_broken(line, rebind):
-                return fact
-            self._arm(position)
-            armed = position
-        return None
-
-    def moved_numbers(self) -> list[Place]:
-        """The places of the ints and floats that differ from those of the trace."""
-        holders = (fact for fact in self.facts if type(fact) is Holds and fact.owner.is_writable())
-        return [place for fact in holders for place in _moved(fact.owner, fact.value, fact.owner.held())]
-
-    def _test(self, position: int, line: Fact) -> str:
-        operands = {"owner": line.owner, "key": line.key}
-        sources = {
-            name: x.source(self._name) if type(x) is Place else self._name(x) for name, x in operands.items()
-        }
-        self._scope[f"v{position}"] = None
-        return line.test.format(value=f"v{position}", **sources)
-
-    def _name(self, value: Any) -> str:
-        if type(value) in (str, int) or value is None:
-            return ascii(value)
-        name = self._names.setdefault(id(value), f"o{len(self._names)}")
-        self._scope[name] = value
-        return name
-
-    def _arm(self, position: int) -> None:
-        line = self._lines[position]
-        if line.table is not None:
-            line.value = dict_version(line.table.held())
-        self._scope[f"v{position}"] = line.value
-
-    def _first_broken(self, line: Fact, rebind: Rebind | None) -> Fact | None:
-        for fact in [line] if line.table is None else self._tables[line.table]:
-            if not fact.holds() and not (rebind and self._follow(fact, rebind)):
-                return fact
-        return None
-
-    def _follow(self, fact: Fact, rebind: Rebind) -> bool:
-        """Follows a tensor that was replaced, everywhere, by a like one."""
-        if type(fact) is not Holds:
-            return False
-        old, new = fact.value, fact.owner.held()
-        if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
-            return False
-        if old.is_leaf != new.is_leaf or layout_of(old) != layout_of(new):
-            return False
-        holders = [other for other in self.facts if other.value is old]
-        if any(type(holder) is not Holds or holder.owner.held() is not new for holder in holders):
-            return False
-        if not rebind(old, new):
-            return False
-        for holder in holders:
-            holder.value = new
-        for position, line in enumerate(self._lines):
-            if line.value is new:
-                self._arm(position)
-        return True
-
-
-def _moved(place: Place, old: Any, new: Any) -> Iterator[Place]:
-    if type(old) in NUMBERS and type(new) in NUMBERS:
-        if not equivalent(old, new):
-            yield place
-    elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
-        for position, pair in enumerate(zip(old, new)):
-            yield from _moved(place.entry(position), *pair)

@@ -1,7 +1,7 @@
 """The calls and the types written in C that a step can vouch for. Whatever is not listed here is refused.
 
 A call is listed if its result follows from its arguments, and it changes nothing that the journal would miss.
-A type is listed if its instances never change, or if the survey has a rule for what they hold.
+A type is listed if its instances never change, or if the walker has a rule for what they hold.
 """
 
 import collections
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .python.bytecode import BLIND, Use, Verb
+from .python.bytecode import READS_NOTHING, Action, Use
 from .python.introspection import ATOMS, CONTAINERS
 from .reads.arrays import ARRAYS
 from .reads.caches import CachedFunction
@@ -177,17 +177,17 @@ def is_torch_switch(name: str) -> bool:
 # Objects
 
 
-def objection_to(value: Any, use: Use) -> str | None:
+def why_unguardable(value: Any, use: Use) -> str | None:
     """Why no step can stand for code that makes this use of `value`, in words that follow its name."""
-    kind, is_called = type(value), use == (Verb.CALL,)
-    if use in BLIND:
+    kind, is_called = type(value), use == (Action.CALL,)
+    if use in READS_NOTHING:
         return None
     if kind is types.BuiltinFunctionType:  # the watch sees it called, but not as in `map(print, lines)`
         return None if is_called or is_pure_builtin(value) else "which may have an effect"
     if issubclass(kind, type):
         is_unknown = is_called and is_written_in_c(value) and not _can_be_made(value)
         return "which may have an effect" if is_unknown else None
-    if issubclass(kind, np.ndarray) and value.dtype.hasobject and use != (Verb.MEASURE,):
+    if issubclass(kind, np.ndarray) and value.dtype.hasobject and use != (Action.MEASURE,):
         return "an array of objects, which cannot be guarded"
     if value is sys.modules and not (use and type(use[0]) is str):
         return "which cannot be guarded as a whole"

@@ -12,11 +12,11 @@ from typing import Any
 from ..errors import UnsupportedError
 from .attempts import Attempt
 from .facts import Class, Empty, Fact, Holds, Keys, Length, Number, Order
-from .python.bytecode import Use, Verb
+from .python.bytecode import Action, Use
 from .python.introspection import ABSENT, NUMBERS, is_atom
 from .python.places import Place
 from .writes.journal import Change
-from .writes.side_effects import Writes, fills_a_blank
+from .writes.settling import Writes, fills_a_blank
 
 _UNIT = 50e-9  # seconds, roughly, for each unit of a fact's cost
 _NOTICEABLE = 2e-4  # seconds
@@ -50,13 +50,13 @@ def _described(attempt: Attempt, changes: Iterable[Change]) -> list[str]:
     for path, is_draw in dict.fromkeys((change.path, change.is_draw) for change in changes):
         names = re.findall(r"\w+", re.sub(r"\[.*?\]", "", path))
         line = attempt.watch.source_line(names[-1]) if names else None
-        verb = "draws from" if is_draw else "changes the Python value"
+        action = "draws from" if is_draw else "changes the Python value"
         path = re.sub(r"\[\d+\]", "[...]", path)
-        causes.append(f"it {verb} {path} ({line})" if line else f"it {verb} {path}")
+        causes.append(f"it {action} {path} ({line})" if line else f"it {action} {path}")
     return causes
 
 
-def refusal_facts(writes: Writes, moving: Collection[Any]) -> list[Fact]:
+def refusal_facts(writes: Writes, changing: Collection[Any]) -> list[Fact]:
     """To be called with Python's state as it was before the attempts."""
     first, lasting = writes.first, writes.lasting()
     restless = _Written(_restless_changes(writes, lasting))
@@ -68,7 +68,7 @@ def refusal_facts(writes: Writes, moving: Collection[Any]) -> list[Fact]:
             continue
         if written.touches(fact):
             settling.append(fact)
-        elif type(fact) is Holds and type(fact.value) in NUMBERS and fact.owner in moving:
+        elif type(fact) is Holds and type(fact.value) in NUMBERS and fact.owner in changing:
             others.append(Number(fact.path, fact.owner))
         elif not _will_be_written(first, fact):
             others.append(fact)
@@ -111,7 +111,7 @@ class _Written:
         place = fact.owner
         if type(place) is not Place:
             return id(place) in self._reshaped
-        for holder, key in (step.location() for step in place.way()):
+        for holder, key in (step.location() for step in place.prefixes()):
             if (holder, key) in self._locations or (holder, ABSENT) in self._locations:
                 return True
         return id(place.held()) in self._reshaped
@@ -122,12 +122,12 @@ def _will_be_written(attempt: Attempt, fact: Fact) -> bool:
     is_still_empty = type(fact) is Length and fact.value == 0  # it may be a cache, and it breaks only once
     if type(fact.owner) is not Place or is_still_empty:
         return False
-    uses = attempt.watch.survey.readings.uses
-    return any(_keeps_writing(uses.get(step, set())) for step in fact.owner.way())
+    uses = attempt.watch.walker.value_facts.uses
+    return any(_keeps_writing(uses.get(step, set())) for step in fact.owner.prefixes())
 
 
 def _keeps_writing(uses: set[Use]) -> bool:
-    return uses == {(Verb.STORE,)} or (Verb.UPDATE,) in uses or (Verb.APPEND,) in uses
+    return uses == {(Action.STORE,)} or (Action.UPDATE,) in uses or (Action.APPEND,) in uses
 
 
 def _is_structural(fact: Fact) -> bool:

@@ -11,14 +11,14 @@ from ..support import trees
 from ..support.interrupts import collector_paused, signals_held
 from ..support.process import forks_held
 from .arguments import ArgumentGuard
-from .attempts import Arguments, Attempt, Inputs
+from .attempts import Arguments, Attempt, SymbolicInputs
 from .facts import Fact
 from .python.introspection import NUMBERS
 from .python.places import Place
 from .reads.reachability import OnModule
 from .refusals import refusal_facts, refusal_of
 from .writes.effects import Effect
-from .writes.side_effects import Writes, materialize
+from .writes.settling import Writes, materialize
 
 
 @dataclass(frozen=True)
@@ -34,21 +34,21 @@ class Traced:
 
 
 def trace(
-    objective: Objective, arguments: Arguments, on_module: OnModule, moving: Collection[Place | int] = ()
+    objective: Objective, arguments: Arguments, on_module: OnModule, changing: Collection[Place | int] = ()
 ) -> Traced:
-    """The arguments' floats are inputs of the step, and so are the ints and places in `moving`, if they can.
+    """Float arguments become inputs of the program where they can, as do the ints and places in `changing`.
 
     Python's state is left as it was, but for writes that every later call would find already made.
     """
     # A finalizer or a signal's handler would otherwise run as if it were part of the objective.
     with forks_held(), collector_paused(), signals_held():
-        return _trace(objective, arguments, on_module, moving)
+        return _trace(objective, arguments, on_module, changing)
 
 
 def _trace(
-    objective: Objective, arguments: Arguments, on_module: OnModule, moving: Collection[Place | int]
+    objective: Objective, arguments: Arguments, on_module: OnModule, changing: Collection[Place | int]
 ) -> Traced:
-    inputs = _inputs(arguments, moving)
+    inputs = _inputs(arguments, changing)
     tried = set(inputs.places)
     while True:
         try:
@@ -59,10 +59,10 @@ def _trace(
             continue
         inputs = writes.first.inputs
         if settled := writes.settled():
-            for message in writes.said_once():
-                message.say(*message.arguments)
+            for message in writes.emitted_once():
+                message.emit(*message.arguments)
             guard = settled.argument_guard()
-            return Traced(settled.outcome, settled.facts, settled.sayings, (), inputs.places, guard)
+            return Traced(settled.outcome, settled.facts, settled.loggings, (), inputs.places, guard)
         writes.first.undo()
         counters = [place for place in writes.counters() if place not in tried]
         if not counters or objective.standalone:
@@ -73,15 +73,17 @@ def _trace(
         return Traced(
             writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
         )
-    return Traced(refusal_of(writes), refusal_facts(writes, moving))
+    return Traced(refusal_of(writes), refusal_facts(writes, changing))
 
 
-def _writes(objective: Objective, arguments: Arguments, inputs: Inputs, on_module: OnModule) -> Writes:
+def _writes(
+    objective: Objective, arguments: Arguments, inputs: SymbolicInputs, on_module: OnModule
+) -> Writes:
     """Leaves Python's state as the first attempt made it, with zeros in place of its tensors."""
     first = Attempt(objective, arguments, inputs, on_module)
-    while hindering := first.hindering_numbers():
+    while positions := first.numbers_to_specialize():
         first.undo()
-        inputs = inputs.without(hindering)
+        inputs = inputs.without(positions)
         first = Attempt(objective, arguments, inputs, on_module)
 
     # A second attempt, from the state that the first one left, shows which writes would go on.
@@ -100,13 +102,15 @@ def _writes(objective: Objective, arguments: Arguments, inputs: Inputs, on_modul
 
 def _refuse_locks(attempt: Attempt) -> None:
     """A step would not wait for a lock. That does no harm where only a first call takes it."""
-    for path in attempt.watch.survey.locks:
+    for path in attempt.watch.walker.locks:
         attempt.watch.refuse(f"it takes the lock {path}")
 
 
-def _inputs(arguments: Arguments, moving: Collection[Place | int]) -> Inputs:
+def _inputs(arguments: Arguments, changing: Collection[Place | int]) -> SymbolicInputs:
     leaves = trees.flatten(arguments)[0]
-    ints = {i for i, leaf in enumerate(leaves) if i in moving and type(leaf) is int}
-    places = [x for x in moving if isinstance(x, Place) and type(x.held()) in NUMBERS]
+    ints = {i for i, leaf in enumerate(leaves) if i in changing and type(leaf) is int}
+    places = [x for x in changing if isinstance(x, Place) and type(x.held()) in NUMBERS]
     by_location = {place.location(): place for place in sorted(places, key=lambda place: place.path)}
-    return Inputs(len(leaves), NumberInputs.floats_in(leaves).positions | ints, tuple(by_location.values()))
+    return SymbolicInputs(
+        len(leaves), NumberInputs.floats_in(leaves).positions | ints, tuple(by_location.values())
+    )

@@ -52,7 +52,7 @@ class Settings:
         if self._device.type == "cuda":
             self.is_current = lambda: check() and _cudnn_precision() == precision
 
-    def obstacle(self) -> str | None:
+    def mismatch(self) -> str | None:
         if self.is_current():
             return None
         for name, value in self._read().items():

@@ -9,7 +9,7 @@ from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from ..frontend.dynamism import Catching
-from ..support.observers import Unobserved
+from ..support.profile_hooks import Unobserved
 from .python import origins
 from .python.expressions import CONSTANTS, Expression, expressions_from, instructions
 from .python.introspection import namespace_of

@@ -1,6 +1,6 @@
 """Sees the Python code that an objective runs, which a trace of tensor ops cannot.
 
-Each line of the user's is seen just before it runs, and a `Survey` follows the names in it. So is each call,
+Each line of the user's is seen just before it runs, and a `Walker` follows the names in it. So is each call,
 and the objective is stopped before one that no compiled step could repeat.
 """
 
@@ -19,22 +19,22 @@ from typing import Any
 from ..frontend.dynamism import Dynamism
 from ..frontend.scalars.symbolic_numbers import MATH
 from ..frontend.tracing.frames import user_line
-from ..support.observers import Unobserved, observe, observed_by
 from ..support.private.dispatch import FakeTensor, without_dispatch_modes, without_function_modes
+from ..support.profile_hooks import Unobserved, observe, observed_by
 from .arguments import ArgumentUses
 from .calls import Calls
 from .facts import Fact
 from .python import origins
-from .python.bytecode import WHOLE, Line, Verb, summarize
+from .python.bytecode import WHOLE, Action, Line, summarize
 from .python.introspection import ABSENT
 from .python.places import Place
+from .reads.builtin_overrides import REFLECTIVE_BUILTINS, BuiltinOverrides
 from .reads.caches import Cache
-from .reads.reachability import OnModule, Survey
-from .reads.reflection import REFLECTIVE_BUILTINS, Shadows
+from .reads.reachability import OnModule, Walker
 from .reads.scopes import Scopes
 from .try_blocks import TryBlocks
-from .writes.messages import DIVERSIONS, Outbox
-from .writes.stand_ins import Substitutions, stand_ins_in
+from .writes.messages import REPLACED_FUNCTIONS, MessageCapture
+from .writes.traced_values import Substitutions, traced_values_in
 
 Frame = types.FrameType
 
@@ -60,24 +60,24 @@ class Watch:
         roots: Mapping[str, Any],
         on_module: OnModule | None = None,
         undoable: bool = True,
-        running: Sequence[Place] = (),
+        symbolic: Sequence[Place] = (),
         dynamism: Dynamism | None = None,
     ) -> None:
         """An `undoable` watch lets code do nothing that `journal.undo` could not take back.
 
-        The `running` places hold numbers that are inputs of the step.
+        The `symbolic` places hold numbers that are inputs of the step.
         """
-        self.survey = Survey(roots, on_module, running)
-        self.journal, self._scopes = self.survey.journal, Scopes(self.survey)
+        self.walker = Walker(roots, on_module, symbolic)
+        self.journal, self._scopes = self.walker.journal, Scopes(self.walker)
         self.substitutions, self.arguments = Substitutions(), ArgumentUses()
         self.errors: list[BaseException] = []  # that have passed through the user's code
         self._user_codes: dict[int, types.CodeType] = {}
         self._calls = Calls(self._user_codes)
         self.try_blocks = TryBlocks(self._own_frames)
-        self.outbox = Outbox(self._calls, withholds=undoable)
+        self.capture = MessageCapture(self._calls, withholds=undoable)
         self._refusals: dict[str, None] = {}
-        self._undoable, self._swapped = undoable, dict(DIVERSIONS)
-        self._shadows = Shadows(dynamism)
+        self._undoable, self._swapped = undoable, dict(REPLACED_FUNCTIONS)
+        self._overrides = BuiltinOverrides(dynamism)
         self._codes: dict[int, types.CodeType] = {}
         self._judged: set[int] = set()  # the `id` of each code object whose calls into C are looked at
         self._lines: dict[tuple[int, ...], Line] = {}  # those that have run
@@ -92,8 +92,8 @@ class Watch:
         self._entry: Frame | None = sys._getframe(1)
         with ExitStack() as stack:
             stack.callback(self.substitutions.remove)
-            stack.callback(self._shadows.remove)
-            stack.enter_context(self.outbox)
+            stack.callback(self._overrides.remove)
+            stack.enter_context(self.capture)
             self._exits, self._is_open = stack.pop_all(), True
         self._exits.enter_context(observed_by(self._on_event))
         return self
@@ -111,7 +111,7 @@ class Watch:
 
     @property
     def refusals(self) -> list[str]:
-        return [*self.survey.refusals, *self._refusals, *self.outbox.refusals]
+        return [*self.walker.refusals, *self._refusals, *self.capture.refusals]
 
     def refuse(self, cause: str) -> None:
         self._refusals[cause] = None
@@ -119,16 +119,16 @@ class Watch:
     def facts(self) -> list[Fact]:
         caches = [fact for cache in self._caches if (fact := cache.fact())]
         if self.arguments.compares_containers:
-            self.survey.readings.pin_containers()
-        return [*caches, *self._calls.facts(), *self.survey.facts()]
+            self.walker.value_facts.pin_containers()
+        return [*caches, *self._calls.facts(), *self.walker.facts()]
 
     def source_line(self, name: str) -> str | None:
         """Where user code assigns to `name`, or else first uses it."""
         uses = [
-            (not {Verb.STORE, Verb.UPDATE, Verb.APPEND} & set(mention.use), code, mention.line)
+            (not {Action.STORE, Action.UPDATE, Action.APPEND} & set(reference.use), code, reference.line)
             for code in self._user_codes.values()
-            for mention in summarize(code).mentions
-            if mention.name == name
+            for reference in summarize(code).references
+            if reference.name == name
         ]
         if not uses:
             return None
@@ -151,14 +151,12 @@ class Watch:
         for name in ("vars", "dir"):
             self._on_each_call(REFLECTIVE_BUILTINS[name], self._all_attributes)
         for function in (dataclasses.asdict, dataclasses.astuple):
-            self._on_each_call(function, lambda frame: self._shadows.add(frame.f_globals, "getattr"))
+            self._on_each_call(function, lambda frame: self._overrides.add(frame.f_globals, "getattr"))
         for function in self.arguments.HASHES:
             self._on_each_call(function, self._hashed)
         self._on_each_call(_LOAD_MODULE, self._importing)
-        self._on_each_call(_SHOW_WARNING, self._look_away_from)
-        self._on_each_call(
-            _MAKE_RECORD, lambda frame: self._look_away_from(frame, self.outbox.logging(frame))
-        )
+        self._on_each_call(_SHOW_WARNING, self._skip_frame)
+        self._on_each_call(_MAKE_RECORD, lambda frame: self._skip_frame(frame, self.capture.logging(frame)))
 
     def _on_each_call(self, function: Any, handler: Callable[[Frame], None]) -> None:
         self._each_call[id(function.__code__)].append(handler)
@@ -178,7 +176,7 @@ class Watch:
             if code in self._each_call:
                 for handler in tuple(self._each_call[code]):
                     handler(frame)
-            if self.survey.has_work():
+            if self.walker.has_work():
                 self._explore_from(frame)
         elif event == "c_call":
             if id(frame.f_code) in self._judged:
@@ -189,13 +187,13 @@ class Watch:
     def _first_call(self, frame: Frame) -> None:
         code = frame.f_code
         self._codes[id(code)], handlers = code, []
-        self.survey.note_call(code)
+        self.walker.note_call(code)
         if not origins.is_library_code(code, frame.f_globals):
             self._user_function(frame)
         elif origins.is_layer(code.co_filename):
             self._note_function(frame, by_user=False)
         elif origins.is_optimizer(code.co_filename):
-            self._shadows.add_conversions(frame)
+            self._overrides.add_conversions(frame)
         if not origins.is_trusted(code.co_filename):
             self._judged.add(id(code))
             handlers += [self.try_blocks.note_call] if code.co_name in ("__enter__", "__exit__") else []
@@ -209,17 +207,17 @@ class Watch:
         self._user_codes[id(code)] = code
         if None in summary.lines:
             self._scopes.note_line(code, summary.lines[None], frame, by_user=True)
-        self._shadows.add_functions(frame)
+        self._overrides.add_functions(frame)
         if summary.opens_anything or summary.opened_arguments:
             self._each_call[id(code)].append(self._open_arguments)
         self._explore()
         if set(code.co_freevars) - {"__class__"} and not self._has_seen_closure_of(code):
-            self.survey.find_functions_of(code)
+            self.walker.find_functions_of(code)
 
     def _has_seen_closure_of(self, code: types.CodeType) -> bool:
         """If not, a library has called a function that it was given earlier, such as a custom gradient."""
         is_made_here = any(x is code for outer in self._user_codes.values() for x in outer.co_consts)
-        return self.survey.knows_function(code) or is_made_here
+        return self.walker.knows_function(code) or is_made_here
 
     def _note_function(self, frame: Frame, by_user: bool) -> None:
         if frame.f_code is origins.MODULE_SETUP:
@@ -231,13 +229,13 @@ class Watch:
         if cause := self._calls.judge_function(frame):
             self._stop(cause, frame)
         elif self._calls.is_guarded(frame):
-            self._look_away_from(frame)
+            self._skip_frame(frame)
 
     def _builtin_call(self, frame: Frame, function: Any) -> None:
         if function is id and id(frame.f_code) in self._user_codes:
             self.arguments.compares_identities = True
         elif function in (setattr, delattr):
-            self.survey.assigns_by_name |= id(frame.f_code) in self._user_codes
+            self.walker.assigns_by_name |= id(frame.f_code) in self._user_codes
         elif cause := self._calls.judge_builtin(frame, function):
             self._stop(cause, frame)
 
@@ -245,7 +243,7 @@ class Watch:
         if frame.f_back and id(frame.f_back.f_code) in self._user_codes:
             self.arguments.compares_identities = True
 
-    def _look_away_from(self, outer: Frame, *contexts: AbstractContextManager[Any]) -> None:
+    def _skip_frame(self, outer: Frame, *contexts: AbstractContextManager[Any]) -> None:
         """Nothing is watched until that frame returns, and until then the `contexts` are entered."""
         stack = ExitStack()
         for context in contexts:
@@ -260,19 +258,19 @@ class Watch:
 
         sys.setprofile(await_return)
 
-    def _made_once(self) -> list[AbstractContextManager[None]]:
+    def _running_for_real(self) -> list[AbstractContextManager[None]]:
         """Surrounds code that eager PyTorch too would run only once. What it does is done for real."""
-        return [self.substitutions.lifted(), self.outbox.lifted(), self.journal.ignoring()]
+        return [self.substitutions.lifted(), self.capture.lifted(), self.journal.ignoring()]
 
     def _importing(self, frame: Frame) -> None:
         """A module's code runs once, for real. What it reads, writes and makes is no part of a step."""
         name = frame.f_locals["name"]
         finding = ExitStack()
-        finding.callback(self._scopes.note_import, name, bool(self._calls.way_from_user(frame)))
+        finding.callback(self._scopes.note_import, name, bool(self._calls.frames_from_user(frame)))
         if name in sys.modules:
-            return self._look_away_from(frame, finding)
+            return self._skip_frame(frame, finding)
         for_real = without_dispatch_modes(), without_function_modes()
-        return self._look_away_from(frame, finding, *self._made_once(), *for_real)
+        return self._skip_frame(frame, finding, *self._running_for_real(), *for_real)
 
     # Lines
 
@@ -281,9 +279,9 @@ class Watch:
             return None
         if event == "line":
             self._line(frame)
-        elif event == "return" and self._shadows.has_classes:
+        elif event == "return" and self._overrides.has_classes:
             callers = (caller for caller in self._own_frames() if caller is not frame)
-            self._shadows.set_classes(caller := next(callers, frame), _line_of(caller))
+            self._overrides.set_classes(caller := next(callers, frame), _line_of(caller))
         elif event == "exception":
             self.errors.append(argument[1])
             if sys.getprofile() is None and self._has_stopped:  # Python drops a hook that has raised
@@ -296,33 +294,33 @@ class Watch:
             line = self._lines[key] = _line_of(frame)
             self._scopes.note_line(frame.f_code, line, frame, by_user=True, is_due=True)
         else:
-            for mention in line.variable_mentions:
-                self._scopes.note_mention(mention.within(frame), frame.f_globals, by_user=True)
+            for reference in line.variable_references:
+                self._scopes.note_reference(reference.within(frame), frame.f_globals, by_user=True)
         for sides in line.identities:
             self.arguments.note_identity_test([side.value(frame) if side else ABSENT for side in sides])
         if any(type(owner.value(frame)) is FakeTensor for owner in line.classes_asked):
             self._stop("it reads the __class__ of a tensor, where type() would compile", frame)
-        self._shadows.set_classes(frame, line)
-        if self.survey.has_work():
+        self._overrides.set_classes(frame, line)
+        if self.walker.has_work():
             self._explore_from(frame)
 
     def _explore_from(self, frame: Frame) -> None:
         self._explore()
         frame.f_locals  # noqa: B018  up to Python 3.12, a hook's return writes the last copy of these back
-        if self.survey.refusals and self._undoable:
-            cause = self.survey.refusals[0]
-            self.survey.refusals.clear()
+        if self.walker.refusals and self._undoable:
+            cause = self.walker.refusals[0]
+            self.walker.refusals.clear()
             if not self._has_stopped:
                 self._stop(cause, frame)
 
     def _explore(self) -> None:
-        survey = self.survey
-        if not survey.has_work():
+        walker = self.walker
+        if not walker.has_work():
             return
         with self.substitutions.lifted():
-            survey.explore()
-        while survey.caches:
-            self._watch_cache(survey.caches.pop())
+            walker.explore()
+        while walker.caches:
+            self._watch_cache(walker.caches.pop())
         self._swap_builtins()
 
     def swap_math(self) -> None:
@@ -331,7 +329,7 @@ class Watch:
         self._swap_builtins()
 
     def _swap_builtins(self) -> None:
-        places = self.survey.readings.builtins
+        places = self.walker.value_facts.builtins
         for place in [x for x in places if self._is_open and places[x] in self._swapped]:
             if place.held() is (function := places.pop(place)):
                 self.substitutions.put(place, self._swapped[function])
@@ -346,7 +344,7 @@ class Watch:
         for running in self._own_frames():
             self._note_function(running, by_user=True)
         self._explore()
-        self.survey.refusals.clear()
+        self.walker.refusals.clear()
         frame.f_trace = self._on_line
         observe(self._on_event)
         raise StopObjective
@@ -357,10 +355,10 @@ class Watch:
         summary = summarize(frame.f_code)
         for name, value in dict(frame.f_locals).items():
             if summary.opens_anything or name in summary.opened_arguments:
-                self.survey.open(value)
+                self.walker.open(value)
 
     def _open_first_argument(self, frame: Frame) -> None:
-        self.survey.open(frame.f_locals[frame.f_code.co_varnames[0]])
+        self.walker.open(frame.f_locals[frame.f_code.co_varnames[0]])
 
     def _named_attribute(self, frame: Frame) -> None:
         arguments = frame.f_locals
@@ -368,13 +366,13 @@ class Watch:
         if type(owner) is FakeTensor:
             self.arguments.note_attribute(name)
         if type(name) is str:
-            self.survey.probe(owner, name, (Verb.STORE,) if "value" in arguments else WHOLE)
+            self.walker.probe(owner, name, (Action.STORE,) if "value" in arguments else WHOLE)
 
     def _all_attributes(self, frame: Frame) -> None:
         caller = frame.f_back or frame
         if not any(caller.f_lasti in call for call in summarize(caller.f_code).picking_calls):
             for owner in frame.f_locals["owners"]:
-                self.survey.open(owner)
+                self.walker.open(owner)
 
     # Nothing can take an entry out of a `functools` cache, so no stand-in may get in.
 
@@ -390,26 +388,26 @@ class Watch:
             return
         arguments = inspect.getargvalues(frame)
         names = filter(None, (*arguments.args, arguments.varargs, arguments.keywords))
-        if self._has_stand_ins([arguments.locals[name] for name in names]):
+        if self._has_traced_values([arguments.locals[name] for name in names]):
             self._stop(f"it passes a traced value to the cached function {cache.path}", frame)
         self._filling[frame] = cache
         if cache.has_room():
             frame.f_trace = None
-            self._look_away_from(frame, *self._made_once())
+            self._skip_frame(frame, *self._running_for_real())
 
     def _cache_result(self, frame: Frame, result: Any) -> None:
         cache = self._filling.pop(frame)
         if self._has_stopped:
             cache.is_unfilled = True
-        elif self._has_stand_ins(result):
+        elif self._has_traced_values(result):
             cache.is_unfilled = True
             self._stop(f"it fills the cache of {cache.path} with a tensor", frame.f_back or frame)
         else:
-            self.survey.find(f"{cache.path}(...)", result)
+            self.walker.find(f"{cache.path}(...)", result)
             self._explore_from(frame)
 
-    def _has_stand_ins(self, value: Any) -> bool:
-        return any(True for _ in stand_ins_in(value, self.survey.is_known))
+    def _has_traced_values(self, value: Any) -> bool:
+        return any(True for _ in traced_values_in(value, self.walker.is_known))
 
 
 _NO_LINE = Line()

@@ -75,7 +75,7 @@ def forward_to_undo() -> Iterator[Any]:
                 with _SavingBeforeWrites(restoring), _StoppingAtTraining(), watch:
                     return eager.forward(config, mode, arguments)
             except Exception:  # which ends the call, so no later run will send what was said before it
-                watch.outbox.send()
+                watch.capture.send()
                 raise
             finally:
                 watch.journal.undo()

@@ -8,7 +8,8 @@ import torch
 from ..binding.batches import Batch
 from ..binding.numbers import changed_integers
 from ..errors import UnsupportedError
-from ..guards.facts import Fact, Guard
+from ..guards.facts import Fact
+from ..guards.guard import Guard
 from ..guards.refusals import affordable
 from ..guards.settings import Settings
 from .verification import Parity
@@ -44,4 +45,4 @@ class LastingFallback:
             return f"argument {position} changed to {batch.leaves[position]}"
         if fact := self._guard.broken(lambda old, new: True):
             return fact.change()
-        return self._settings.obstacle()
+        return self._settings.mismatch()

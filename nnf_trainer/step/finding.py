@@ -352,6 +352,6 @@ def _applied_to(case: Case, batch: Batch) -> CheckedStep | Fallback:
         return case.fallback
     if any(map(batch.is_shared, case.written_leaves)):
         return Fallback("it writes to an input that shares memory with another")
-    if (guard := case.argument_guard) and (obstacle := guard.obstacle(batch.leaves, batch.containers())):
+    if (guard := case.argument_guard) and (obstacle := guard.mismatch(batch.leaves, batch.containers())):
         return Fallback(obstacle)
     return case

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nnf_trainer.guards.python.bytecode import Verb, summarize
-from nnf_trainer.guards.python.expressions import Span
+from nnf_trainer.guards.python.bytecode import Action, summarize
+from nnf_trainer.guards.python.expressions import HashableSlice
 
 
 def summary(body):
@@ -19,36 +19,36 @@ def summary(body):
     [
         ("return self.a", {()}),
         ("return self.a[key]", {(2,)}),
-        ("return self.a[key + 1, self.start:]", {((3, Span(5, None)),)}),
-        ("return self.a[1:]", {(Span(1, None),)}),
-        ("return self.a[key.real]", {(Verb.READ,)}),
-        ("key = other(); return self.a[key]", {(Verb.READ,)}),
-        ("return other() + self.a[self.start]", {(Verb.READ,)}),
-        ("return key in self.a", {(2, Verb.CONTAIN)}),
-        ("found = (key if other else 3) in self.a; other(); other()", {(Verb.READ,)}),
-        ("return len(self.a), self.a.shape[0], 1 if self.a else 0", {(Verb.MEASURE,)}),
-        ("return len(self.a['x'])", {("x", Verb.MEASURE)}),
+        ("return self.a[key + 1, self.start:]", {((3, HashableSlice(5, None)),)}),
+        ("return self.a[1:]", {(HashableSlice(1, None),)}),
+        ("return self.a[key.real]", {(Action.READ,)}),
+        ("key = other(); return self.a[key]", {(Action.READ,)}),
+        ("return other() + self.a[self.start]", {(Action.READ,)}),
+        ("return key in self.a", {(2, Action.CONTAIN)}),
+        ("found = (key if other else 3) in self.a; other(); other()", {(Action.READ,)}),
+        ("return len(self.a), self.a.shape[0], 1 if self.a else 0", {(Action.MEASURE,)}),
+        ("return len(self.a['x'])", {("x", Action.MEASURE)}),
         ("return other(len, self.a)", {()}),
-        ("x = self.a; return len(x), x.shape", {(Verb.MEASURE,)}),
+        ("x = self.a; return len(x), x.shape", {(Action.MEASURE,)}),
         ("x = self.a; return len(x), x", {()}),
         ("x = self.a; y = x; return y[0]", {()}),
         ("return other(*self.a)", {()}),
         ("return other(**self.a)", {()}),
-        ("return self.a == key, f'{self.a}'", {(Verb.COMPARE,)}),
-        ("return self.a is None", {(Verb.IDENTIFY,)}),
+        ("return self.a == key, f'{self.a}'", {(Action.COMPARE,)}),
+        ("return self.a is None", {(Action.IDENTIFY,)}),
         ("return a[other()](key)", {()}),
         ("return other[self.a]", {()}),
         ("return self.a['x'][0][-1]", {("x", 0, -1)}),
         ("return self.a.get('x'), self.a.get('y', 2)", {("x",), ("y",)}),
-        ("return self.a.get('x' + key)", {(Verb.READ,)}),
+        ("return self.a.get('x' + key)", {(Action.READ,)}),
         ("return self.a[0 if key else 1]", {()}),
-        ("return self.a(key)", {(Verb.CALL,)}),
-        ("self.a = key", {(Verb.STORE,)}),
-        ("self.a += key", {(), (Verb.UPDATE,)}),
-        ("self.a['x'] = key", {("x", Verb.STORE)}),
-        ("self.a['x'] += key", {("x", Verb.UPDATE)}),
-        ("self.a['x'].append(key)", {("x", Verb.APPEND)}),
-        ("return self.a.__dict__", {(Verb.OPEN,)}),
+        ("return self.a(key)", {(Action.CALL,)}),
+        ("self.a = key", {(Action.STORE,)}),
+        ("self.a += key", {(), (Action.UPDATE,)}),
+        ("self.a['x'] = key", {("x", Action.STORE)}),
+        ("self.a['x'] += key", {("x", Action.UPDATE)}),
+        ("self.a['x'].append(key)", {("x", Action.APPEND)}),
+        ("return self.a.__dict__", {(Action.OPEN,)}),
         ("return self.a.__dict__['x']", {()}),
         ("return a['x']", {("x",)}),
     ],
@@ -56,7 +56,7 @@ def summary(body):
 def test_how_much_of_a_value_is_used(body, uses):
     variables = {"self": SimpleNamespace(start=5), "key": 2}
     frame = SimpleNamespace(f_locals=variables, f_globals={}, f_builtins={})
-    assert {x.within(frame).use for x in summary(body).mentions if x.name == "a"} == uses
+    assert {x.within(frame).use for x in summary(body).references if x.name == "a"} == uses
 
 
 def test_whose_attributes_are_all_read():
@@ -66,5 +66,5 @@ def test_whose_attributes_are_all_read():
 
 
 def test_an_attribute_of_a_global_names_its_receiver():
-    receivers = {mention.name: mention.receiver for mention in summary("a.b.c(self.d)").mentions}
+    receivers = {reference.name: reference.receiver for reference in summary("a.b.c(self.d)").references}
     assert receivers == {"a": (), "b": ("a",), "c": ("a", "b"), "d": ()}

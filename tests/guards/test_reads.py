@@ -23,7 +23,7 @@ from torch import nn
 from watching import Remembered, traced
 
 from nnf_trainer import Trainer
-from nnf_trainer.guards.facts import Guard
+from nnf_trainer.guards.guard import Guard
 
 Pair = collections.namedtuple("Pair", "wanted spare")
 

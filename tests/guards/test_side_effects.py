@@ -14,7 +14,7 @@ from torch import nn
 from watching import traced
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
-from nnf_trainer.guards.facts import Guard
+from nnf_trainer.guards.guard import Guard
 from nnf_trainer.guards.refusals import BUDGET, PATIENCE, affordable
 from nnf_trainer.guards.settings import Settings
 
@@ -272,8 +272,8 @@ def test_settings_go_stale_under_what_intercepts_operators(context):
     outside = Settings(torch.device("cpu"))
     with context():
         inside = Settings(torch.device("cpu"))
-        assert inside.is_current() and not outside.is_current() and outside.obstacle()
-    assert outside.is_current() and not inside.is_current() and inside.obstacle()
+        assert inside.is_current() and not outside.is_current() and outside.mismatch()
+    assert outside.is_current() and not inside.is_current() and inside.mismatch()
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.5])

@@ -19,7 +19,7 @@ from torch import nn
 from watching import Remembered, traced
 
 from nnf_trainer import FallbackWarning, UnsupportedError
-from nnf_trainer.guards.facts import Guard
+from nnf_trainer.guards.guard import Guard
 
 
 @pytest.fixture

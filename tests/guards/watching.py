@@ -4,7 +4,7 @@ import torch
 
 from nnf_trainer.frontend.objective import Objective
 from nnf_trainer.frontend.scalars.formulas import AssumptionError, with_formulas
-from nnf_trainer.guards.facts import Guard
+from nnf_trainer.guards.guard import Guard
 from nnf_trainer.guards.retrace import trace
 
 

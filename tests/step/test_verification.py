@@ -13,7 +13,7 @@ from torch import nn
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError, pipeline
 from nnf_trainer.binding import variants
 from nnf_trainer.graph.ir import apply
-from nnf_trainer.guards.facts import Guard
+from nnf_trainer.guards.guard import Guard
 from nnf_trainer.step import checked, costs, rehearsal, verification
 
 QUICK = {"engine": "reference", "strict": True}

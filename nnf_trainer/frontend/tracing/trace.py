@@ -11,9 +11,9 @@ from ...errors import UnsupportedError
 from ...graph.ir import Data
 from ...onnx_io import values
 from ...onnx_io.values import OnnxNode, Value
-from ...support.observers import Unobserved
 from ...support.private.dispatch import without_dispatch_modes, without_function_modes
 from ...support.process import ignoring_warnings
+from ...support.profile_hooks import Unobserved
 from ..aten_rules import Site
 from ..autograd.custom_gradients import CustomGradients
 from ..autograd.edges import Edges

@@ -17,8 +17,8 @@ from .expressions import (
     CONSTANTS,
     VARIABLES,
     Expression,
+    HashableSlice,
     Op,
-    Span,
     expression_before,
     expressions_from,
     instructions,
@@ -26,7 +26,7 @@ from .expressions import (
 )
 
 
-class Verb(Enum):
+class Action(Enum):
     """What code does with a value, where that is less than anything at all."""
 
     STORE = "x = ..."
@@ -41,11 +41,14 @@ class Verb(Enum):
     READ = "for ... in x, sum(x), x[...]"  # all of it, but without changing which entries it has
 
 
-# The keys by which code subscripts a value, and then perhaps a `Verb` on what it finds.
+# The keys by which code subscripts a value, and then perhaps a `Action` on what it finds.
 Use = tuple[Any, ...]
 WHOLE: Use = ()
-BLIND: tuple[Use, ...] = ((Verb.IDENTIFY,), (Verb.STORE,))  # these see nothing of what a value holds
-WRITES: tuple[Use, ...] = ((Verb.STORE,), (Verb.UPDATE,))
+READS_NOTHING: tuple[Use, ...] = (
+    (Action.IDENTIFY,),
+    (Action.STORE,),
+)  # these see nothing of what a value holds
+WRITES: tuple[Use, ...] = ((Action.STORE,), (Action.UPDATE,))
 
 
 class Scope(Enum):
@@ -55,22 +58,22 @@ class Scope(Enum):
     NAMESPACE = "the result of globals()"
 
 
-class Mention(NamedTuple):
+class Reference(NamedTuple):
     scope: Scope
     name: str
     use: Use  # in which a key may still be an `Expression`
     line: int | None
     receiver: tuple[str, ...] = ()  # for `c` in `a.b.c`, where `a` is a global: ("a", "b")
     is_called: bool = False  # whether the line calls it, should it be callable
-    is_dotted: bool = False  # whether the next mention has this one as its receiver
+    is_dotted: bool = False  # whether the next reference has this one as its receiver
 
-    def within(self, frame: FrameType | None) -> "Mention":
+    def within(self, frame: FrameType | None) -> "Reference":
         """With the keys that it is about to use in this frame, as far as they can be told."""
         use: list[Any] = []
         for part in self.use:
             key = part.value(frame) if frame and type(part) is Expression else part
-            if not (is_key(key) or type(key) is Verb):
-                return self._replace(use=(*use, Verb.READ))
+            if not (is_key(key) or type(key) is Action):
+                return self._replace(use=(*use, Action.READ))
             use.append(key)
         return self._replace(use=tuple(use))
 
@@ -79,7 +82,7 @@ class Mention(NamedTuple):
 class Line:
     """What some instructions may read and write."""
 
-    mentions: list[Mention] = field(default_factory=list)
+    references: list[Reference] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)  # its constants, which may name attributes too
     imports: set[str] = field(default_factory=set)
     # The two sides of each `is` that has no constant for one. A side is None if it is not a simple one.
@@ -87,14 +90,18 @@ class Line:
     classes_asked: list[Expression] = field(default_factory=list)  # the `x` of each `x.__class__`
 
     @functools.cached_property
-    def variable_mentions(self) -> list[Mention]:
+    def variable_references(self) -> list[Reference]:
         """Those that may use other entries each time that the line runs."""
-        return [mention for mention in self.mentions if any(type(part) is Expression for part in mention.use)]
+        return [
+            reference
+            for reference in self.references
+            if any(type(part) is Expression for part in reference.use)
+        ]
 
     @functools.cached_property
     def globals_used(self) -> tuple[set[str], set[str]]:
         """The globals that it calls, and those that it uses in another way."""
-        found = [mention for mention in self.mentions if mention.scope is Scope.GLOBAL]
+        found = [reference for reference in self.references if reference.scope is Scope.GLOBAL]
         return {x.name for x in found if x.is_called}, {x.name for x in found if not x.is_called}
 
 
@@ -109,20 +116,20 @@ class Summary:
     picking_calls: list[range] = field(default_factory=list)
 
     @property
-    def mentions(self) -> list[Mention]:
-        return [mention for line in self.lines.values() for mention in line.mentions]
+    def references(self) -> list[Reference]:
+        return [reference for line in self.lines.values() for reference in line.references]
 
 
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 _OF_ATTRIBUTES = {
-    **dict.fromkeys(("append", "extend"), Verb.APPEND),
-    **dict.fromkeys(("shape", "ndim", "size", "dtype"), Verb.MEASURE),
-    **dict.fromkeys(("keys", "values", "items", "get", "copy", "index", "count"), Verb.READ),
+    **dict.fromkeys(("append", "extend"), Action.APPEND),
+    **dict.fromkeys(("shape", "ndim", "size", "dtype"), Action.MEASURE),
+    **dict.fromkeys(("keys", "values", "items", "get", "copy", "index", "count"), Action.READ),
 }
 _OF_FUNCTIONS = {
-    "len": Verb.MEASURE,
-    **dict.fromkeys(("str", "repr"), Verb.COMPARE),
-    **dict.fromkeys(("sum", "min", "max", "any", "all", "sorted", "list", "tuple", "enumerate"), Verb.READ),
+    "len": Action.MEASURE,
+    **dict.fromkeys(("str", "repr"), Action.COMPARE),
+    **dict.fromkeys(("sum", "min", "max", "any", "all", "sorted", "list", "tuple", "enumerate"), Action.READ),
 }
 # These read attributes whose names they are given, where no hook can see it.
 _BY_NAME = frozenset({"attrgetter", "methodcaller", "__getattribute__"})
@@ -134,7 +141,7 @@ _LOOKAHEAD = 5  # the longest pattern
 
 def is_key(value: Any) -> bool:
     """Whether a use can name one entry of a container, or one part of an array, by this."""
-    return all(map(is_key, value)) if type(value) is tuple else type(value) in (str, int, Span)
+    return all(map(is_key, value)) if type(value) is tuple else type(value) in (str, int, HashableSlice)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -193,11 +200,11 @@ class _Reader:
         for at, op in enumerate(ops[: self._count]):
             scope, line = _scope_of(op), summary.lines[op.line]
             if scope is not None:
-                line.mentions.append(mention := self._mention(at, scope, receiver))
+                line.references.append(reference := self._reference(at, scope, receiver))
                 self._note_reflection(summary, at)
                 if op.value == "__class__" and (owner := expression_before(ops, at)):
                     line.classes_asked.append(owner)
-                receiver = (*receiver, op.value) if mention.is_dotted else ()
+                receiver = (*receiver, op.value) if reference.is_dotted else ()
             elif op.name in CONSTANTS and (has_namespaces or not self._is_subscript(at)):
                 line.strings.update(_strings_in(op.value))
             elif op.name == "CALL" and has_namespaces and self._picks_by_name(at + 1):
@@ -211,25 +218,27 @@ class _Reader:
         summary.lines = dict(summary.lines)
         return summary
 
-    def _mention(self, at: int, scope: Scope, receiver: tuple[str, ...]) -> Mention:
+    def _reference(self, at: int, scope: Scope, receiver: tuple[str, ...]) -> Reference:
         op, after = self._ops[at : at + 2]
         if scope is Scope.GLOBAL and op.value == "globals" and after.name == "CALL":
-            return Mention(Scope.NAMESPACE, op.value, self._use_of(at, at + 2), op.line)
+            return Reference(Scope.NAMESPACE, op.value, self._use_of(at, at + 2), op.line)
         start = self._start_of_chain(at)
         is_in_callee = op.starts_call or (start is not None and self._ops[start].starts_call)
         is_called = is_in_callee and after.name not in _ATTRIBUTE_LOADS
         is_in_chain = op.name == "LOAD_GLOBAL" or (bool(receiver) and op.name == "LOAD_ATTR")
         is_dotted = is_in_chain and _scope_of(after) is Scope.ATTRIBUTE and not after.is_jump_target
-        mention = Mention(scope, op.value, self._use_at(at), op.line, receiver, is_called, is_dotted)
-        has_key_elsewhere = any(type(key) is Expression and key.ops[0].line != op.line for key in mention.use)
-        return mention.within(None) if has_key_elsewhere else mention
+        reference = Reference(scope, op.value, self._use_at(at), op.line, receiver, is_called, is_dotted)
+        has_key_elsewhere = any(
+            type(key) is Expression and key.ops[0].line != op.line for key in reference.use
+        )
+        return reference.within(None) if has_key_elsewhere else reference
 
     def _use_at(self, at: int) -> Use:
         op = self._ops[at]
         if op.name.startswith(("STORE", "DELETE")):
-            return (Verb.UPDATE if self._stores_in_place(at) else Verb.STORE,)
+            return (Action.UPDATE if self._stores_in_place(at) else Action.STORE,)
         if op.starts_call and op.name in _ATTRIBUTE_LOADS:
-            return (Verb.CALL,)
+            return (Action.CALL,)
         return self._use_of(self._start_of_chain(at), at + 1)
 
     def _stores_in_place(self, at: int) -> bool:
@@ -249,28 +258,28 @@ class _Reader:
             if self._ops[end].name == "BINARY_SUBSCR":
                 return self._entry(key, self._use_of(start, end + 1))
             if self._ops[end].name == "COMPARE_OP":
-                return (Verb.COMPARE,)
+                return (Action.COMPARE,)
         if first.name in ("COMPARE_OP", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"):
-            return (Verb.COMPARE,)
+            return (Action.COMPARE,)
         if _is_constant_key(first) and second.name == "STORE_SUBSCR":
-            return (first.value, Verb.STORE)
+            return (first.value, Action.STORE)
         if _is_constant_key(first) and (second.name, second.arg, third.name, third.arg) == ("COPY", 2) * 2:
-            return (first.value, Verb.UPDATE)
+            return (first.value, Action.UPDATE)
         if first.name in ("LOAD_ATTR", "LOAD_METHOD"):
             return self._use_by_attribute(at)
         if first.name.endswith("_NONE") or (first.name in CONSTANTS and second.name == "IS_OP"):
-            return (Verb.IDENTIFY,)
+            return (Action.IDENTIFY,)
         if first.name == "UNARY_NOT" or first.name.startswith("POP_JUMP"):
-            return (Verb.MEASURE,)
+            return (Action.MEASURE,)
         if first.name == "CONTAINS_OP":
             is_only_way = start is not None and not (self._ops[start].is_jump_target or first.is_jump_target)
             sought = expression_before(self._ops, start) if start and is_only_way else None
-            return self._entry(sought, (Verb.CONTAIN,))
+            return self._entry(sought, (Action.CONTAIN,))
         if first.name == "CALL" and start is not None:
             return self._use_as_argument(start, at)
         if first.name == "STORE_FAST" and not self._follows_alias:
             return self._use_of_local(first.value)
-        return (Verb.READ,) if first.name == "GET_ITER" else WHOLE
+        return (Action.READ,) if first.name == "GET_ITER" else WHOLE
 
     def _use_of_local(self, name: str) -> Use:
         """As in `rows = self.rows`, where all that follows is `len(rows)`."""
@@ -282,13 +291,13 @@ class _Reader:
         self._follows_alias = True
         uses = {self._use_of(at, at + 1) for at in loads}
         self._follows_alias = False
-        return (Verb.MEASURE,) if uses <= {(Verb.MEASURE,), (Verb.IDENTIFY,)} else WHOLE
+        return (Action.MEASURE,) if uses <= {(Action.MEASURE,), (Action.IDENTIFY,)} else WHOLE
 
     def _entry(self, key: Expression | None, use: Use) -> Use:
         if key is not None and len(key.ops) == 1 and _is_constant_key(key.ops[0]):
             return (key.ops[0].value, *use)
         is_known = key is not None and self._is_settled(key)
-        return (key, *use) if is_known else (Verb.READ,)
+        return (key, *use) if is_known else (Action.READ,)
 
     def _is_settled(self, expression: Expression) -> bool:
         lines = {op.line for op in expression.ops}
@@ -301,7 +310,7 @@ class _Reader:
                 if self._ends_call_of_get(end):
                     return self._entry(key, WHOLE)
         if name == "__dict__":
-            return WHOLE if self._picks_by_name(at + 1) else (Verb.OPEN,)
+            return WHOLE if self._picks_by_name(at + 1) else (Action.OPEN,)
         return (_OF_ATTRIBUTES[name],) if name in _OF_ATTRIBUTES else WHOLE
 
     def _use_as_argument(self, start: int, call: int) -> Use:
@@ -343,7 +352,7 @@ class _Reader:
             if self._is_argument(before):
                 summary.opened_arguments.add(before.value)
             elif before.name not in ("LOAD_ATTR", "LOAD_GLOBAL") and before.value not in code.co_freevars:
-                summary.opens_anything = True  # for those three, `Verb.OPEN` tells which object it is
+                summary.opens_anything = True  # for those three, `Action.OPEN` tells which object it is
 
     def _is_argument(self, op: Op) -> bool:
         """Whether `op` loads an argument whose name the code never binds again."""

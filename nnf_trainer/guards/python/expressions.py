@@ -72,7 +72,7 @@ def _parts(instruction: dis.Instruction) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-class Span(NamedTuple):
+class HashableSlice(NamedTuple):
     """A slice that can be hashed."""
 
     start: int | None
@@ -143,7 +143,11 @@ def _input_count(op: Op) -> int | None:
 
 def _result(op: Op, inputs: Sequence[Any], frame: FrameType) -> Any:
     if op.name in CONSTANTS:
-        return Span(op.value.start, op.value.stop, op.value.step) if type(op.value) is slice else op.value
+        return (
+            HashableSlice(op.value.start, op.value.stop, op.value.step)
+            if type(op.value) is slice
+            else op.value
+        )
     if op.name == "LOAD_GLOBAL":
         return frame.f_globals.get(op.value, frame.f_builtins.get(op.value, ABSENT))
     if op.name in VARIABLES:
@@ -153,7 +157,7 @@ def _result(op: Op, inputs: Sequence[Any], frame: FrameType) -> Any:
     if op.name == "BUILD_TUPLE":
         return tuple(inputs)
     if op.name == "BUILD_SLICE":
-        return Span(*inputs) if all(x is None or type(x) is int for x in inputs) else ABSENT
+        return HashableSlice(*inputs) if all(x is None or type(x) is int for x in inputs) else ABSENT
     are_ints = all(type(x) is int for x in inputs)
     divides_by_zero = are_ints and op.value in ("//", "%") and inputs[1] == 0
     return _ARITHMETIC[op.value](*inputs) if are_ints and not divides_by_zero else ABSENT

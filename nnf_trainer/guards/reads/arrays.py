@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..facts import ArrayType, Bytes, Fact, Returns
-from ..python.bytecode import BLIND, WRITES, Use, Verb, is_key
-from ..python.expressions import Span
+from ..python.bytecode import READS_NOTHING, WRITES, Action, Use, is_key
+from ..python.expressions import HashableSlice
 from ..writes.journal import Journal
 
 ARRAYS = (np.ndarray, array.array, bytearray)
@@ -22,12 +22,12 @@ class Arrays:
         self._parts: dict[int, set[Any]] = {}  # the keys that have been read, by the `id` of the array
 
     def read(self, path: str, source: Any, use: Use) -> None:
-        if use in BLIND:
+        if use in READS_NOTHING:
             return
         if id(source) not in self._parts:
             self._parts[id(source)], self._sources[path] = set(), source
             self.facts.append(_type_of(path, source))
-        if use == (Verb.MEASURE,) and np.size(source) != 1:  # the truth of one element is its value
+        if use == (Action.MEASURE,) and np.size(source) != 1:  # the truth of one element is its value
             return
         part, key = _part(source, use)
         if not self._parts[id(source)] & {key, ...}:
@@ -50,12 +50,14 @@ def _type_of(path: str, source: Any) -> Fact:
 
 
 def _as_index(key: Any) -> tuple[Any, ...]:
-    return tuple(slice(*x) if type(x) is Span else x for x in (key if type(key) is tuple else (key,)))
+    return tuple(
+        slice(*x) if type(x) is HashableSlice else x for x in (key if type(key) is tuple else (key,))
+    )
 
 
 def _part(source: Any, use: Use) -> tuple[Any, Any]:
     """A view of all that the use can reach, and its key. Or else the whole array and `...`."""
-    if type(source) in (np.ndarray, np.memmap) and use and is_key(use[0]) and Verb.CONTAIN not in use[1:2]:
+    if type(source) in (np.ndarray, np.memmap) and use and is_key(use[0]) and Action.CONTAIN not in use[1:2]:
         try:
             part = source[(*_as_index(use[0]), ...)]
         except (IndexError, ValueError):  # which the objective will meet too

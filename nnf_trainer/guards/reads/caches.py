@@ -37,12 +37,12 @@ class Cache:
         if info == self._before:
             return None
         table = _table_of(function)
-        return Remembers(
+        return StillCached(
             self.path, table, (function, list(table), [*results_of(function)]), dict_version(table)
         )
 
 
-class Remembers(Untouched):
+class StillCached(Untouched):
     """A cached function still has its results, so its code would not run again.
 
     `owner` is its table, and `key` has the function, the table's keys and the results.

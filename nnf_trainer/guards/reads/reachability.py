@@ -30,7 +30,7 @@ from ...support.private.objects import (
 from .. import purity
 from ..facts import Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order, Unpatched
 from ..python import origins
-from ..python.bytecode import WHOLE, Scope, Use, Verb, names_in, summarize, with_nested
+from ..python.bytecode import WHOLE, Action, Scope, Use, names_in, summarize, with_nested
 from ..python.hidden_fields import methods_of, parts_of, settable_in_c, slots_of
 from ..python.introspection import (
     ABSENT,
@@ -43,12 +43,12 @@ from ..python.introspection import (
     is_frozen,
     namespace_of,
 )
-from ..python.places import Holding, Place, joined
+from ..python.places import Lookup, Place, joined
 from ..writes.journal import Journal
 from .arrays import ARRAYS, Arrays
 from .caches import Cache, CachedFunction, results_of
-from .mentions import Mentions
-from .value_facts import LONG, Readings
+from .references import References
+from .value_facts import LONG, ValueFacts
 
 OnModule = Callable[[nn.Module], None]
 
@@ -60,18 +60,18 @@ _STATEFUL = sys.stdlib_module_names - {"logging", "random"} | {"numpy"}
 # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
 BY_USER = "by user"
 _IN_TEXT = "in a string"
-_OPEN: Use = (Verb.OPEN,)
+_OPEN: Use = (Action.OPEN,)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)  # whose `==` and `repr` read every attribute
 
 
-class Survey:
+class Walker:
     """Collects facts and a `journal` of all that it reaches. `explore` does the work that is due."""
 
     def __init__(
-        self, roots: Mapping[str, Any], on_module: OnModule | None, running: Sequence[Place]
+        self, roots: Mapping[str, Any], on_module: OnModule | None, symbolic: Sequence[Place]
     ) -> None:
         self.journal = Journal(self._is_assigned)
-        self.readings = Readings(self.journal, self.find, running)
+        self.value_facts = ValueFacts(self.journal, self.find, symbolic)
         self.refusals: list[str] = []
         self.assigns_by_name = False  # whether code may assign to attributes that it does not name
         self.locks: list[str] = []  # the paths of those that it has come across
@@ -80,7 +80,7 @@ class Survey:
         self.on_python_module: Callable[[str, types.ModuleType, Use], None] = lambda *found: None
         self._on_module = on_module
         self._facts: list[Fact] = []
-        self.mentions = Mentions()
+        self.references = References()
         self._due: deque[Callable[[], object]] = deque()
         self._visited: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
@@ -100,7 +100,7 @@ class Survey:
     def facts(self) -> list[Fact]:
         """To be asked after the trace, during which torch's own functions may be swapped for others."""
         unpatched = [Holds(x.path, x, value=x.held(), table=_table_of(x.owner)) for x in self._patchable]
-        return [*self.readings.facts(), *self._facts, *self.arrays.facts, *unpatched]
+        return [*self.value_facts.facts(), *self._facts, *self.arrays.facts, *unpatched]
 
     def state(self, fact: Fact) -> None:
         self._facts.append(fact)
@@ -117,7 +117,7 @@ class Survey:
 
     def holders(self) -> list[Place]:
         """A place for each object that it has come across, if only one that is the object itself."""
-        places = [place for place in self.readings.uses if place.keys]
+        places = [place for place in self.value_facts.uses if place.keys]
         placed = {id(place.held()) for place in places}
         return [
             *places,
@@ -126,8 +126,8 @@ class Survey:
 
     def _is_assigned(self, name: str) -> bool:
         is_cell = name in ("cell_contents", "__code__", "__defaults__", "__kwdefaults__")
-        is_stored = self.mentions.is_assigned(name) or self.mentions.is_assigned((Scope.GLOBAL, name))
-        return is_cell or is_stored or self.assigns_by_name or (_IN_TEXT, name) in self.mentions
+        is_stored = self.references.is_assigned(name) or self.references.is_assigned((Scope.GLOBAL, name))
+        return is_cell or is_stored or self.assigns_by_name or (_IN_TEXT, name) in self.references
 
     def has_work(self) -> bool:
         return bool(self._due)
@@ -142,22 +142,22 @@ class Survey:
 
     def follow(self, name: Any, work: Callable[..., object], *arguments: Any) -> None:
         """Has `work(*arguments, use)` done for each use of a name, or when a code object runs."""
-        self.mentions.follow(name, functools.partial(self.later, work, *arguments))
+        self.references.follow(name, functools.partial(self.later, work, *arguments))
 
     # What the code that runs asks for.
 
-    def mention(self, name: str, use: Use = WHOLE, by_user: bool = True) -> None:
+    def note_attribute(self, name: str, use: Use = WHOLE, by_user: bool = True) -> None:
         """Code uses the attribute `name` of some object."""
-        self.mentions.add(name, use)
+        self.references.add(name, use)
         if by_user:
-            self.mentions.add((BY_USER, name), use)
+            self.references.add((BY_USER, name), use)
 
     def note_call(self, code: types.CodeType) -> None:
-        self.mentions.add(code)
+        self.references.add(code)
 
     def note_text(self, name: str, by_user: bool = True) -> None:
-        self.mentions.add((_IN_TEXT, name))
-        self.mention(name, WHOLE, by_user)
+        self.references.add((_IN_TEXT, name))
+        self.note_attribute(name, WHOLE, by_user)
 
     def find_functions_of(self, code: types.CodeType) -> None:
         """This searches the whole process, so it is for a function that has been reached in no other way."""
@@ -167,13 +167,13 @@ class Survey:
 
     def probe(self, owner: Any, name: str, use: Use) -> None:
         """Code uses an attribute of this very object, which may not have it."""
-        self.mention(name, use)
+        self.note_attribute(name, use)
         namespace = namespace_of(owner)
         has_no_facts = issubclass(type(owner), _RARELY_ANNOTATED) and not namespace
         if has_no_facts and namespace is not NO_NAMESPACE and self.has_visited(owner):
             place = Place(joined(self._paths[id(owner)], name), namespace, (name,))
             if not hasattr(type(owner), name):
-                self.later(self.readings.read, place, ABSENT, use)
+                self.later(self.value_facts.read, place, ABSENT, use)
 
     def open(self, value: Any) -> None:
         """Code reads all the attributes of `value`."""
@@ -190,7 +190,7 @@ class Survey:
             is_atom(value) and not has_attributes(value) and type(value) is not np.void
         ):
             return
-        if cause := purity.objection_to(value, use):
+        if cause := purity.why_unguardable(value, use):
             self.refusals.append(f"it uses {path}, {cause}")
             return
         if issubclass(type(value), ARRAYS):
@@ -202,7 +202,7 @@ class Survey:
             self.later(self.on_python_module, path, value, use)
         if issubclass(type(value), CONTAINERS):
             self.later(self._container, path, value, use)
-        if use == _OPEN or (use == (Verb.COMPARE,) and issubclass(type(value), _RECORDS)):
+        if use == _OPEN or (use == (Action.COMPARE,) and issubclass(type(value), _RECORDS)):
             self.open(value)
 
     # The places that names lead to.
@@ -212,18 +212,18 @@ class Survey:
         if place not in self._first_values:
             self._first_values[place] = place.held()
             self.journal.keep_place(place)
-        self.readings.read(place, self._first_values[place], use)
+        self.value_facts.read(place, self._first_values[place], use)
 
     def _attribute(self, path: str, namespace: Any, name: str, value: Any, use: Use) -> None:
-        self.readings.read(Place(joined(path, name), namespace, (name,)), value, use)
+        self.value_facts.read(Place(joined(path, name), namespace, (name,)), value, use)
 
     def torch_member(self, place: Place, use: Use) -> None:
         self._patchable[place] = None
         self.find(place.path, place.held(), use)
 
     def _class_attribute(self, kind: type, name: str, use: Use) -> None:
-        place = Place(joined(kind.__name__, name), kind, (name,), Holding.CLASS)
-        is_setting = use == (Verb.STORE,) or type(place.held()) in NUMBERS
+        place = Place(joined(kind.__name__, name), kind, (name,), Lookup.CLASS)
+        is_setting = use == (Action.STORE,) or type(place.held()) in NUMBERS
         if origins.is_layer_class(kind) and not is_setting:
             self.torch_member(place, use)
         else:
@@ -264,27 +264,27 @@ class Survey:
             self.follow((BY_USER, name), self._generator_state, path, name)
 
     def _generator_state(self, path: str, name: str, use: Use) -> None:
-        if use == (Verb.CALL,) or name == "bit_generator":
+        if use == (Action.CALL,) or name == "bit_generator":
             self.refusals.append(f"it uses the state of {path}")
 
     def _container(self, path: str, container: Any, use: Use) -> None:
         if is_frozen(container):
-            self.readings.search_plain(path, container)
+            self.value_facts.search_plain(path, container)
         else:
-            self.readings.read_entries(Place(path, container), container, use)
+            self.value_facts.read_entries(Place(path, container), container, use)
 
     def watch_for_gains(self, path: str, owner: Any) -> None:
         """A class or a Python module may gain an attribute that code looks for, or hide an inherited one."""
         namespace = class_dict(owner) if isinstance(owner, type) else vars(owner)
-        mentions = self.mentions
+        references = self.references
 
         def is_wanted(name: str) -> bool:
             if name.startswith("__"):  # Python keeps notes under such names, and calls methods by them
                 return callable(namespace.get(name))
-            return name in mentions
+            return name in references
 
         self._facts.append(Keys.of(path, namespace, is_wanted, Place(path, namespace)))
-        self.journal.keep_gains(path, owner, lambda name: mentions.is_assigned((BY_USER, name)))
+        self.journal.keep_gains(path, owner, lambda name: references.is_assigned((BY_USER, name)))
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__[1:]:
@@ -314,23 +314,23 @@ class Survey:
 
     def _library_method(self, code: types.CodeType, by_user: bool, _: Use) -> None:
         for part in with_nested(code):
-            for mention in summarize(part).mentions:
-                if mention.scope is Scope.ATTRIBUTE:
-                    self.mention(mention.name, mention.within(None).use, by_user)
+            for reference in summarize(part).references:
+                if reference.scope is Scope.ATTRIBUTE:
+                    self.note_attribute(reference.name, reference.within(None).use, by_user)
 
     def _function(self, function: types.FunctionType, _: Use) -> None:
         is_users = not origins.is_library_code(function.__code__, function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if name == "__class__":
                 continue
-            place = Place(name, cell, ("cell_contents",), Holding.ATTRIBUTE)
+            place = Place(name, cell, ("cell_contents",), Lookup.ATTRIBUTE)
             if is_users:
                 self.follow((Scope.CELL, name), self.read, place)
             else:
                 self.read(place, WHOLE)
         if is_users:  # a notebook's autoreload replaces these in place
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                self.read(Place(joined(function.__name__, name), function, (name,), Holding.ATTRIBUTE), WHOLE)
+                self.read(Place(joined(function.__name__, name), function, (name,), Lookup.ATTRIBUTE), WHOLE)
 
     def _cached_function(self, path: str, function: Any) -> None:
         """Its results are as much within reach as a global is."""
@@ -359,7 +359,7 @@ class Survey:
             return
         self._facts.append(Class(path, value, value=kind))
         self.journal.keep_class_of(path, value)
-        self._facts.append(Keys.of(path, namespace, self.mentions.__contains__))
+        self._facts.append(Keys.of(path, namespace, self.references.__contains__))
         if issubclass(kind, nn.Module):
             self._module(path, value)
         from_torch = any(origins.package_of(base) == "torch" for base in kind.__mro__)
@@ -370,7 +370,7 @@ class Survey:
     def _open(self, path: str, value: Any) -> None:
         if issubclass(type(value), type | types.ModuleType):
             for name in list(vars(value)):
-                self.mention(name)
+                self.note_attribute(name)
             return
         for place in slots_of(path, value):
             self.read(place, WHOLE)
@@ -378,7 +378,7 @@ class Survey:
         if namespace is not NO_NAMESPACE:
             attributes = self.journal.keep_container(path, namespace, is_namespace=True)
             self.journal.allow_write(namespace)
-            self.readings.state(Order, Place(path, namespace), list(attributes))
+            self.value_facts.state(Order, Place(path, namespace), list(attributes))
             for name in _own_names(value, attributes):
                 self._attribute(path, namespace, name, attributes[name], WHOLE)
 
@@ -395,7 +395,7 @@ class Survey:
 
     def _hooks(self, place: Place) -> None:
         if hooks := place.held():
-            self.readings.read(place, hooks, WHOLE)
+            self.value_facts.read(place, hooks, WHOLE)
         else:
             self._facts.append(Empty(place.path, place))
 
@@ -411,7 +411,7 @@ class Survey:
         self._facts.append(Holds(place.path, place, value=table, table=versioned))
         self._facts.append(Order(place.path, table, value=list(members), table=versioned))
         for name, member in members.items():
-            self.readings.read(Place(joined(place.path, name), table, (name,)), member, WHOLE, versioned)
+            self.value_facts.read(Place(joined(place.path, name), table, (name,)), member, WHOLE, versioned)
 
 
 def _table_of(owner: Any) -> Place | None:

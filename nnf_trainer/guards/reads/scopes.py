@@ -1,4 +1,4 @@
-"""Resolves the names in a line of code, for a survey: globals, builtins, imports and modules' attributes."""
+"""Resolves the names in a line of code, for a walker: globals, builtins, imports and modules' attributes."""
 
 import builtins
 import functools
@@ -14,13 +14,13 @@ import numpy as np
 from torch.nn.modules import module as torch_module
 
 from .. import purity
-from ..facts import Unshadowed
+from ..facts import NoGlobal
 from ..python import origins
-from ..python.bytecode import WHOLE, WRITES, Line, Mention, Scope, Use, Verb, summarize
+from ..python.bytecode import WHOLE, WRITES, Action, Line, Reference, Scope, Use, summarize
 from ..python.introspection import ABSENT
 from ..python.places import Place, joined
-from .reachability import BY_USER, Survey
-from .reflection import SHADOWS, is_shadow
+from .builtin_overrides import OVERRIDES, is_override
+from .reachability import BY_USER, Walker
 
 _ASSIGNERS = ("__setattr__", "__delattr__", "__set__", "delattr")
 # Python's own, which nobody replaces.
@@ -29,13 +29,13 @@ _STANDARD_BUILTINS = frozenset(
     for name, value in vars(builtins).items()
     if getattr(value, "__module__", None) in ("builtins", "io", "_io")
 )
-_DOTTED: Use = (Verb.IDENTIFY,)  # of a library's module, whose attribute has a mention of its own
+_DOTTED: Use = (Action.IDENTIFY,)  # of a library's module, whose attribute has a reference of its own
 _IMPORTED = "imported"
 
 
 class Scopes:
-    def __init__(self, survey: Survey) -> None:
-        self._survey, survey.on_python_module = survey, self._python_module
+    def __init__(self, walker: Walker) -> None:
+        self._walker, walker.on_python_module = walker, self._python_module
         self._modules: set[int] = set()  # the `id` of each Python module whose names are followed
         self._builtins: set[tuple[int, str]] = set()  # by the `id` of the globals behind which they are
 
@@ -44,72 +44,72 @@ class Scopes:
     ) -> None:
         """Follows the names in a line of the user's or of torch's layers. One that `is_due` runs next."""
         for text in sorted(line.strings):
-            self._survey.note_text(text, by_user)
-        for mention in line.mentions:
-            self.note_mention(mention.within(frame if is_due else None), frame.f_globals, by_user)
+            self._walker.note_text(text, by_user)
+        for reference in line.references:
+            self.note_reference(reference.within(frame if is_due else None), frame.f_globals, by_user)
             if by_user and summarize(code).opens_anything:
-                self.note_mention(mention._replace(use=(Verb.OPEN,)), frame.f_globals, by_user)
-            is_override = code.co_name in _ASSIGNERS  # which passes on a name that it was given
-            self._survey.assigns_by_name |= by_user and mention.name in _ASSIGNERS and not is_override
+                self.note_reference(reference._replace(use=(Action.OPEN,)), frame.f_globals, by_user)
+            passes_on_a_name = code.co_name in _ASSIGNERS  # which passes on a name that it was given
+            self._walker.assigns_by_name |= by_user and reference.name in _ASSIGNERS and not passes_on_a_name
         for name in _modules_meant(line.imports if by_user else set(), frame.f_globals.get("__package__")):
-            self._survey.follow((_IMPORTED, name), self._imported_module, name)
+            self._walker.follow((_IMPORTED, name), self._imported_module, name)
             if name in sys.modules:
                 self.note_import(name)
 
-    def note_mention(self, mention: Mention, namespace: dict[str, Any], by_user: bool) -> None:
-        scope, name, use = mention.scope, mention.name, mention.use
+    def note_reference(self, reference: Reference, namespace: dict[str, Any], by_user: bool) -> None:
+        scope, name, use = reference.scope, reference.name, reference.use
         if scope is Scope.ATTRIBUTE:
-            if library := _library_named(mention.receiver, namespace):
-                use = _as_used(mention, vars(library).get(name))
-                self._survey.later(
+            if library := _library_named(reference.receiver, namespace):
+                use = _as_used(reference, vars(library).get(name))
+                self._walker.later(
                     self._library_attribute, library, name, use, by_user, _is_patched(namespace)
                 )
             else:
-                self._survey.mention(name, use, by_user)
+                self._walker.note_attribute(name, use, by_user)
         elif by_user and scope is Scope.CELL:
-            self._survey.mentions.add((Scope.CELL, name), use)
+            self._walker.references.add((Scope.CELL, name), use)
         elif by_user and scope is Scope.NAMESPACE:
             self._namespace_entry(namespace, use)
         elif by_user:
-            self._survey.mentions.add((Scope.GLOBAL, name), use)
+            self._walker.references.add((Scope.GLOBAL, name), use)
             value = namespace.get(name, vars(builtins).get(name))
-            self._survey.later(self._global, "", namespace, name, _as_used(mention, value))
+            self._walker.later(self._global, "", namespace, name, _as_used(reference, value))
 
     def _namespace_entry(self, namespace: dict[str, Any], use: Use) -> None:
         """Code makes `use` of `globals()`."""
         if use and type(name := use[0]) is str:
-            self._survey.journal.allow_write(namespace, name)
-            rest = (Verb.IDENTIFY,) if use[1:] == (Verb.CONTAIN,) else use[1:]
-            self._survey.later(self._survey.read, Place(name, namespace, (name,)), rest)
+            self._walker.journal.allow_write(namespace, name)
+            rest = (Action.IDENTIFY,) if use[1:] == (Action.CONTAIN,) else use[1:]
+            self._walker.later(self._walker.read, Place(name, namespace, (name,)), rest)
         else:
-            self._survey.refusals.append("it uses globals() with a key that cannot be told beforehand")
+            self._walker.refusals.append("it uses globals() with a key that cannot be told beforehand")
 
     def note_import(self, name: str, is_by_user: bool = False) -> None:
-        self._survey.mentions.add((_IMPORTED, name))
+        self._walker.references.add((_IMPORTED, name))
         if is_by_user:
-            self._survey.later(self._imported_module, name, WHOLE)
+            self._walker.later(self._imported_module, name, WHOLE)
 
     def _imported_module(self, name: str, _: Use) -> None:
-        self._survey.find(name, sys.modules.get(name))
+        self._walker.find(name, sys.modules.get(name))
 
     # Globals
 
     def _global(self, path: str, namespace: dict[str, Any], name: str, use: Use) -> None:
-        if use not in WRITES and (name not in namespace or is_shadow(namespace, name)):
+        if use not in WRITES and (name not in namespace or is_override(namespace, name)):
             self._builtin(namespace, name, use)
         elif origins.is_library_object(namespace.get(name)) and use not in WRITES:
-            self._survey.find(joined(path, name), namespace[name], use)
+            self._walker.find(joined(path, name), namespace[name], use)
         else:
-            self._survey.read(Place(joined(path, name), namespace, (name,)), use)
+            self._walker.read(Place(joined(path, name), namespace, (name,)), use)
 
     def _builtin(self, namespace: dict[str, Any], name: str, use: Use) -> None:
         if (id(namespace), name) not in self._builtins:
             self._builtins.add((id(namespace), name))
-            self._survey.state(Unshadowed(name, namespace, name, SHADOWS.get(name, ABSENT)))
+            self._walker.state(NoGlobal(name, namespace, name, OVERRIDES.get(name, ABSENT)))
         if name not in _STANDARD_BUILTINS:
-            self._survey.read(Place(name, vars(builtins), (name,)), use)
+            self._walker.read(Place(name, vars(builtins), (name,)), use)
         else:
-            self._survey.find(name, vars(builtins)[name], use)
+            self._walker.find(name, vars(builtins)[name], use)
 
     def _library_attribute(
         self, module: types.ModuleType, name: str, use: Use, by_user: bool, is_patched: bool
@@ -120,15 +120,15 @@ class Scopes:
         is_torchs = module.__name__.partition(".")[0] == "torch"
         if is_torchs and callable(value) and use not in WRITES:
             if by_user or is_patched:
-                self._survey.torch_member(place, use)
+                self._walker.torch_member(place, use)
         elif by_user and not (module in (math, warnings) and callable(value)):  # those are swapped meanwhile
-            self._survey.mentions.add((Scope.GLOBAL, name), use)
+            self._walker.references.add((Scope.GLOBAL, name), use)
             if module in (random, np.random) and name in purity.GENERATOR_STATE:
-                self._survey.refusals.append(f"it uses the state of {module.__name__}")
+                self._walker.refusals.append(f"it uses the state of {module.__name__}")
             elif name in vars(module) or use in WRITES:
                 self._global(module.__name__, vars(module), name, use)
 
-    # Python modules that the survey comes across
+    # Python modules that the walker comes across
 
     def _python_module(self, path: str, module: types.ModuleType, use: Use) -> None:
         is_library = origins.is_library_module(module.__name__)
@@ -138,16 +138,16 @@ class Scopes:
         if is_library:
             self._aliased_module(module)
         else:
-            self._survey.watch_for_gains(path, module)
+            self._walker.watch_for_gains(path, module)
             for name in list(vars(module)):
-                self._survey.follow(name, self._global, path, vars(module), name)
+                self._walker.follow(name, self._global, path, vars(module), name)
 
     def _aliased_module(self, module: types.ModuleType) -> None:
         """Code has a library's module in a variable or an attribute, so any name may be one of its."""
         if module is random or module is np.random:
-            self._survey.find(module.__name__, module.random.__self__)
+            self._walker.find(module.__name__, module.random.__self__)
         for name in [name for name in vars(module) if not name.startswith("_")]:
-            self._survey.follow((BY_USER, name), functools.partial(self._aliased_attribute, module, name))
+            self._walker.follow((BY_USER, name), functools.partial(self._aliased_attribute, module, name))
 
     def _aliased_attribute(self, module: types.ModuleType, name: str, use: Use) -> None:
         """The watch sees a call. What is left is data, such as `sys.argv`."""
@@ -166,10 +166,14 @@ def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.
     return module if origins.is_library_object(module) else None
 
 
-def _as_used(mention: Mention, value: Any) -> Use:
-    if mention.is_dotted and origins.is_library_object(value):
+def _as_used(reference: Reference, value: Any) -> Use:
+    if reference.is_dotted and origins.is_library_object(value):
         return _DOTTED
-    return (Verb.CALL,) if mention.is_called and mention.use == WHOLE and callable(value) else mention.use
+    return (
+        (Action.CALL,)
+        if reference.is_called and reference.use == WHOLE and callable(value)
+        else reference.use
+    )
 
 
 def _modules_meant(imports: set[str], package: str | None) -> Iterator[str]:

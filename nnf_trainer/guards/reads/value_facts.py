@@ -12,17 +12,17 @@ from ..facts import (
     Fact,
     Has,
     Holds,
+    KeysOrLength,
     Lacks,
     Length,
     Number,
     Order,
     Same,
-    Silhouette,
-    Vacant,
-    silhouette,
+    Unset,
+    keys_or_length,
 )
-from ..python.bytecode import WHOLE, WRITES, Use, Verb, is_key
-from ..python.expressions import Span
+from ..python.bytecode import WHOLE, WRITES, Action, Use, is_key
+from ..python.expressions import HashableSlice
 from ..python.introspection import (
     ABSENT,
     CONTAINERS,
@@ -37,7 +37,7 @@ from ..python.introspection import (
     is_plain,
     stored,
 )
-from ..python.places import Holding, Place
+from ..python.places import Lookup, Place
 from ..writes.journal import Journal
 
 # A plain container with more entries is compared by `==`, which is far quicker than a fact for each.
@@ -50,15 +50,15 @@ _HASHED = (dict, OrderedDict, defaultdict, set, frozenset)
 _BUILT_IN = frozenset({*_SUBSCRIPTED, *_HASHED})
 
 
-class Readings:
+class ValueFacts:
     """Facts describe each container as it was when first seen, whatever the objective has done to it since.
 
-    `found(path, value, use)` is called for the objects and strings that turn up. The `running` places hold
+    `found(path, value, use)` is called for the objects and strings that turn up. The `symbolic` places hold
     numbers that are inputs of the step.
     """
 
     def __init__(
-        self, journal: Journal, found: Callable[[str, Any, Use], None], running: Sequence[Place]
+        self, journal: Journal, found: Callable[[str, Any, Use], None], symbolic: Sequence[Place]
     ) -> None:
         self._journal, self._found = journal, found
         self._facts: dict[tuple[Any, ...], Fact] = {}
@@ -68,10 +68,10 @@ class Readings:
         self._read_whole: set[Place] = set()
         self.containers: dict[Place, Any] = {}  # the replaceable ones, as they were first found
         self.builtins: dict[Place, Any] = {}  # the functions written in C that it has found
-        self._running = set(running)
-        self._running_locations = {place.location(): place for place in running}
-        self._on_the_way = {step.parent() for place in running for step in place.way()}
-        for place in running:
+        self._symbolic = set(symbolic)
+        self._symbolic_locations = {place.location(): place for place in symbolic}
+        self._on_the_way = {step.parent() for place in symbolic for step in place.prefixes()}
+        for place in symbolic:
             self._claim(place)
 
     def facts(self) -> list[Fact]:
@@ -86,16 +86,16 @@ class Readings:
 
     def _claim(self, place: Place) -> None:
         """Every other way to the containers of a running number must go on leading to the same ones."""
-        for step in place.way():
+        for step in place.prefixes():
             holder = step.parent()
             container = holder.held()
             if isinstance(container, dict | list | deque):
-                self._settle(holder, container)
+                self._home(holder, container)
                 if holder.keys:
                     self._journal.keep_container(holder.path, container)
         self.state(Number, place)
 
-    def _settle(self, place: Place, container: Any) -> Place:
+    def _home(self, place: Place, container: Any) -> Place:
         """The container's home, which is `place` if it has none yet."""
         home = self._homes.setdefault(id(container), place)
         if home != place:
@@ -104,18 +104,18 @@ class Readings:
 
     def read(self, place: Place, value: Any, use: Use, table: Place | None = None) -> None:
         """Code makes `use` of `value`, which it finds in `place`."""
-        if use in self.uses[place] or place in self._running:
+        if use in self.uses[place] or place in self._symbolic:
             return
-        if self._running and type(value) in NUMBERS and place.location() in self._running_locations:
+        if self._symbolic and type(value) in NUMBERS and place.location() in self._symbolic_locations:
             # It has the stand-in of another place, as `rates[-1]` has that of `rates[0]` in a list of one.
-            self.state(Same, place, key=self._running_locations[place.location()])
+            self.state(Same, place, key=self._symbolic_locations[place.location()])
             return
-        if use == (Verb.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
+        if use == (Action.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
             return  # it is a method of some other object that has the same name
         self.uses[place].add(use)
         is_replaceable = type(value) in _REPLACEABLE or is_named_tuple(value)
         if value is ABSENT:
-            self.state(Vacant, place, place)
+            self.state(Unset, place, place)
         elif is_replaceable and not self._is_constant(place, value, use):
             self.containers[place] = value
             self.state(Class, place, type(value))
@@ -129,34 +129,39 @@ class Readings:
 
     def _is_constant(self, place: Place, value: Any, use: Use) -> bool:
         """Whether `value` is a tuple for which one fact is enough."""
-        is_subscripted = bool(use) and not isinstance(use[0], Verb)
+        is_subscripted = bool(use) and not isinstance(use[0], Action)
         return (
             type(value) is tuple and not is_subscripted and place not in self._on_the_way and is_frozen(value)
         )
 
     def read_entries(self, place: Place, container: Any, use: Use) -> None:
         first, kind = use[0] if use else None, type(container)
-        if kind in _BUILT_IN and first in (Verb.IDENTIFY, Verb.MEASURE):
+        if kind in _BUILT_IN and first in (Action.IDENTIFY, Action.MEASURE):
             self.uses[place].add(use)
-            if first is Verb.MEASURE:
+            if first is Action.MEASURE:
                 self.state(Length, place, len(self._journal.first_contents(container)))
             return
         if isinstance(container, tuple | frozenset):
             contents = stored(container)
         else:
             contents = self._journal.keep_container(place.path, container)
-            place = self._settle(place, container)
+            place = self._home(place, container)
             self._allow_writes(container, use)
         self.uses[place].add(use)
-        if first is Verb.APPEND and kind is list:
+        if first is Action.APPEND and kind is list:
             return
-        if use[1:] == (Verb.CONTAIN,) and kind in _HASHED:
+        if use[1:] == (Action.CONTAIN,) and kind in _HASHED:
             self._state_membership(place, first, first in contents)
         elif _takes_one_entry(use) and kind in _SUBSCRIPTED:
             if kind is defaultdict and first in contents:
                 self._state_membership(place, first, True)
             self.read(place.entry(first), _entry(contents, first), use[1:])
-        elif type(first) is Span and kind in (list, tuple) and len(contents) > LONG and first.step != 0:
+        elif (
+            type(first) is HashableSlice
+            and kind in (list, tuple)
+            and len(contents) > LONG
+            and first.step != 0
+        ):
             self.state(Length, place, len(contents))
             for position in range(len(contents))[slice(*first)]:
                 self.read(place.entry(position), contents[position], WHOLE)
@@ -172,7 +177,7 @@ class Readings:
         if type(container) is dict and is_subscripted and use[1:] in WRITES:
             self._journal.allow_write(container, use[0])
         elif type(container) in _BUILT_IN - {defaultdict} and use[1:] not in WRITES:
-            if not is_subscripted and use not in ((Verb.READ,), (Verb.COMPARE,)):
+            if not is_subscripted and use not in ((Action.READ,), (Action.COMPARE,)):
                 self._journal.allow_write(container)
         else:
             self._journal.allow_write(container)
@@ -187,9 +192,9 @@ class Readings:
         is_set = isinstance(container, set | frozenset)
         kind: type[Fact]
         if is_set:
-            kind, shape = Silhouette, contents
+            kind, shape = KeysOrLength, contents
         elif is_customized(container):
-            kind, shape = Silhouette, silhouette(contents)
+            kind, shape = KeysOrLength, keys_or_length(contents)
         elif isinstance(contents, dict):
             kind, shape = Order, list(contents)
         else:
@@ -210,7 +215,7 @@ class Readings:
             self.search_plain(place.path, list(filter(is_atom, contents)))
             return
         if is_customized(container):
-            place = Place(place.path, container, access=Holding.STORED)
+            place = Place(place.path, container, lookup=Lookup.STORED)
         for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
             self.read(place.entry(key), value, WHOLE)
 
@@ -237,7 +242,7 @@ class Readings:
 
 
 def _takes_one_entry(use: Use) -> bool:
-    return bool(use) and is_key(use[0]) and type(use[0]) is not Span and use[1:] != (Verb.CONTAIN,)
+    return bool(use) and is_key(use[0]) and type(use[0]) is not HashableSlice and use[1:] != (Action.CONTAIN,)
 
 
 def _entry(contents: Any, key: Any) -> Any:

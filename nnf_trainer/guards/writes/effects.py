@@ -32,8 +32,8 @@ _LASTING = (type, FunctionType, torch.nn.Module)  # a step refers to these, and 
 class Message(NamedTuple):
     """What an objective has logged, or warned of."""
 
-    say: Callable[..., None]
-    arguments: tuple[Any, ...]  # of `say`
+    emit: Callable[..., None]
+    arguments: tuple[Any, ...]  # of `emit`
     line: str
     withheld: Callable[[], AbstractContextManager[Any]]  # inside which the objective's own one goes nowhere
 
@@ -66,14 +66,14 @@ class Appending:
 
 
 @dataclass(frozen=True)
-class Saying:
+class Logging:
     """A record for a logger, or a warning."""
 
     message: Message
     arguments: tuple[Any, ...]
 
     def make(self, evaluate: Resolver) -> None:
-        self.message.say(*map(evaluate, self.arguments))
+        self.message.emit(*map(evaluate, self.arguments))
 
     def undoing(self) -> Callable[[], None]:
         """Nothing can take a message back, so until then it is withheld."""
@@ -82,7 +82,7 @@ class Saying:
         return stack.close
 
 
-Effect = Assignment | Appending | Saying
+Effect = Assignment | Appending | Logging
 
 
 class UnrepeatableError(Exception):
@@ -138,7 +138,7 @@ class Templates:
         """`results` has what stands for each fake tensor and traced number, by `id`."""
         self._made, self._is_old = dict(results), is_old
 
-    def saying(self, message: Message) -> Saying:
+    def logging_of(self, message: Message) -> Logging:
         """A message only shows the objects that were there before, so it can refer to them."""
 
         def template(value: Any) -> Any:
@@ -147,7 +147,7 @@ class Templates:
             is_referred_to = self._is_old(value) and not tensors_within(value)
             return value if is_referred_to else self.of(value)
 
-        return Saying(message._replace(arguments=()), tuple(map(template, message.arguments)))
+        return Logging(message._replace(arguments=()), tuple(map(template, message.arguments)))
 
     def of(self, value: Any, depth: int = 0) -> Any:
         if id(value) in self._made:
@@ -170,7 +170,7 @@ def tensors_within(value: Any, depth: int = 0) -> list[torch.Tensor]:
     return [tensor for item in parts[1] for tensor in tensors_within(item, depth + 1)] if parts else []
 
 
-def likeness(value: Any, with_layouts: bool, depth: int = 0) -> Any:
+def metadata_of(value: Any, with_layouts: bool, depth: int = 0) -> Any:
     """All that code can tell of a value without using its tensors, or without reading their elements."""
     if isinstance(value, torch.Tensor):
         return (value.shape, value.dtype, value.device) if with_layouts else torch.Tensor
@@ -179,4 +179,4 @@ def likeness(value: Any, with_layouts: bool, depth: int = 0) -> Any:
     parts = None if depth > _DEEPEST or isinstance(value, _LASTING) else _parts(value)
     if parts is None:
         return id(value)
-    return type(value), parts[0], *(likeness(item, with_layouts, depth + 1) for item in parts[1])
+    return type(value), parts[0], *(metadata_of(item, with_layouts, depth + 1) for item in parts[1])

@@ -1,4 +1,4 @@
-"""Remembers mutable Python state, to tell afterwards what changed and to put it back."""
+"""StillCached mutable Python state, to tell afterwards what changed and to put it back."""
 
 import array
 import functools
@@ -22,7 +22,7 @@ from ..python.introspection import (
     is_customized,
     stored,
 )
-from ..python.places import Holding, Place, entry_path, joined
+from ..python.places import Lookup, Place, entry_path, joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +54,9 @@ class Change:
 
     def held(self) -> Any:
         """What is there now."""
-        kinds = {dict: Holding.ITEM, type: Holding.CLASS, object: Holding.ATTRIBUTE}
-        access = next(access for kind, access in kinds.items() if isinstance(self.holder, kind))
-        return Place(self.path, self.holder, (self.key,), access).held()
+        kinds = {dict: Lookup.ITEM, type: Lookup.CLASS, object: Lookup.ATTRIBUTE}
+        lookup = next(lookup for kind, lookup in kinds.items() if isinstance(self.holder, kind))
+        return Place(self.path, self.holder, (self.key,), lookup).held()
 
 
 class _Record:
@@ -193,7 +193,7 @@ class Journal:
     def keep_place(self, place: Place) -> None:
         """A global, a class attribute, a slot or a cell."""
         owner, (key,) = place.owner, place.keys
-        restore = functools.partial(put if place.access is Holding.ITEM else _set_attributes, owner)
+        restore = functools.partial(put if place.lookup is Lookup.ITEM else _set_attributes, owner)
         record = _Record(owner, lambda: {key: place.held()}, restore, lambda _: place.path, is_named=True)
         self._records.append(record)
 

@@ -10,9 +10,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ...frontend.scalars.symbolic_numbers import baked
-from ...support.observers import Unobserved
 from ...support.patches import Patch
 from ...support.process import ignoring_warnings
+from ...support.profile_hooks import Unobserved
 from ..calls import Calls
 from .effects import Message
 
@@ -76,7 +76,7 @@ class _Warned(NamedTuple):
     def is_error(self) -> bool:
         return self.action() == "error"
 
-    def say(self) -> None:
+    def emit(self) -> None:
         registry = self.namespace.setdefault("__warningregistry__", {})
         module = self.namespace.get("__name__")
         warnings.warn_explicit(self.text, self.category, self.file, self.line, module, registry)
@@ -91,17 +91,17 @@ def _matches(pattern: Any, text: str) -> bool:
 
 def _warn(message: Any, category: Any = None, stacklevel: int = 1, *more: Any, **options: Any) -> None:
     """Stands for `warnings.warn` while any thread is tracing."""
-    outboxes = _outboxes.get(threading.get_ident())
-    if not (outboxes and outboxes[-1].takes_warning(sys._getframe(1), message, category, stacklevel)):
+    captures = _captures.get(threading.get_ident())
+    if not (captures and captures[-1].takes_warning(sys._getframe(1), message, category, stacklevel)):
         _REAL_WARN(message, category, max(stacklevel, 1) + 1, *more, **options)
 
 
-DIVERSIONS = {_REAL_WARN: _warn}
+REPLACED_FUNCTIONS = {_REAL_WARN: _warn}
 _WARN = Patch("warn", _warn)
-_outboxes: dict[int, list["Outbox"]] = {}  # by thread
+_captures: dict[int, list["MessageCapture"]] = {}  # by thread
 
 
-class Outbox:
+class MessageCapture:
     """While it is entered, it keeps the `messages` that the user's code in this thread would send."""
 
     def __init__(self, calls: Calls, withholds: bool) -> None:
@@ -112,19 +112,19 @@ class Outbox:
     def __enter__(self) -> None:
         self._patch = _WARN.on(warnings)
         self._patch.__enter__()
-        _outboxes.setdefault(threading.get_ident(), []).append(self)
+        _captures.setdefault(threading.get_ident(), []).append(self)
 
     def __exit__(self, *exception: object) -> None:
-        own = _outboxes[threading.get_ident()]
+        own = _captures[threading.get_ident()]
         own.pop()
         if not own:
-            del _outboxes[threading.get_ident()]
+            del _captures[threading.get_ident()]
         self._patch.__exit__(None, None, None)
 
     def send(self) -> None:
         """For a run on real values."""
         for message in self.messages:
-            message.say(*message.arguments)
+            message.emit(*message.arguments)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -135,7 +135,7 @@ class Outbox:
             self._withholds = withholds
 
     def _is_withheld(self, frame: FrameType) -> bool:
-        return self._withholds and self._calls.way_from_user(frame) is not None
+        return self._withholds and self._calls.frames_from_user(frame) is not None
 
     def logging(self, frame: FrameType) -> AbstractContextManager[Any]:
         """Surrounds the call in which a logger makes a record and hands it on."""
@@ -164,5 +164,5 @@ class Outbox:
             self._calls.guard("the filter of a warning", _Warned.is_error, warned)
             if warned.is_error():
                 return False
-            self.messages.append(Message(warned.say, (), line, warned.withheld))
+            self.messages.append(Message(warned.emit, (), line, warned.withheld))
         return True

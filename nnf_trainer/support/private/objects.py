@@ -68,10 +68,6 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_STEP_HOOKS]
 
 
-def is_scheduler_wrapper(step: Any) -> bool:
-    return hasattr(step, "_wrapped_by_lr_sched")
-
-
 def mark_stepped(optimizer: Any) -> None:
     """Tells schedulers that the optimizer has stepped. They warn if they come first."""
     optimizer._opt_called = True

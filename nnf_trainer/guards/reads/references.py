@@ -8,7 +8,7 @@ from ..python.bytecode import WHOLE, WRITES, Use
 Follower = Callable[[Use], None]
 
 
-class Mentions:
+class References:
     def __init__(self) -> None:
         self._uses: dict[Hashable, dict[Use, None]] = {}
         self._followers: dict[Hashable, list[Follower]] = defaultdict(list)

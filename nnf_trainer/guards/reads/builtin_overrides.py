@@ -52,14 +52,14 @@ REFLECTIVE_BUILTINS: dict[str, Any] = {
     "vars": _vars,
     "dir": _dir,
 }
-SHADOWS = REFLECTIVE_BUILTINS | FUNCTIONS | CLASSES
+OVERRIDES = REFLECTIVE_BUILTINS | FUNCTIONS | CLASSES
 # How many watches need each of those in each module. They may be nested, or in several threads.
 _holders: Counter[tuple[int, str]] = Counter()
 _lock = threading.Lock()
 
 
-def is_shadow(namespace: dict[str, Any], name: str) -> bool:
-    return name in SHADOWS and namespace.get(name) is SHADOWS[name]
+def is_override(namespace: dict[str, Any], name: str) -> bool:
+    return name in OVERRIDES and namespace.get(name) is OVERRIDES[name]
 
 
 class _Globals:
@@ -69,9 +69,9 @@ class _Globals:
         self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
 
     def add(self, namespace: dict[str, Any], name: str) -> None:
-        key, shadow = (id(namespace), name), SHADOWS[name]
+        key, override = (id(namespace), name), OVERRIDES[name]
         with _lock:
-            if key not in self.namespaces and namespace.setdefault(name, shadow) is shadow:
+            if key not in self.namespaces and namespace.setdefault(name, override) is override:
                 self.namespaces[key] = namespace
                 _holders[key] += 1
 
@@ -85,7 +85,7 @@ class _Globals:
                     namespace.pop(key[1], None)
 
 
-class Shadows:
+class BuiltinOverrides:
     """The globals that one watch has put in front of builtins.
 
     A function passes for its builtin in every use, and stays for the whole trace. A class does not, as in
@@ -104,9 +104,9 @@ class Shadows:
         self._add_used(frame, {*(FUNCTIONS if self._dynamism else ()), *self._conversions(frame)})
 
     def _add_used(self, frame: FrameType, names: Container[str]) -> None:
-        for mention in summarize(frame.f_code).mentions:
-            if mention.scope is Scope.GLOBAL and mention.name in names:
-                self.add(frame.f_globals, mention.name)
+        for reference in summarize(frame.f_code).references:
+            if reference.scope is Scope.GLOBAL and reference.name in names:
+                self.add(frame.f_globals, reference.name)
 
     def _conversions(self, frame: FrameType) -> tuple[str, ...]:
         """Only the files that are known to need them get these."""

@@ -61,21 +61,21 @@ class Substitutions:
                 self.put(place, stand_in)
 
 
-def stand_ins_in(value: Any, is_old: IsOld) -> Iterator[Any]:
+def traced_values_in(value: Any, is_old: IsOld) -> Iterator[Any]:
     """The fake tensors and traced numbers in a value that the objective made, however deep."""
     stack, seen = [value], {}
     while stack:
         value = stack.pop()
         if issubclass(type(value), FakeTensor | SymbolicNumber):
             yield value
-        elif id(value) not in seen and _may_hold_stand_ins(value, is_old):
+        elif id(value) not in seen and _may_hold_traced_values(value, is_old):
             seen[id(value)] = value
             # A function also refers to its globals, and so to everything.
             parts = [value.__closure__] if type(value) is FunctionType else gc.get_referents(value)
             stack += () if are_atoms(parts) else parts
 
 
-def _may_hold_stand_ins(value: Any, is_old: IsOld) -> bool:
+def _may_hold_traced_values(value: Any, is_old: IsOld) -> bool:
     return not (is_atom(value) or issubclass(type(value), type | ModuleType) or is_old(value))
 
 
@@ -102,10 +102,10 @@ class Materializer:
         if issubclass(type(value), FakeTensor):
             result = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
             self.made.append((value, result))
-        elif isinstance(value, tuple) and any(True for _ in stand_ins_in(value, self._is_old)):
+        elif isinstance(value, tuple) and any(True for _ in traced_values_in(value, self._is_old)):
             result = _rebuilt(value, [self.real(item) for item in value])
         self._done[id(value)] = value, result
-        if result is value and _may_hold_stand_ins(value, self._is_old):
+        if result is value and _may_hold_traced_values(value, self._is_old):
             self.fill(value)
             self.fill(namespace_of(value))
             for slot in slots_of("", value):

@@ -14,13 +14,13 @@ import torch
 from ...frontend.exporter import Exported
 from ...frontend.scalars.symbolic_numbers import is_symbolic
 from ..attempts import Attempt
-from ..facts import Contents, Fact, Holds, Length, Like
-from ..python.bytecode import Verb
+from ..facts import Contents, Fact, Holds, Length, Metadata
+from ..python.bytecode import Action
 from ..python.introspection import ABSENT, CONTAINERS, NUMBERS, is_plain
 from ..python.places import Place
-from .effects import Effect, Message, appended, likeness, tensors_within
+from .effects import Effect, Message, appended, metadata_of, tensors_within
 from .journal import Change
-from .stand_ins import Materializer
+from .traced_values import Materializer
 
 
 class Placeholder(NamedTuple):
@@ -33,7 +33,7 @@ class Placeholder(NamedTuple):
 
 def materialize(attempt: Attempt) -> list[Placeholder] | None:
     """Puts zeros where the attempt left fake tensors, or returns None if some cannot be got at."""
-    materializer = Materializer(attempt.watch.survey.is_known)
+    materializer = Materializer(attempt.watch.walker.is_known)
     placeholders: list[Placeholder] = []
     for change in attempt.changes:
         if change.key is ABSENT:
@@ -68,27 +68,29 @@ class Writes:
             return first
         if second is None or not _is_program(second) or second.changes or self.placeholders:
             return None
-        is_kept = not any(map(is_symbolic, first.stand_ins))  # the next call's number would be another
-        return second if is_kept and second.computes_the_same_as(first) and self._first_says_more() else None
+        is_kept = not any(map(is_symbolic, first.traced_values))  # the next call's number would be another
+        return (
+            second if is_kept and second.computes_the_same_as(first) and self._first_emits_no_less() else None
+        )
 
-    def _first_says_more(self) -> bool:
+    def _first_emits_no_less(self) -> bool:
         """Whether the first attempt's messages are the second's, and perhaps others that need no step."""
-        said_once = self.said_once()
+        emitted_once = self.emitted_once()
         assert self.second is not None
-        is_superset = len(self.first.sayings) == len(said_once) + len(self.second.sayings)
-        return is_superset and is_plain([message.arguments for message in said_once])
+        is_superset = len(self.first.loggings) == len(emitted_once) + len(self.second.loggings)
+        return is_superset and is_plain([message.arguments for message in emitted_once])
 
-    def said_once(self) -> list[Message]:
+    def emitted_once(self) -> list[Message]:
         """The messages that go with the writes that settle, as a warning does with the flag that ends it."""
-        lasting = {saying.message.line for saying in (self.second or self.first).sayings}
-        messages = self.first.watch.outbox.messages if self.first.sayings else []
+        lasting = {effect.message.line for effect in (self.second or self.first).loggings}
+        messages = self.first.watch.capture.messages if self.first.loggings else []
         return [message for message in messages if message.line not in lasting]
 
     def counters(self) -> list[Place]:
         """The places whose numbers the objective reads and keeps changing, which should be inputs."""
         second = self.second
         changes = [x for x in second.changes if _is_count(x)] if second and _is_program(self.first) else []
-        places = [self.first.places_at(x)[:1] for x in changes if not _is_only(Verb.STORE, self.first, x)]
+        places = [self.first.places_at(x)[:1] for x in changes if not _is_only(Action.STORE, self.first, x)]
         return [x for found in places for x in found if x.is_writable() and type(x.held()) in NUMBERS]
 
     def can_be_repeated(self) -> bool:
@@ -128,7 +130,10 @@ class Writes:
     def repetition(self) -> Repetition:
         first, second = self.first, self.second
         assert second is not None
-        effects = [*(effect for change in first.changes if (effect := first.effects[change])), *first.sayings]
+        effects = [
+            *(effect for change in first.changes if (effect := first.effects[change])),
+            *first.loggings,
+        ]
         read_next = _tensors_read(second)
         never_read = {
             change.location()
@@ -160,32 +165,32 @@ def _is_count(change: Change) -> bool:
     return change.key is not ABSENT and type(change.old) in NUMBERS and is_number
 
 
-def _is_only(verb: Verb, attempt: Attempt, change: Change) -> bool:
+def _is_only(action: Action, attempt: Attempt, change: Change) -> bool:
     """Whether code does nothing else with what changed, so that its value before cannot matter."""
-    uses = attempt.watch.survey.readings.uses
+    uses = attempt.watch.walker.value_facts.uses
     found = {use for place in attempt.places_at(change) for use in uses[place]}
-    return found == {(verb,)}
+    return found == {(action,)}
 
 
 def _is_steady(attempt: Attempt, change: Change) -> bool:
     """Whether one step could go on making this write, which leaves things as it needs them."""
     if appended(change) is not None:
-        return _is_only(Verb.APPEND, attempt, change)
+        return _is_only(Action.APPEND, attempt, change)
     if change.key is ABSENT:
         return False
-    if change.location() in attempt.running or (
-        attempt.left_behind([change]) and _is_only(Verb.STORE, attempt, change)
+    if change.location() in attempt.symbolic_locations or (
+        attempt.left_behind([change]) and _is_only(Action.STORE, attempt, change)
     ):
         return True
     old = tensors_within(change.old)
     is_in_object = not isinstance(change.old, (torch.Tensor, *CONTAINERS))  # then a guard cannot follow it
     if is_in_object and not _tensors_read(attempt).isdisjoint(map(id, old)):
         return False
-    return bool(old) and likeness(change.old, False) == likeness(change.new, False)
+    return bool(old) and metadata_of(change.old, False) == metadata_of(change.new, False)
 
 
 def _is_repeatable(attempt: Attempt, change: Change) -> bool:
-    if appended(change) is not None and not _is_only(Verb.APPEND, attempt, change):
+    if appended(change) is not None and not _is_only(Action.APPEND, attempt, change):
         return False
     if isinstance(attempt.outcome, Exported):
         return attempt.effects[change] is not None
@@ -201,7 +206,7 @@ def _facts_for_repeating(attempt: Attempt) -> list[Fact]:
         return replace(fact, table=None) if is_in_written_table else fact
 
     # The step writes to these very containers, so an equal one cannot take the place of any.
-    homes = filter(None, map(attempt.watch.survey.readings.home_of, (tables | logs).values()))
+    homes = filter(None, map(attempt.watch.walker.value_facts.home_of, (tables | logs).values()))
     pins = [Holds(home.path, home, value=home.held()) for home in homes if home.keys]
     return [*pins, *map(untabled, _lasting_facts(attempt, logs))]
 
@@ -212,10 +217,10 @@ def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
     read, touched = _tensors_read(attempt), attempt.outcome.used_ids
     replaced = {x.location() for x in attempt.changes if x.key is not ABSENT}
     ignored = {
-        x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(Verb.STORE, attempt, x)
+        x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(Action.STORE, attempt, x)
     }
     for fact in attempt.facts:
-        way = fact.owner.way() if type(fact.owner) is Place else []
+        way = fact.owner.prefixes() if type(fact.owner) is Place else []
         locations = {step.location() for step in way}
         is_of_entry = any(holder in logs for holder, _ in locations)
         is_of_log = isinstance(fact, Length | Contents) and bool(way) and id(fact.owner.held()) in logs
@@ -224,6 +229,6 @@ def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
         tensors = tensors_within(fact.value) if type(fact) is Holds and locations & replaced else []
         if tensors and read.isdisjoint(map(id, tensors)):
             with_layouts = not touched.isdisjoint(map(id, tensors))
-            yield Like(fact.path, fact.owner, with_layouts, likeness(fact.value, with_layouts))
+            yield Metadata(fact.path, fact.owner, with_layouts, metadata_of(fact.value, with_layouts))
         else:
             yield fact

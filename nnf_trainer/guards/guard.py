@@ -1,0 +1,141 @@
+"""Checks many facts at once, with one generated function."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ..support.private.objects import TensorGuards, dict_version
+from .facts import TEST_GLOBALS, Fact, Holds, Untouched
+from .python.introspection import (
+    NUMBERS,
+    equivalent,
+)
+from .python.places import Place
+
+Rebind = Callable[[torch.Tensor, torch.Tensor], bool]
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick check that its arguments have the layouts of `tensors`."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.lru_cache(maxsize=64)
+def _guard_code(tests: tuple[str, ...]) -> CodeType:
+    """A test that raises has failed too, and the number of its line tells which one it was."""
+    head = ["def first_failure():", "  try:"]
+    body = [f"    if not ({test}): return {position}" for position, test in enumerate(tests)]
+    tail = [
+        "    return None",
+        f"  except Exception as error: return error.__traceback__.tb_lineno - {len(head) + 1}",
+    ]
+    return compile("\n".join([*head, *body, *tail]), "<nnf_trainer guard>", "exec")
+
+
+class Guard:
+    """Checks facts with one generated function, a line for each. Those of one `table` share a line."""
+
+    def __init__(self, facts: Iterable[Fact]) -> None:
+        self.facts = list(facts)
+        self._scope = dict(TEST_GLOBALS)
+        self._names: dict[int, str] = {}  # of the objects in the scope, by `id`
+        self._tables: dict[Place, list[Fact]] = defaultdict(list)
+        self._lines: list[Fact] = []
+        for fact in self.facts:
+            if fact.table is None:
+                self._lines.append(fact)
+                continue
+            if fact.table not in self._tables:
+                self._lines.append(Untouched(fact.path, fact.table, table=fact.table))
+            self._tables[fact.table].append(fact)
+        tests = tuple(self._test(position, line) for position, line in enumerate(self._lines))
+        exec(_guard_code(tests), self._scope)
+        # The position of the first line whose test fails.
+        self.first_failure: Callable[[], int | None] = self._scope.pop("first_failure")
+        for position, line in enumerate(self._lines):
+            if line.table is None or self._first_broken(line, None) is None:
+                self._arm(position)
+
+    def broken(self, rebind: Rebind | None = None) -> Fact | None:
+        """The first fact that no longer holds. `rebind(old, new)` may agree to take another tensor."""
+        armed = None
+        while (position := self.first_failure()) is not None:
+            line = self._lines[position]
+            if position == armed:
+                return line
+            if fact := self._first_broken(line, rebind):
+                return fact
+            self._arm(position)
+            armed = position
+        return None
+
+    def moved_numbers(self) -> list[Place]:
+        """The places of the ints and floats that differ from those of the trace."""
+        holders = (fact for fact in self.facts if type(fact) is Holds and fact.owner.is_writable())
+        return [place for fact in holders for place in _moved(fact.owner, fact.value, fact.owner.held())]
+
+    def _test(self, position: int, line: Fact) -> str:
+        operands = {"owner": line.owner, "key": line.key}
+        sources = {
+            name: x.source(self._name) if type(x) is Place else self._name(x) for name, x in operands.items()
+        }
+        self._scope[f"v{position}"] = None
+        return line.test.format(value=f"v{position}", **sources)
+
+    def _name(self, value: Any) -> str:
+        if type(value) in (str, int) or value is None:
+            return ascii(value)
+        name = self._names.setdefault(id(value), f"o{len(self._names)}")
+        self._scope[name] = value
+        return name
+
+    def _arm(self, position: int) -> None:
+        line = self._lines[position]
+        if line.table is not None:
+            line.value = dict_version(line.table.held())
+        self._scope[f"v{position}"] = line.value
+
+    def _first_broken(self, line: Fact, rebind: Rebind | None) -> Fact | None:
+        for fact in [line] if line.table is None else self._tables[line.table]:
+            if not fact.holds() and not (rebind and self._follow(fact, rebind)):
+                return fact
+        return None
+
+    def _follow(self, fact: Fact, rebind: Rebind) -> bool:
+        """Follows a tensor that was replaced, everywhere, by a like one."""
+        if type(fact) is not Holds:
+            return False
+        old, new = fact.value, fact.owner.held()
+        if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
+            return False
+        if old.is_leaf != new.is_leaf or layout_of(old) != layout_of(new):
+            return False
+        holders = [other for other in self.facts if other.value is old]
+        if any(type(holder) is not Holds or holder.owner.held() is not new for holder in holders):
+            return False
+        if not rebind(old, new):
+            return False
+        for holder in holders:
+            holder.value = new
+        for position, line in enumerate(self._lines):
+            if line.value is new:
+                self._arm(position)
+        return True
+
+
+def _moved(place: Place, old: Any, new: Any) -> Iterator[Place]:
+    if type(old) in NUMBERS and type(new) in NUMBERS:
+        if not equivalent(old, new):
+            yield place
+    elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
+        for position, pair in enumerate(zip(old, new)):
+            yield from _moved(place.entry(position), *pair)
