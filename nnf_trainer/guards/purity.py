@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .python.bytecode import READS_NOTHING, Action, Use
+from .python.bytecode import READS_NOTHING, Use, UseKind
 from .python.introspection import ATOMS, CONTAINERS
 from .reads.arrays import ARRAYS
 from .reads.caches import CachedFunction
@@ -179,7 +179,7 @@ def is_torch_switch(name: str) -> bool:
 
 def why_unguardable(value: Any, use: Use) -> str | None:
     """Why no step can stand for code that makes this use of `value`, in words that follow its name."""
-    kind, is_called = type(value), use == (Action.CALL,)
+    kind, is_called = type(value), use == (UseKind.CALL,)
     if use in READS_NOTHING:
         return None
     if kind is types.BuiltinFunctionType:  # the watch sees it called, but not as in `map(print, lines)`
@@ -187,7 +187,7 @@ def why_unguardable(value: Any, use: Use) -> str | None:
     if issubclass(kind, type):
         is_unknown = is_called and is_written_in_c(value) and not _can_be_made(value)
         return "which may have an effect" if is_unknown else None
-    if issubclass(kind, np.ndarray) and value.dtype.hasobject and use != (Action.MEASURE,):
+    if issubclass(kind, np.ndarray) and value.dtype.hasobject and use != (UseKind.MEASURE,):
         return "an array of objects, which cannot be guarded"
     if value is sys.modules and not (use and type(use[0]) is str):
         return "which cannot be guarded as a whole"

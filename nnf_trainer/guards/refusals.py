@@ -12,7 +12,8 @@ from typing import Any
 from ..errors import UnsupportedError
 from .attempts import Attempt
 from .facts import Class, Empty, Fact, Holds, Keys, Length, Number, Order
-from .python.bytecode import Action, Use
+from .guard import Guard
+from .python.bytecode import Use, UseKind
 from .python.introspection import ABSENT, NUMBERS, is_atom
 from .python.places import Place
 from .writes.journal import Change
@@ -22,6 +23,7 @@ _UNIT = 50e-9  # seconds, roughly, for each unit of a fact's cost
 _NOTICEABLE = 2e-4  # seconds
 BUDGET = 400  # for the costs of all the facts of a refusal
 COSTLY = 64  # for one of them
+FIRST_WAIT = 16  # calls
 PATIENCE = 16  # checks without a change, after which a counter or a log is taken to have come to rest
 
 
@@ -81,6 +83,33 @@ def affordable(facts: Iterable[Fact]) -> list[Fact]:
     return _within_budget(sorted(facts, key=_is_structural))
 
 
+class Retry:
+    """Says when a refused call is worth tracing again: after a wait that doubles, or once a fact breaks.
+
+    A mistake here costs only time. So it checks a few cheap facts, with options before a model's structure.
+    """
+
+    def __init__(self, facts: Iterable[Fact]) -> None:
+        self._guard = Guard(_within_budget(sorted(facts, key=_is_structural)))
+        self._calls, self._wait = 0, FIRST_WAIT
+
+    def note_call(self) -> None:
+        """Counts a call that ran in eager PyTorch because of this refusal."""
+        self._calls += 1
+
+    def reason(self) -> str | None:
+        """Why the call should be traced again now, if it should."""
+        if fact := self._guard.broken(lambda old, new: True):
+            return fact.change()
+        return "it may have settled since it was refused" if self._calls >= self._wait else None
+
+    def postpone(self) -> None:
+        """Called when a new trace was refused for the same cause. The facts that broke did not matter."""
+        self._guard = Guard(fact for fact in self._guard.facts if fact.holds())
+        if self._calls >= self._wait:
+            self._calls, self._wait = 0, 2 * self._wait
+
+
 def require_affordable(facts: Iterable[Fact], eager_step: float) -> None:
     """Refuses a step one of whose facts would take longer to check than `eager_step` seconds."""
     dearest = max(facts, key=lambda fact: fact.cost(), default=None)
@@ -127,7 +156,7 @@ def _will_be_written(attempt: Attempt, fact: Fact) -> bool:
 
 
 def _keeps_writing(uses: set[Use]) -> bool:
-    return uses == {(Action.STORE,)} or (Action.UPDATE,) in uses or (Action.APPEND,) in uses
+    return uses == {(UseKind.STORE,)} or (UseKind.UPDATE,) in uses or (UseKind.APPEND,) in uses
 
 
 def _is_structural(fact: Fact) -> bool:

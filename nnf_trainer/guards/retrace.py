@@ -1,15 +1,15 @@
-"""Traces an objective as often as it takes to find a step that can stand for it, or why there is none."""
+"""The one loop that traces an objective again and again, until it has a program or a cause for refusing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from ..frontend.dynamism import RetraceError
-from ..frontend.exporter import Exported
+from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
 from ..frontend.scalars.symbolic_numbers import NumberInputs
 from ..support import trees
-from ..support.interrupts import collector_paused, signals_held
-from ..support.process import forks_held
+from ..support.process import tracing
 from .arguments import ArgumentGuard
 from .attempts import Arguments, Attempt, SymbolicInputs
 from .facts import Fact
@@ -20,6 +20,8 @@ from .refusals import refusal_facts, refusal_of
 from .writes.effects import Effect
 from .writes.settling import Writes, materialize
 
+_Built = TypeVar("_Built")
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -28,7 +30,7 @@ class Traced:
     outcome: Exported | Exception
     facts: Sequence[Fact]
     effects: Sequence[Effect] = ()
-    carried: Sequence[str] = ()  # the paths of those that the next call reads or depends on
+    carried: Sequence[str] = ()  # the paths of the written values that the next call depends on
     places: Sequence[Place] = ()  # whose numbers are further leaves, after those of the arguments
     argument_guard: ArgumentGuard | None = None
 
@@ -36,13 +38,43 @@ class Traced:
 def trace(
     objective: Objective, arguments: Arguments, on_module: OnModule, changing: Collection[Place | int] = ()
 ) -> Traced:
-    """Float arguments become inputs of the program where they can, as do the ints and places in `changing`.
+    """Traces the objective under a watch of the Python values that it reads and writes.
 
-    Python's state is left as it was, but for writes that every later call would find already made.
+    Float arguments become inputs of the program where they can, as do the ints and places in `changing`.
+    `on_module` is told of each module that is reached. Python's state is left as it was, but for writes that
+    every later call would find already made.
     """
-    # A finalizer or a signal's handler would otherwise run as if it were part of the objective.
-    with forks_held(), collector_paused(), signals_held():
+    with tracing():
         return _trace(objective, arguments, on_module, changing)
+
+
+def trace_and_build(
+    objective: Objective,
+    arguments: Arguments,
+    on_module: OnModule,
+    changing: Collection[Place | int],
+    build: Callable[[Traced], _Built | Exception],
+) -> tuple[Traced, _Built | Exception]:
+    """A trace, and what `build` makes of it. If that is an error, a trace with ranges gives them up."""
+    traced = trace(objective, arguments, on_module, changing)
+    built = build(traced)
+    dynamism = traced.outcome.dynamism if isinstance(traced.outcome, Exported) else None
+    if isinstance(built, Exception) and dynamism and dynamism.ranges:
+        exact = replace(objective, dynamism=dynamism.narrowed(dynamism.ranges, str(built)))
+        return trace_and_build(exact, arguments, on_module, changing, build)
+    return traced, built
+
+
+def trace_unguarded(objective: Objective, arguments: Arguments) -> Exported:
+    """A trace with no watch. Float arguments become inputs, unless the objective then fails."""
+    floats = NumberInputs.floats_in(trees.flatten(arguments)[0])
+    with tracing():
+        try:
+            return export(objective, *arguments, floats)
+        except Exception:
+            if not floats.positions:
+                raise
+        return export(objective, *arguments, NumberInputs())
 
 
 def _trace(
@@ -79,7 +111,7 @@ def _trace(
 def _writes(
     objective: Objective, arguments: Arguments, inputs: SymbolicInputs, on_module: OnModule
 ) -> Writes:
-    """Leaves Python's state as the first attempt made it, with zeros in place of its tensors."""
+    """Makes one attempt or two. Python's state stays as the first left it, with zeros for its tensors."""
     first = Attempt(objective, arguments, inputs, on_module)
     while positions := first.numbers_to_specialize():
         first.undo()
@@ -101,7 +133,7 @@ def _writes(
 
 
 def _refuse_locks(attempt: Attempt) -> None:
-    """A step would not wait for a lock. That does no harm where only a first call takes it."""
+    """A program takes no lock. So only the first call may take one, as it does to fill a cache."""
     for path in attempt.watch.walker.locks:
         attempt.watch.refuse(f"it takes the lock {path}")
 

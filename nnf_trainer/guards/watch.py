@@ -25,7 +25,7 @@ from .arguments import ArgumentUses
 from .calls import Calls
 from .facts import Fact
 from .python import origins
-from .python.bytecode import WHOLE, Action, Line, summarize
+from .python.bytecode import WHOLE, Line, UseKind, summarize
 from .python.introspection import ABSENT
 from .python.places import Place
 from .reads.builtin_overrides import REFLECTIVE_BUILTINS, BuiltinOverrides
@@ -125,7 +125,7 @@ class Watch:
     def source_line(self, name: str) -> str | None:
         """Where user code assigns to `name`, or else first uses it."""
         uses = [
-            (not {Action.STORE, Action.UPDATE, Action.APPEND} & set(reference.use), code, reference.line)
+            (not {UseKind.STORE, UseKind.UPDATE, UseKind.APPEND} & set(reference.use), code, reference.line)
             for code in self._user_codes.values()
             for reference in summarize(code).references
             if reference.name == name
@@ -366,7 +366,7 @@ class Watch:
         if type(owner) is FakeTensor:
             self.arguments.note_attribute(name)
         if type(name) is str:
-            self.walker.probe(owner, name, (Action.STORE,) if "value" in arguments else WHOLE)
+            self.walker.probe(owner, name, (UseKind.STORE,) if "value" in arguments else WHOLE)
 
     def _all_attributes(self, frame: Frame) -> None:
         caller = frame.f_back or frame

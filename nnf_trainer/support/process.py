@@ -1,4 +1,4 @@
-"""Keeps compiling from disturbing the rest of the process: its other threads and its forks."""
+"""The contexts in which we trace and compile, so that other threads and forks are not disturbed."""
 
 import concurrent.futures.thread  # noqa: F401  so that its handler of forks, which takes a lock, runs after ours
 import os
@@ -6,8 +6,12 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+import torch
+
+from .interrupts import collector_paused, signals_held
 
 _LONGEST_WAIT = 120.0  # seconds, in case the compiling thread waits for the one that forks
 
@@ -17,7 +21,7 @@ def has_other_threads() -> bool:
 
 
 class _InThisThread:
-    """Stands where a pattern would in a filter of warnings, and matches only in the thread that made it."""
+    """A pattern for a filter of warnings, which matches only in the thread that made it."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -28,7 +32,7 @@ class _InThisThread:
 
 @contextmanager
 def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
-    """Those of this thread alone, unlike `catch_warnings`."""
+    """Ignores the warnings of this thread alone, which `catch_warnings` cannot."""
     filters: Any = warnings.filters
     filters.insert(0, rule := ("ignore", _InThisThread(), category, None, 0))
     try:
@@ -41,7 +45,7 @@ def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
 class _Forks:
     """A fork waits until no other thread is compiling.
 
-    The child would inherit that thread's locks, its half-made imports, and stand-ins in the user's objects.
+    The child would inherit that thread's locks, its unfinished imports, and fakes in the user's objects.
     """
 
     def __init__(self) -> None:
@@ -76,3 +80,23 @@ class _Forks:
 
 
 forks_held = _Forks().held
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Surrounds a compilation. Forks wait, and the tensors that are made inside are no inference tensors.
+
+    Compiling makes many small objects, and each full collection that they set off walks all of torch. So the
+    collector is paused, unless there are other threads, whose garbage cannot wait that long.
+    """
+    collecting = nullcontext() if has_other_threads() else collector_paused()
+    grad_enabled = torch.is_grad_enabled()  # which leaving inference mode would turn on
+    with forks_held(), collecting, torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        yield
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Surrounds a trace. A finalizer or a signal handler would otherwise run as a part of the objective."""
+    with compiling(), collector_paused(), signals_held():
+        yield

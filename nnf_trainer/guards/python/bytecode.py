@@ -26,7 +26,7 @@ from .expressions import (
 )
 
 
-class Action(Enum):
+class UseKind(Enum):
     """What code does with a value, where that is less than anything at all."""
 
     STORE = "x = ..."
@@ -41,14 +41,14 @@ class Action(Enum):
     READ = "for ... in x, sum(x), x[...]"  # all of it, but without changing which entries it has
 
 
-# The keys by which code subscripts a value, and then perhaps a `Action` on what it finds.
+# The keys by which code subscripts a value, and then perhaps a `UseKind` on what it finds.
 Use = tuple[Any, ...]
 WHOLE: Use = ()
 READS_NOTHING: tuple[Use, ...] = (
-    (Action.IDENTIFY,),
-    (Action.STORE,),
+    (UseKind.IDENTIFY,),
+    (UseKind.STORE,),
 )  # these see nothing of what a value holds
-WRITES: tuple[Use, ...] = ((Action.STORE,), (Action.UPDATE,))
+WRITES: tuple[Use, ...] = ((UseKind.STORE,), (UseKind.UPDATE,))
 
 
 class Scope(Enum):
@@ -72,8 +72,8 @@ class Reference(NamedTuple):
         use: list[Any] = []
         for part in self.use:
             key = part.value(frame) if frame and type(part) is Expression else part
-            if not (is_key(key) or type(key) is Action):
-                return self._replace(use=(*use, Action.READ))
+            if not (is_key(key) or type(key) is UseKind):
+                return self._replace(use=(*use, UseKind.READ))
             use.append(key)
         return self._replace(use=tuple(use))
 
@@ -122,14 +122,16 @@ class Summary:
 
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 _OF_ATTRIBUTES = {
-    **dict.fromkeys(("append", "extend"), Action.APPEND),
-    **dict.fromkeys(("shape", "ndim", "size", "dtype"), Action.MEASURE),
-    **dict.fromkeys(("keys", "values", "items", "get", "copy", "index", "count"), Action.READ),
+    **dict.fromkeys(("append", "extend"), UseKind.APPEND),
+    **dict.fromkeys(("shape", "ndim", "size", "dtype"), UseKind.MEASURE),
+    **dict.fromkeys(("keys", "values", "items", "get", "copy", "index", "count"), UseKind.READ),
 }
 _OF_FUNCTIONS = {
-    "len": Action.MEASURE,
-    **dict.fromkeys(("str", "repr"), Action.COMPARE),
-    **dict.fromkeys(("sum", "min", "max", "any", "all", "sorted", "list", "tuple", "enumerate"), Action.READ),
+    "len": UseKind.MEASURE,
+    **dict.fromkeys(("str", "repr"), UseKind.COMPARE),
+    **dict.fromkeys(
+        ("sum", "min", "max", "any", "all", "sorted", "list", "tuple", "enumerate"), UseKind.READ
+    ),
 }
 # These read attributes whose names they are given, where no hook can see it.
 _BY_NAME = frozenset({"attrgetter", "methodcaller", "__getattribute__"})
@@ -236,9 +238,9 @@ class _Reader:
     def _use_at(self, at: int) -> Use:
         op = self._ops[at]
         if op.name.startswith(("STORE", "DELETE")):
-            return (Action.UPDATE if self._stores_in_place(at) else Action.STORE,)
+            return (UseKind.UPDATE if self._stores_in_place(at) else UseKind.STORE,)
         if op.starts_call and op.name in _ATTRIBUTE_LOADS:
-            return (Action.CALL,)
+            return (UseKind.CALL,)
         return self._use_of(self._start_of_chain(at), at + 1)
 
     def _stores_in_place(self, at: int) -> bool:
@@ -258,28 +260,28 @@ class _Reader:
             if self._ops[end].name == "BINARY_SUBSCR":
                 return self._entry(key, self._use_of(start, end + 1))
             if self._ops[end].name == "COMPARE_OP":
-                return (Action.COMPARE,)
+                return (UseKind.COMPARE,)
         if first.name in ("COMPARE_OP", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"):
-            return (Action.COMPARE,)
+            return (UseKind.COMPARE,)
         if _is_constant_key(first) and second.name == "STORE_SUBSCR":
-            return (first.value, Action.STORE)
+            return (first.value, UseKind.STORE)
         if _is_constant_key(first) and (second.name, second.arg, third.name, third.arg) == ("COPY", 2) * 2:
-            return (first.value, Action.UPDATE)
+            return (first.value, UseKind.UPDATE)
         if first.name in ("LOAD_ATTR", "LOAD_METHOD"):
             return self._use_by_attribute(at)
         if first.name.endswith("_NONE") or (first.name in CONSTANTS and second.name == "IS_OP"):
-            return (Action.IDENTIFY,)
+            return (UseKind.IDENTIFY,)
         if first.name == "UNARY_NOT" or first.name.startswith("POP_JUMP"):
-            return (Action.MEASURE,)
+            return (UseKind.MEASURE,)
         if first.name == "CONTAINS_OP":
             is_only_way = start is not None and not (self._ops[start].is_jump_target or first.is_jump_target)
             sought = expression_before(self._ops, start) if start and is_only_way else None
-            return self._entry(sought, (Action.CONTAIN,))
+            return self._entry(sought, (UseKind.CONTAIN,))
         if first.name == "CALL" and start is not None:
             return self._use_as_argument(start, at)
         if first.name == "STORE_FAST" and not self._follows_alias:
             return self._use_of_local(first.value)
-        return (Action.READ,) if first.name == "GET_ITER" else WHOLE
+        return (UseKind.READ,) if first.name == "GET_ITER" else WHOLE
 
     def _use_of_local(self, name: str) -> Use:
         """As in `rows = self.rows`, where all that follows is `len(rows)`."""
@@ -291,13 +293,13 @@ class _Reader:
         self._follows_alias = True
         uses = {self._use_of(at, at + 1) for at in loads}
         self._follows_alias = False
-        return (Action.MEASURE,) if uses <= {(Action.MEASURE,), (Action.IDENTIFY,)} else WHOLE
+        return (UseKind.MEASURE,) if uses <= {(UseKind.MEASURE,), (UseKind.IDENTIFY,)} else WHOLE
 
     def _entry(self, key: Expression | None, use: Use) -> Use:
         if key is not None and len(key.ops) == 1 and _is_constant_key(key.ops[0]):
             return (key.ops[0].value, *use)
         is_known = key is not None and self._is_settled(key)
-        return (key, *use) if is_known else (Action.READ,)
+        return (key, *use) if is_known else (UseKind.READ,)
 
     def _is_settled(self, expression: Expression) -> bool:
         lines = {op.line for op in expression.ops}
@@ -310,7 +312,7 @@ class _Reader:
                 if self._ends_call_of_get(end):
                     return self._entry(key, WHOLE)
         if name == "__dict__":
-            return WHOLE if self._picks_by_name(at + 1) else (Action.OPEN,)
+            return WHOLE if self._picks_by_name(at + 1) else (UseKind.OPEN,)
         return (_OF_ATTRIBUTES[name],) if name in _OF_ATTRIBUTES else WHOLE
 
     def _use_as_argument(self, start: int, call: int) -> Use:
@@ -352,7 +354,7 @@ class _Reader:
             if self._is_argument(before):
                 summary.opened_arguments.add(before.value)
             elif before.name not in ("LOAD_ATTR", "LOAD_GLOBAL") and before.value not in code.co_freevars:
-                summary.opens_anything = True  # for those three, `Action.OPEN` tells which object it is
+                summary.opens_anything = True  # for those three, `UseKind.OPEN` tells which object it is
 
     def _is_argument(self, op: Op) -> bool:
         """Whether `op` loads an argument whose name the code never binds again."""

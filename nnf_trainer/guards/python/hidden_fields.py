@@ -10,7 +10,7 @@ from collections.abc import Iterator, MappingView
 from typing import Any
 
 from . import origins
-from .places import Lookup, Place, joined
+from .places import Accessor, Place, joined
 
 
 def slots_of(path: str, value: Any) -> Iterator[Place]:
@@ -19,7 +19,7 @@ def slots_of(path: str, value: Any) -> Iterator[Place]:
         for base in kind.__mro__:
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType):
-                    yield Place(joined(path, name), value, (name,), Lookup.ATTRIBUTE)
+                    yield Place(joined(path, name), value, (name,), Accessor.ATTRIBUTE)
 
 
 def settable_in_c(path: str, value: Any) -> Iterator[Place]:
@@ -30,7 +30,7 @@ def settable_in_c(path: str, value: Any) -> Iterator[Place]:
         (defaultdict, "default_factory"),
     ):
         if issubclass(type(value), kind):
-            yield Place(joined(path, name), value, (name,), Lookup.ATTRIBUTE)
+            yield Place(joined(path, name), value, (name,), Accessor.ATTRIBUTE)
 
 
 def methods_of(kind: type) -> Iterator[types.CodeType]:

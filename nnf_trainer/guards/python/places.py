@@ -11,7 +11,7 @@ import numpy as np
 from .introspection import ABSENT, builtin_of, class_dict, stored
 
 
-class Lookup(Enum):
+class Accessor(Enum):
     """How an owner gives up the value under a key."""
 
     ITEM = "an entry of a dict or list, such as an object's `__dict__` or a module's globals"
@@ -26,14 +26,14 @@ class Place:
     Only the owner is held by identity. So a place stays the same when a container on the way is replaced.
     """
 
-    __slots__ = ("_identity", "_parent", "lookup", "keys", "owner", "path")
+    __slots__ = ("_identity", "_parent", "accessor", "keys", "owner", "path")
 
     def __init__(
-        self, path: str, owner: Any, keys: tuple[Any, ...] = (), lookup: Lookup = Lookup.ITEM
+        self, path: str, owner: Any, keys: tuple[Any, ...] = (), accessor: Accessor = Accessor.ITEM
     ) -> None:
         self.path = path  # how the user would name it
-        self.owner, self.keys, self.lookup = owner, keys, lookup
-        self._identity = (id(owner), keys, lookup is Lookup.ATTRIBUTE)
+        self.owner, self.keys, self.accessor = owner, keys, accessor
+        self._identity = (id(owner), keys, accessor is Accessor.ATTRIBUTE)
         self._parent: Place | None = None
 
     def __hash__(self) -> int:
@@ -47,13 +47,13 @@ class Place:
 
     def entry(self, key: Any) -> "Place":
         """The place of an entry of the container that is held here."""
-        entry = Place(entry_path(self.path, key), self.owner, (*self.keys, key), self.lookup)
+        entry = Place(entry_path(self.path, key), self.owner, (*self.keys, key), self.accessor)
         entry._parent = self
         return entry
 
     def parent(self) -> "Place":
         """The place of the container or object that has this one."""
-        return self._parent or Place(self.path, self.owner, self.keys[:-1], self.lookup)
+        return self._parent or Place(self.path, self.owner, self.keys[:-1], self.accessor)
 
     def location(self) -> tuple[int, Any]:
         """The same for all the places that lead to one entry of one container, as things are."""
@@ -86,22 +86,22 @@ class Place:
         return value
 
     def _first(self) -> Any:
-        owner, key, lookup = self.owner, self.keys[0], self.lookup
-        if lookup is Lookup.ITEM:
+        owner, key, accessor = self.owner, self.keys[0], self.accessor
+        if accessor is Accessor.ITEM:
             is_missing = isinstance(owner, dict) and key not in owner  # a defaultdict would make the entry
             return ABSENT if is_missing else owner[key]
-        if lookup is Lookup.ATTRIBUTE:
+        if accessor is Accessor.ATTRIBUTE:
             return getattr(owner, key)
-        return vars(owner)[key] if lookup is Lookup.CLASS else builtin_of(owner).__getitem__(owner, key)
+        return vars(owner)[key] if accessor is Accessor.CLASS else builtin_of(owner).__getitem__(owner, key)
 
     def put(self, value: Any) -> None:
         """A tuple that holds the place is replaced by a copy that holds `value`."""
         parent, key = self.parent(), self.keys[-1]
         holder = parent.held()
-        lookup = Lookup.ITEM if parent.keys else self.lookup
-        if lookup is Lookup.ATTRIBUTE:
+        accessor = Accessor.ITEM if parent.keys else self.accessor
+        if accessor is Accessor.ATTRIBUTE:
             object.__setattr__(holder, key, value)
-        elif lookup is Lookup.CLASS:
+        elif accessor is Accessor.CLASS:
             type.__setattr__(holder, key, value)
         elif isinstance(holder, tuple):
             items = stored(holder)
@@ -120,7 +120,7 @@ class Place:
 
     def is_internal(self) -> bool:
         """Whether the owner is a function or a cell, whose attributes have Python's own names."""
-        return self.lookup is Lookup.ATTRIBUTE and type(self.owner) in (FunctionType, CellType)
+        return self.accessor is Accessor.ATTRIBUTE and type(self.owner) in (FunctionType, CellType)
 
     def prefixes(self) -> list["Place"]:
         """The places that lead here, from the first key to the last."""
@@ -131,13 +131,13 @@ class Place:
         if not self.keys:
             return name_of(self.owner)
         first, *rest = map(name_of, self.keys)
-        if self.lookup is Lookup.ITEM:
+        if self.accessor is Accessor.ITEM:
             start = f"{name_of(self.owner)}[{first}]"
         elif self.is_internal():
             start = f"{name_of(self.owner)}.{self.keys[0]}"
-        elif self.lookup is Lookup.ATTRIBUTE:
+        elif self.accessor is Accessor.ATTRIBUTE:
             start = f"getattr({name_of(self.owner)}, {first})"
-        elif self.lookup is Lookup.CLASS:
+        elif self.accessor is Accessor.CLASS:
             start = f"{name_of(class_dict(self.owner))}[{first}]"
         else:
             start = f"{name_of(builtin_of(self.owner))}.__getitem__({name_of(self.owner)}, {first})"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..facts import ArrayType, Bytes, Fact, Returns
-from ..python.bytecode import READS_NOTHING, WRITES, Action, Use, is_key
+from ..python.bytecode import READS_NOTHING, WRITES, Use, UseKind, is_key
 from ..python.expressions import HashableSlice
 from ..writes.journal import Journal
 
@@ -27,7 +27,7 @@ class Arrays:
         if id(source) not in self._parts:
             self._parts[id(source)], self._sources[path] = set(), source
             self.facts.append(_type_of(path, source))
-        if use == (Action.MEASURE,) and np.size(source) != 1:  # the truth of one element is its value
+        if use == (UseKind.MEASURE,) and np.size(source) != 1:  # the truth of one element is its value
             return
         part, key = _part(source, use)
         if not self._parts[id(source)] & {key, ...}:
@@ -57,7 +57,7 @@ def _as_index(key: Any) -> tuple[Any, ...]:
 
 def _part(source: Any, use: Use) -> tuple[Any, Any]:
     """A view of all that the use can reach, and its key. Or else the whole array and `...`."""
-    if type(source) in (np.ndarray, np.memmap) and use and is_key(use[0]) and Action.CONTAIN not in use[1:2]:
+    if type(source) in (np.ndarray, np.memmap) and use and is_key(use[0]) and UseKind.CONTAIN not in use[1:2]:
         try:
             part = source[(*_as_index(use[0]), ...)]
         except (IndexError, ValueError):  # which the objective will meet too

@@ -30,7 +30,7 @@ from ...support.private.objects import (
 from .. import purity
 from ..facts import Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order, Unpatched
 from ..python import origins
-from ..python.bytecode import WHOLE, Action, Scope, Use, names_in, summarize, with_nested
+from ..python.bytecode import WHOLE, Scope, Use, UseKind, names_in, summarize, with_nested
 from ..python.hidden_fields import methods_of, parts_of, settable_in_c, slots_of
 from ..python.introspection import (
     ABSENT,
@@ -43,7 +43,7 @@ from ..python.introspection import (
     is_frozen,
     namespace_of,
 )
-from ..python.places import Lookup, Place, joined
+from ..python.places import Accessor, Place, joined
 from ..writes.journal import Journal
 from .arrays import ARRAYS, Arrays
 from .caches import Cache, CachedFunction, results_of
@@ -60,7 +60,7 @@ _STATEFUL = sys.stdlib_module_names - {"logging", "random"} | {"numpy"}
 # Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
 BY_USER = "by user"
 _IN_TEXT = "in a string"
-_OPEN: Use = (Action.OPEN,)
+_OPEN: Use = (UseKind.OPEN,)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)  # whose `==` and `repr` read every attribute
 
 
@@ -202,7 +202,7 @@ class Walker:
             self.later(self.on_python_module, path, value, use)
         if issubclass(type(value), CONTAINERS):
             self.later(self._container, path, value, use)
-        if use == _OPEN or (use == (Action.COMPARE,) and issubclass(type(value), _RECORDS)):
+        if use == _OPEN or (use == (UseKind.COMPARE,) and issubclass(type(value), _RECORDS)):
             self.open(value)
 
     # The places that names lead to.
@@ -222,8 +222,8 @@ class Walker:
         self.find(place.path, place.held(), use)
 
     def _class_attribute(self, kind: type, name: str, use: Use) -> None:
-        place = Place(joined(kind.__name__, name), kind, (name,), Lookup.CLASS)
-        is_setting = use == (Action.STORE,) or type(place.held()) in NUMBERS
+        place = Place(joined(kind.__name__, name), kind, (name,), Accessor.CLASS)
+        is_setting = use == (UseKind.STORE,) or type(place.held()) in NUMBERS
         if origins.is_layer_class(kind) and not is_setting:
             self.torch_member(place, use)
         else:
@@ -264,7 +264,7 @@ class Walker:
             self.follow((BY_USER, name), self._generator_state, path, name)
 
     def _generator_state(self, path: str, name: str, use: Use) -> None:
-        if use == (Action.CALL,) or name == "bit_generator":
+        if use == (UseKind.CALL,) or name == "bit_generator":
             self.refusals.append(f"it uses the state of {path}")
 
     def _container(self, path: str, container: Any, use: Use) -> None:
@@ -323,14 +323,16 @@ class Walker:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if name == "__class__":
                 continue
-            place = Place(name, cell, ("cell_contents",), Lookup.ATTRIBUTE)
+            place = Place(name, cell, ("cell_contents",), Accessor.ATTRIBUTE)
             if is_users:
                 self.follow((Scope.CELL, name), self.read, place)
             else:
                 self.read(place, WHOLE)
         if is_users:  # a notebook's autoreload replaces these in place
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                self.read(Place(joined(function.__name__, name), function, (name,), Lookup.ATTRIBUTE), WHOLE)
+                self.read(
+                    Place(joined(function.__name__, name), function, (name,), Accessor.ATTRIBUTE), WHOLE
+                )
 
     def _cached_function(self, path: str, function: Any) -> None:
         """Its results are as much within reach as a global is."""

@@ -16,7 +16,7 @@ from torch.nn.modules import module as torch_module
 from .. import purity
 from ..facts import NoGlobal
 from ..python import origins
-from ..python.bytecode import WHOLE, WRITES, Action, Line, Reference, Scope, Use, summarize
+from ..python.bytecode import WHOLE, WRITES, Line, Reference, Scope, Use, UseKind, summarize
 from ..python.introspection import ABSENT
 from ..python.places import Place, joined
 from .builtin_overrides import OVERRIDES, is_override
@@ -29,7 +29,7 @@ _STANDARD_BUILTINS = frozenset(
     for name, value in vars(builtins).items()
     if getattr(value, "__module__", None) in ("builtins", "io", "_io")
 )
-_DOTTED: Use = (Action.IDENTIFY,)  # of a library's module, whose attribute has a reference of its own
+_DOTTED: Use = (UseKind.IDENTIFY,)  # of a library's module, whose attribute has a reference of its own
 _IMPORTED = "imported"
 
 
@@ -48,7 +48,7 @@ class Scopes:
         for reference in line.references:
             self.note_reference(reference.within(frame if is_due else None), frame.f_globals, by_user)
             if by_user and summarize(code).opens_anything:
-                self.note_reference(reference._replace(use=(Action.OPEN,)), frame.f_globals, by_user)
+                self.note_reference(reference._replace(use=(UseKind.OPEN,)), frame.f_globals, by_user)
             passes_on_a_name = code.co_name in _ASSIGNERS  # which passes on a name that it was given
             self._walker.assigns_by_name |= by_user and reference.name in _ASSIGNERS and not passes_on_a_name
         for name in _modules_meant(line.imports if by_user else set(), frame.f_globals.get("__package__")):
@@ -79,7 +79,7 @@ class Scopes:
         """Code makes `use` of `globals()`."""
         if use and type(name := use[0]) is str:
             self._walker.journal.allow_write(namespace, name)
-            rest = (Action.IDENTIFY,) if use[1:] == (Action.CONTAIN,) else use[1:]
+            rest = (UseKind.IDENTIFY,) if use[1:] == (UseKind.CONTAIN,) else use[1:]
             self._walker.later(self._walker.read, Place(name, namespace, (name,)), rest)
         else:
             self._walker.refusals.append("it uses globals() with a key that cannot be told beforehand")
@@ -170,7 +170,7 @@ def _as_used(reference: Reference, value: Any) -> Use:
     if reference.is_dotted and origins.is_library_object(value):
         return _DOTTED
     return (
-        (Action.CALL,)
+        (UseKind.CALL,)
         if reference.is_called and reference.use == WHOLE and callable(value)
         else reference.use
     )

@@ -21,7 +21,7 @@ from ..facts import (
     Unset,
     keys_or_length,
 )
-from ..python.bytecode import WHOLE, WRITES, Action, Use, is_key
+from ..python.bytecode import WHOLE, WRITES, Use, UseKind, is_key
 from ..python.expressions import HashableSlice
 from ..python.introspection import (
     ABSENT,
@@ -37,7 +37,7 @@ from ..python.introspection import (
     is_plain,
     stored,
 )
-from ..python.places import Lookup, Place
+from ..python.places import Accessor, Place
 from ..writes.journal import Journal
 
 # A plain container with more entries is compared by `==`, which is far quicker than a fact for each.
@@ -110,7 +110,7 @@ class ValueFacts:
             # It has the stand-in of another place, as `rates[-1]` has that of `rates[0]` in a list of one.
             self.state(Same, place, key=self._symbolic_locations[place.location()])
             return
-        if use == (Action.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
+        if use == (UseKind.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
             return  # it is a method of some other object that has the same name
         self.uses[place].add(use)
         is_replaceable = type(value) in _REPLACEABLE or is_named_tuple(value)
@@ -129,16 +129,16 @@ class ValueFacts:
 
     def _is_constant(self, place: Place, value: Any, use: Use) -> bool:
         """Whether `value` is a tuple for which one fact is enough."""
-        is_subscripted = bool(use) and not isinstance(use[0], Action)
+        is_subscripted = bool(use) and not isinstance(use[0], UseKind)
         return (
             type(value) is tuple and not is_subscripted and place not in self._on_the_way and is_frozen(value)
         )
 
     def read_entries(self, place: Place, container: Any, use: Use) -> None:
         first, kind = use[0] if use else None, type(container)
-        if kind in _BUILT_IN and first in (Action.IDENTIFY, Action.MEASURE):
+        if kind in _BUILT_IN and first in (UseKind.IDENTIFY, UseKind.MEASURE):
             self.uses[place].add(use)
-            if first is Action.MEASURE:
+            if first is UseKind.MEASURE:
                 self.state(Length, place, len(self._journal.first_contents(container)))
             return
         if isinstance(container, tuple | frozenset):
@@ -148,9 +148,9 @@ class ValueFacts:
             place = self._home(place, container)
             self._allow_writes(container, use)
         self.uses[place].add(use)
-        if first is Action.APPEND and kind is list:
+        if first is UseKind.APPEND and kind is list:
             return
-        if use[1:] == (Action.CONTAIN,) and kind in _HASHED:
+        if use[1:] == (UseKind.CONTAIN,) and kind in _HASHED:
             self._state_membership(place, first, first in contents)
         elif _takes_one_entry(use) and kind in _SUBSCRIPTED:
             if kind is defaultdict and first in contents:
@@ -177,7 +177,7 @@ class ValueFacts:
         if type(container) is dict and is_subscripted and use[1:] in WRITES:
             self._journal.allow_write(container, use[0])
         elif type(container) in _BUILT_IN - {defaultdict} and use[1:] not in WRITES:
-            if not is_subscripted and use not in ((Action.READ,), (Action.COMPARE,)):
+            if not is_subscripted and use not in ((UseKind.READ,), (UseKind.COMPARE,)):
                 self._journal.allow_write(container)
         else:
             self._journal.allow_write(container)
@@ -215,7 +215,7 @@ class ValueFacts:
             self.search_plain(place.path, list(filter(is_atom, contents)))
             return
         if is_customized(container):
-            place = Place(place.path, container, lookup=Lookup.STORED)
+            place = Place(place.path, container, accessor=Accessor.STORED)
         for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
             self.read(place.entry(key), value, WHOLE)
 
@@ -242,7 +242,9 @@ class ValueFacts:
 
 
 def _takes_one_entry(use: Use) -> bool:
-    return bool(use) and is_key(use[0]) and type(use[0]) is not HashableSlice and use[1:] != (Action.CONTAIN,)
+    return (
+        bool(use) and is_key(use[0]) and type(use[0]) is not HashableSlice and use[1:] != (UseKind.CONTAIN,)
+    )
 
 
 def _entry(contents: Any, key: Any) -> Any:

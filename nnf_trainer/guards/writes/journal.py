@@ -22,7 +22,7 @@ from ..python.introspection import (
     is_customized,
     stored,
 )
-from ..python.places import Lookup, Place, entry_path, joined
+from ..python.places import Accessor, Place, entry_path, joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +54,9 @@ class Change:
 
     def held(self) -> Any:
         """What is there now."""
-        kinds = {dict: Lookup.ITEM, type: Lookup.CLASS, object: Lookup.ATTRIBUTE}
-        lookup = next(lookup for kind, lookup in kinds.items() if isinstance(self.holder, kind))
-        return Place(self.path, self.holder, (self.key,), lookup).held()
+        kinds = {dict: Accessor.ITEM, type: Accessor.CLASS, object: Accessor.ATTRIBUTE}
+        accessor = next(accessor for kind, accessor in kinds.items() if isinstance(self.holder, kind))
+        return Place(self.path, self.holder, (self.key,), accessor).held()
 
 
 class _Record:
@@ -193,7 +193,7 @@ class Journal:
     def keep_place(self, place: Place) -> None:
         """A global, a class attribute, a slot or a cell."""
         owner, (key,) = place.owner, place.keys
-        restore = functools.partial(put if place.lookup is Lookup.ITEM else _set_attributes, owner)
+        restore = functools.partial(put if place.accessor is Accessor.ITEM else _set_attributes, owner)
         record = _Record(owner, lambda: {key: place.held()}, restore, lambda _: place.path, is_named=True)
         self._records.append(record)
 

@@ -15,7 +15,7 @@ from ...frontend.exporter import Exported
 from ...frontend.scalars.symbolic_numbers import is_symbolic
 from ..attempts import Attempt
 from ..facts import Contents, Fact, Holds, Length, Metadata
-from ..python.bytecode import Action
+from ..python.bytecode import UseKind
 from ..python.introspection import ABSENT, CONTAINERS, NUMBERS, is_plain
 from ..python.places import Place
 from .effects import Effect, Message, appended, metadata_of, tensors_within
@@ -90,7 +90,7 @@ class Writes:
         """The places whose numbers the objective reads and keeps changing, which should be inputs."""
         second = self.second
         changes = [x for x in second.changes if _is_count(x)] if second and _is_program(self.first) else []
-        places = [self.first.places_at(x)[:1] for x in changes if not _is_only(Action.STORE, self.first, x)]
+        places = [self.first.places_at(x)[:1] for x in changes if not _is_only(UseKind.STORE, self.first, x)]
         return [x for found in places for x in found if x.is_writable() and type(x.held()) in NUMBERS]
 
     def can_be_repeated(self) -> bool:
@@ -165,7 +165,7 @@ def _is_count(change: Change) -> bool:
     return change.key is not ABSENT and type(change.old) in NUMBERS and is_number
 
 
-def _is_only(action: Action, attempt: Attempt, change: Change) -> bool:
+def _is_only(action: UseKind, attempt: Attempt, change: Change) -> bool:
     """Whether code does nothing else with what changed, so that its value before cannot matter."""
     uses = attempt.watch.walker.value_facts.uses
     found = {use for place in attempt.places_at(change) for use in uses[place]}
@@ -175,11 +175,11 @@ def _is_only(action: Action, attempt: Attempt, change: Change) -> bool:
 def _is_steady(attempt: Attempt, change: Change) -> bool:
     """Whether one step could go on making this write, which leaves things as it needs them."""
     if appended(change) is not None:
-        return _is_only(Action.APPEND, attempt, change)
+        return _is_only(UseKind.APPEND, attempt, change)
     if change.key is ABSENT:
         return False
     if change.location() in attempt.symbolic_locations or (
-        attempt.left_behind([change]) and _is_only(Action.STORE, attempt, change)
+        attempt.left_behind([change]) and _is_only(UseKind.STORE, attempt, change)
     ):
         return True
     old = tensors_within(change.old)
@@ -190,7 +190,7 @@ def _is_steady(attempt: Attempt, change: Change) -> bool:
 
 
 def _is_repeatable(attempt: Attempt, change: Change) -> bool:
-    if appended(change) is not None and not _is_only(Action.APPEND, attempt, change):
+    if appended(change) is not None and not _is_only(UseKind.APPEND, attempt, change):
         return False
     if isinstance(attempt.outcome, Exported):
         return attempt.effects[change] is not None
@@ -217,7 +217,7 @@ def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
     read, touched = _tensors_read(attempt), attempt.outcome.used_ids
     replaced = {x.location() for x in attempt.changes if x.key is not ABSENT}
     ignored = {
-        x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(Action.STORE, attempt, x)
+        x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(UseKind.STORE, attempt, x)
     }
     for fact in attempt.facts:
         way = fact.owner.prefixes() if type(fact.owner) is Place else []
