@@ -1,4 +1,4 @@
-"""Takes over the functions of `torch.distributed` that an objective calls, and makes each an `Exchange`."""
+"""The functions of `torch.distributed` that an objective may call, each as an `Exchange`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,7 +60,7 @@ def run(
     kwargs: Mapping[str, Any],
     exchange: Callable[[Exchange, Tensor], Tensor],
 ) -> Any:
-    """Has the effect of a collective, of which autograd knows nothing, by way of `exchange`."""
+    """Runs a collective through `exchange`, and writes the result in place, unseen by autograd."""
     options = dict(kwargs)
     group, asynchronous = options.pop("group", None) or dist.group.WORLD, options.pop("async_op", False)
     if group is dist.GroupMember.NON_GROUP_MEMBER:

@@ -6,13 +6,13 @@
 | `CustomGradient` | Values with a `backward` graph of their own, as `ops.custom_gradient`. |
 | `Call` | A torch operator with no rule of ours, as `torch_calls.describe` writes it. |
 | `Collective` | An exchange between ranks. Its second result orders it before the next. |
-| `Check` | Unless its input is true, the step raises `error(message)` and writes nothing. |
+| `Check` | Unless its input is true, the program raises `error(message)` and writes nothing. |
 | `Uniform` | Draws from [0, 1), given by an int32[2] seed, which is an input, and a stream number. |
 | `Attention` | Scaled dot-product attention, which joined the standard after opset 21. |
 | `SparseGather` | Rows of a table whose gradient torch keeps sparse, as `tables.sparse_lookup`. |
 | `Log1p`, `Expm1` | Exact near zero. |
 
-What only refines a standard op is not an operator of its own, but one of the `notes`.
+A detail that a standard op lacks, such as an exact float, is no operator: see `notes.py`.
 """
 
 import json
@@ -74,7 +74,7 @@ def Check(ctx: Context, holds: Node, *, error: str, message: str) -> list[Node]:
 
 
 def Uniform(ctx: Context, seed: Node, shape: Node, counters: Node | None = None, *, stream: int) -> Node:
-    """Each element takes the draw that its counter names, which by default is its position."""
+    """A draw is a hash of the seed, the stream and a counter, which by default is the element's position."""
     return ops.uniform(seed, stream, tuple(ints(shape)), counters)
 
 

@@ -1,4 +1,4 @@
-"""What the `Collective` operator does when a step runs: one pure exchange of a tensor between ranks."""
+"""The `Collective` operator at run time: an exchange of one tensor between ranks, as a pure function."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ class Exchange:
         return private.distributed.group_named(self.group)
 
     def __call__(self, tensor: Tensor, *after: Tensor) -> list[Tensor]:
-        """The result, and a true scalar. Passed as `after`, that keeps exchanges in their order."""
+        """The result, and a token. The next exchange takes the token as `after`, which keeps the order."""
         result = tensor.expand(self.shape(tensor.shape)).clone(memory_format=torch.contiguous_format)
         if not is_alone():
             self._communicate(tensor, result)

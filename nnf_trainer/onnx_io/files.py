@@ -52,21 +52,20 @@ def write_model(model: onnx.ModelProto, path: Path, external: Container[str] = (
     with replacing(path) as new:
         onnx.save(model, new, format="protobuf")
         if data and target.is_file():
-            copy_permissions(target, new.with_name(data))  # unless an old one has its own
+            copy_permissions(target, new.with_name(data))  # an old data file's own mode overrides this
 
 
 def write_traced_model(model: onnx.ModelProto, path: Path) -> None:
-    """The user did not choose its name, so it replaces only another of its kind."""
+    """Writes a trace into a workdir. The user did not choose the name, so only a trace is overwritten."""
     old = _model_at(path)
-    if path.exists() and (old.producer_name, old.graph.name) != (model.producer_name, model.graph.name):
-        raise FileExistsError(
-            errno.EEXIST, "the workdir has a model of yours. Choose another", os.fspath(path)
-        )
+    is_a_trace = (old.producer_name, old.graph.name) == (model.producer_name, model.graph.name)
+    if path.exists() and not is_a_trace:
+        raise FileExistsError(errno.EEXIST, "the workdir has a model of yours. Choose another", str(path))
     write_model(model, path)
 
 
 def _model_at(path: Path) -> onnx.ModelProto:
-    """Without its external data. It is empty if there is none to read."""
+    """The model in a file, without its external data, or an empty model if none can be read."""
     try:
         return onnx.load(path, format="protobuf", load_external_data=False)
     except (OSError, DecodeError):
@@ -74,7 +73,7 @@ def _model_at(path: Path) -> onnx.ModelProto:
 
 
 def _data_file_for(model: Path) -> Path:
-    """`<model>.data`, or else a numbered name, if that is taken by anything but the old model's own data."""
+    """Where external data goes: `<model>.data`, or a numbered name if that is another's file."""
     tensors = _model_at(model).graph.initializer
     own = {x.value for tensor in tensors for x in tensor.external_data if x.key == "location"}
     names = itertools.chain([f"{model.name}.data"], (f"{model.name}.{i}.data" for i in itertools.count(1)))

@@ -91,7 +91,8 @@ def require_rules(model: onnx.ModelProto, domains: Container[str] = _TABLES) -> 
     missing = set()
     for node in all_nodes(model.graph):
         is_standard = node.domain in STANDARD_DOMAINS
-        if is_standard and opset in CONVERTED_OPSETS and node.op_type in (*STANDARD_RULES, *REPLACED_OPS):
+        will_be_converted = is_standard and opset in CONVERTED_OPSETS
+        if will_be_converted and node.op_type in (*STANDARD_RULES, *REPLACED_OPS):
             continue
         if node.domain not in domains or node.op_type not in _TABLES[node.domain]:
             missing.add(f"{node.domain}.{node.op_type}".lstrip("."))
@@ -169,7 +170,7 @@ def _apply_rule(ctx: Context, node: onnx.NodeProto) -> Sequence[Node]:
 def _require_fit(
     rule: Callable[..., object], arguments: Sequence[object], attributes: Mapping[str, Any]
 ) -> None:
-    """An input or attribute that a rule does not take is unsupported, and never ignored."""
+    """Refuses a node with an input or attribute that its rule does not take, so that none is ignored."""
     try:
         inspect.signature(rule).bind(*arguments, **attributes)
     except TypeError as error:

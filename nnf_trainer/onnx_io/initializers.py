@@ -22,8 +22,6 @@ _FIRST_SETTING = {
     "Resize": 1,
     "Upsample": 1,
 }
-
-
 _LEARNABLE_SETTINGS = ("Clip", "Pow")  # a bound or an exponent may have been a parameter
 
 
@@ -62,9 +60,9 @@ def module_state(model: onnx.ModelProto) -> dict[str, Role]:
 
 
 def separate_copies(graph: onnx.GraphProto) -> dict[str, str]:
-    """torch's older exporter writes a weight that equals another as an Identity of it.
+    """Makes each Identity of a weight an initializer of its own, and returns the original of each.
 
-    Makes each an initializer again, so that they train apart, and returns the original of each.
+    torch's older exporter writes equal weights in that way, though they should train apart.
     """
     weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type in _FLOATS}
     outputs = {info.name for info in graph.output}

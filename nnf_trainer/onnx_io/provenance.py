@@ -11,15 +11,14 @@ from .importer import all_nodes
 
 # An exporter rearranges the weights of these ops, which changes nothing about how they train.
 _REARRANGING = ("MatMul", "Gemm", "LSTM", "GRU", "RNN", "PRelu")
-_ATTRIBUTE_PATH = re.compile(
-    r"(?!\d+$)\w+(\.\w+)*"
-)  # the TorchScript exporter names what it computed otherwise
+# The TorchScript exporter names a module's own tensors by their paths, and those that it computed otherwise.
+_ATTRIBUTE_PATH = re.compile(r"(?!\d+$)\w+(\.\w+)*")
 _COMPUTED = re.compile(r"onnx::\w+|\d+")
 _TEMPORARY = re.compile(r"val_\d+")  # a constant or an intermediate value of the dynamo exporter's own
 
 
 class Provenance:
-    """A file from any other tool says nothing, and all the sets are empty."""
+    """Which initializers were parameters, and which buffers. For another tool's file, all sets are empty."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._graph = graph = model.graph
@@ -34,17 +33,16 @@ class Provenance:
             if "pkg.onnxscript.optimizer.folded_from" in note
         }
         self.declared = stored & self._variables.keys()  # the parameters themselves
-        self.derived = {
-            name for name, x in self._folded_from.items() if x & self._variables.keys()
-        } - self.declared
+        from_parameters = {name for name, x in self._folded_from.items() if x & self._variables.keys()}
+        self.derived = from_parameters - self.declared  # computed from parameters by constant folding
         kinds = {name: x.get("pkg.torch.export.graph_signature.InputSpec.kind") for name, x in notes.items()}
         self.fixed = {name for name, kind in kinds.items() if kind in ("BUFFER", "CONSTANT_TENSOR")}
         self.fixed |= self._folded_from.keys() - self.derived - self.declared
-        # Those that were parameters or buffers, with nothing to say which.
+        # The TorchScript exporter does not say which of a module's tensors were parameters.
         self.undecided = set(filter(_ATTRIBUTE_PATH.fullmatch, stored)) if self._is_torchscript else set()
 
     def doubts(self, copies: Mapping[str, str]) -> Iterator[str]:
-        """Why the weights may train otherwise than the module's did. `copies` are of equal tensors."""
+        """Why the weights may not train as the module's did. `copies` is from `separate_copies`."""
         if self._is_torchscript:
             causes, advice = list(self._torchscript_doubts(copies)), "do_constant_folding=False"
         else:
@@ -71,13 +69,13 @@ class Provenance:
         if split := [x for x, names in homes.items() if len(names) + (x in self.declared) > 1]:
             yield f"{listed(split)} became several tensors, which train apart"
         rearranged = self._only_rearranged()
-        computed = [
-            name
-            for name in sorted(self.derived)
-            if name not in rearranged
-            or not all(x in self._variables or _TEMPORARY.fullmatch(x) for x in self._folded_from[name])
-        ]
-        if computed:
+
+        def trains_as_its_source(name: str) -> bool:
+            sources = self._folded_from[name]
+            uses_no_buffer = all(x in self._variables or _TEMPORARY.fullmatch(x) for x in sources)
+            return name in rearranged and uses_no_buffer
+
+        if computed := [name for name in sorted(self.derived) if not trains_as_its_source(name)]:
             sources = [x for x, names in homes.items() if set(names).intersection(computed)]
             yield f"{listed(computed)} were computed from {listed(sources)}, and train in their place"
 

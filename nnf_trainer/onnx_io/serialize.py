@@ -22,7 +22,7 @@ OPSET, IR_VERSION = 21, 10  # the newest that onnxruntime-training reads
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A closed function, as the attribute of a node. Each of `params` stands for an argument."""
+    """A graph that is a node's attribute. It reads nothing but its `params` and constants."""
 
     params: Sequence[Value]
     nodes: Sequence[OnnxNode]
@@ -94,11 +94,10 @@ class _Writer:
         if x in scope:
             return scope[x]
         if x.node.op != "Constant":
-            raise UnsupportedError(
-                "a custom backward uses a value that depends on its own result or gradient"
-            )
+            cause = "a custom backward uses a value that depends on its own result or gradient"
+            raise UnsupportedError(cause)
         data = x.node.attrs["data"]
-        contents = data if isinstance(data, Data) else repr(data)  # as text, 0.0 is not -0.0
+        contents = data if isinstance(data, Data) else repr(data)  # text keeps 0.0 and -0.0 apart
         key = (contents, x.type)
         if key not in self.initializers:
             self.initializers[key] = _tensor(next(self.names), data, x.dtype)

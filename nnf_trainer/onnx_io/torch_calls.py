@@ -23,12 +23,12 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 # Operators that neither raise on any values nor wait for the device.
-_DEPENDABLE = re.compile(
+_INFALLIBLE = re.compile(
     r"aten\.(_?upsample_\w+|(_?adaptive_)?(max|avg)_pool\w+|grid_sampler_\w+|\w+_pad\dd(_backward)?"
     r"|(convolution|native_\w+_norm|unfold)_backward|sort|topk|cum(prod|max|min)|prod|im2col|col2im)\.\w+"
 )
 # Besides pointwise ones and views, the operators that are known not to mind their operands' strides.
-_TAKES_ANY_STRIDES = re.compile(rf"(?!.*nearest)({_DEPENDABLE.pattern})")
+_TAKES_ANY_STRIDES = re.compile(rf"(?!.*nearest)({_INFALLIBLE.pattern})")
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 
 
@@ -123,7 +123,7 @@ def describe(
 ) -> tuple[str, list[Value]]:
     """The call as JSON, and its tensor inputs. `draws` seeds a random operator.
 
-    The inputs will be contiguous. An operator that could tell is given copies of them with `strides`.
+    At run time the inputs are contiguous. An operator that may depend on strides gets copies with `strides`.
     """
     inputs: list[Value] = []
     is_indifferent = torch.Tag.pointwise in op.tags or op.is_view or _TAKES_ANY_STRIDES.fullmatch(str(op))
@@ -154,9 +154,8 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     copy = tensor.new_empty_strided(tensor.shape, strides)
-    once = tuple(
-        slice(None) if stride else slice(1) for stride in strides
-    )  # an expanded axis has one element
+    # An expanded axis has only one element to write.
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[once] = tensor[once]
     return copy
 
@@ -179,7 +178,7 @@ class TorchCall:
     @property
     def fallible(self) -> bool:
         """Whether it may raise on some values, or wait for the device."""
-        return not _DEPENDABLE.fullmatch(self.__name__)
+        return not _INFALLIBLE.fullmatch(self.__name__)
 
     @functools.cached_property
     def _op(self) -> OpOverload:

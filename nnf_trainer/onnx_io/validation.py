@@ -49,7 +49,7 @@ def _validate_data(name: str, tensor: TensorProto) -> None:
 
 
 def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Without the weights' data, or the shapes that the file notes, which tools often leave stale."""
+    """The model without its weights' data or its recorded shapes, which tools often leave stale."""
     graph = model.graph
     small = [x for x in graph.initializer if math.prod(x.dims) <= _LARGEST_SETTING]
     inputs = {x.name: x for x in graph.input}

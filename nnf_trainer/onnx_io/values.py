@@ -173,14 +173,14 @@ def stopped(x: Value) -> Value:
 
 
 def overwritten(old: Value, new: Value) -> Value:
-    """`new`. What it replaces gets a gradient of zero, which to an optimizer is not the same as none."""
+    """`new`, written over `old`. That gets a zero gradient, as an optimizer skips a weight with none."""
     return where(scalar(True, torch.bool), new, old) if old.live else new
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     if x.shape == tuple(shape):
         return x
-    attrs = {"allowzero": 1} if 0 in shape else {}  # otherwise a zero stands for the input's size
+    attrs = {"allowzero": 1} if 0 in shape else {}  # otherwise a zero means the input's size
     return emit("Reshape", [x, integers(shape)], shape, **attrs)
 
 

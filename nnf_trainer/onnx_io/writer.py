@@ -19,8 +19,8 @@ from ..graph.op_table import COMPOSITES
 from ..graph.scan import Scan
 from .element_types import onnx_dtype, to_proto, value_info
 from .files import write_model
+from .serialize import IR_VERSION, OPSET
 
-_OPSET, _IR_VERSION = 21, 10
 _INLINE_BYTES = 1 << 30  # past this, tensors go into a file of their own: protobuf holds 2 GiB
 # The maps that are one ONNX op of the same meaning.
 _PLAIN_MAPS = {
@@ -63,8 +63,8 @@ def to_onnx(graph: Graph, tensors: Mapping[str, torch.Tensor]) -> onnx.ModelProt
         [value_info(name, node.shape, node.dtype) for name, node in results.items()],
         [to_proto(tensor, name) for name, tensor in tensors.items()],
     )
-    opsets = [helper.make_opsetid("", _OPSET)]
-    return helper.make_model(proto, producer_name="nnf_trainer", opset_imports=opsets, ir_version=_IR_VERSION)
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(proto, producer_name="nnf_trainer", opset_imports=opsets, ir_version=IR_VERSION)
 
 
 def _calls(roots: Sequence[Node]) -> Iterator[Node]:
@@ -93,14 +93,14 @@ def _log1p(x: Node) -> Node:
 
 
 def _expm1(x: Node) -> Node:
-    """Likewise for the rounding of exp(x)."""
+    """Kahan's correction for the rounding of exp(x)."""
     u = apply("exp", x)
     near_zero = ops.where(apply("eq", u, 1), x, (u - 1) * (x / apply("log", u)))
     return ops.where(apply("abs", x) < 1, near_zero, u - 1)
 
 
 def _sigmoid(x: Node) -> Node:
-    """onnxruntime's own is accurate only in absolute terms, and gives zero below -18."""
+    """The plain formula, since onnxruntime's Sigmoid loses small results: it gives zero below -18."""
     return 1 / (apply("exp", -x) + 1)
 
 
@@ -109,7 +109,7 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {"log1p": _log1p, "expm1": _expm1,
 
 
 def _lowered(node: Node) -> Node | None:
-    """Leaves primitives that ONNX has at our opset, and the float32 composites that it has whole."""
+    """The node in ops that ONNX has, or None if it has this one. Float32 composites may stay whole."""
     if node.op in COMPOSITES and node.op in RULES and node.dtype == torch.float32:
         return None
     if node.op in COMPOSITES or node.op == "get":
@@ -138,7 +138,7 @@ class _GraphWriter:
             self.names[node] = RULES[node.op](self, node, *operands, **node.attrs)
 
     def guarded(self, value: str, holds: Node, message: str) -> str:
-        """ONNX has no assertion. A Gather that is named `message` goes out of range instead."""
+        """`value`, if `holds`. ONNX has no assertion, so a Gather named `message` goes out of range."""
         position = self._op("Cast", self._op("Not", self.names[holds]), to=TensorProto.INT64)
         guarded = self._op("Gather", self._op("Unsqueeze", value, self._ints([0])), position)
         self.nodes[-1].name = f"{message} ({guarded})"
@@ -300,7 +300,7 @@ class _GraphWriter:
         finals = [self._fresh() for _ in scan.carries]
         stacks = [self._fresh() for _ in scan.results]
         initial_values = [self.names[x.source] for x in scan.carries]
-        # Scan needs at least one sequence, so it always gets the step numbers too.
+        # Scan needs at least one sequence, so it always gets the iteration numbers too.
         sequences = [*(self.names[x.source] for x in scan.sequences), self._ints(range(scan.length))]
         loop = helper.make_node(
             "Scan",
@@ -324,7 +324,7 @@ class _GraphWriter:
         inner.names.update((x.param, self.names[x.source]) for x in scan.invariants)  # of the outer scope
         inner.write(scan.body.results)
         inputs = [value_info(inner.names[x], x.shape, x.dtype) for x in varying]
-        inputs.append(value_info(self._fresh(), (), torch.int64))  # the step number
+        inputs.append(value_info(self._fresh(), (), torch.int64))  # the iteration number
         results = [*(x.successor for x in scan.carries), *scan.body.results]
         outputs = [value_info(inner._op("Identity", inner.names[x]), x.shape, x.dtype) for x in results]
         return helper.make_graph(_needed(inner.nodes, [x.name for x in outputs]), "loop", inputs, outputs)

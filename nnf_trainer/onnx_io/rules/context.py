@@ -28,18 +28,18 @@ class Context:
     opset: int
     values: ChainMap[str, Node]  # by name, from the innermost graph outwards
     convert: Callable[["Context", onnx.GraphProto], list[Node]]  # imports a graph, and gives its outputs
-    seed: Node  # int32[2], behind the standard random ops
+    seed: Node  # int32[2], from which the standard random ops draw
     is_ours: bool  # our exporter wrote the model, so it has notes, and checks and wraps its indices itself
     outputs: int = 1  # how many the current ONNX node has
     checks: list[Check] = field(default_factory=list)
     streams: Iterator[int] = field(default_factory=itertools.count)
 
     def check(self, holds: Node, error: type[Exception], message: str) -> None:
-        """Makes the step raise `error(message)` unless every element of `holds` is true."""
+        """Makes the program raise `error(message)` unless every element of `holds` is true."""
         self.checks.append(Check(ops.every(holds), error, message))
 
     def uniform(self, shape: Shape) -> Node:
-        """float32 draws from [0, 1), independent of all earlier ones."""
+        """Float32 draws from [0, 1), independent of all earlier ones."""
         return ops.uniform(self.seed, next(self.streams), shape)
 
     def subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from ...graph.ir import Node, Slot, apply, behind_broadcast, broadcast, full, re
 from .context import Context, ints, normalized_axis, with_gradient_of
 from .reductions import product
 
-_DENSE_LIMIT = 1 << 22  # how many pairs of a target and an update a scatter compares before it calls torch
+_DENSE_LIMIT = 1 << 22  # a scatter compares up to this many targets with updates, or else calls torch
 
 
 def _checked(ctx: Context, index: Node, size: int) -> Node:
@@ -83,7 +83,7 @@ def _scatter_extreme(op: str, base: Node, index: Node, updates: Node, axis: int)
 
 
 def _overwrite(base: Node, index: Node, updates: Node, axis: int) -> Node:
-    """The last of several updates to one element wins and, as in torch, all of them get its gradient."""
+    """A plain scatter. The last update to an element wins and, as in torch, all of them get its gradient."""
     aim = behind_broadcast(index)  # where whole rows are written, one winner is found for each row
     index = broadcast(aim, ops.resized(aim.shape, axis, index.shape[axis]))
     untouched = full(ops.resized(index.shape, axis, base.shape[axis]), -1, torch.int32)
@@ -96,7 +96,7 @@ def _overwrite(base: Node, index: Node, updates: Node, axis: int) -> Node:
 
 
 def _share_extreme(op: str, base: Node, index: Node, updates: Node, axis: int) -> Node:
-    """Whatever ties for the extreme shares its gradient."""
+    """A scatter under "max" or "min". The values that tie for the extreme share its gradient."""
     extreme = _scatter_extreme(op, base, index, updates, axis)
     if not base.dtype.is_floating_point:
         return extreme
@@ -108,7 +108,7 @@ def _share_extreme(op: str, base: Node, index: Node, updates: Node, axis: int) -
 
 
 def _scatter(base: Node, index: Node, updates: Node, axis: int, reduction: str) -> Node:
-    """`index` has the rank of `updates`, and broadcasts over every axis but `axis`."""
+    """Scatters along `axis`. `index` has the rank of `updates`, and broadcasts over the other axes."""
     if updates.size == 0 or base.size == 0:
         return base
     if reduction == "none":

@@ -32,7 +32,7 @@ def NegativeLogLikelihoodLoss(
     if weight is None:
         weights = full(target.shape, 1, x.dtype)
     else:
-        weights = ops.where(counted, ops.take(weight, labels, 0), 0)  # an ignored row's may be infinite
+        weights = ops.where(counted, ops.take(weight, labels, 0), 0)  # an ignored row's weight may be inf
         losses = losses * weights
     losses = ops.where(counted, losses, 0)
     if reduction == "none":

@@ -26,7 +26,7 @@ def _inverse_function(name: str, x: Node, slope: Callable[[Node], Node]) -> Node
 
 
 def _in_double(rule: Callable[[Context, Node], Node]) -> Callable[[Context, Node], Node]:
-    """For a formula that stands for one function: its parts then neither round nor overflow on their own."""
+    """Makes a rule compute in float64, so that the parts of its formula neither round nor overflow."""
 
     @functools.wraps(rule)
     def widened(ctx: Context, x: Node) -> Node:
@@ -56,7 +56,7 @@ def Mod(ctx: Context, a: Node, b: Node, *, fmod: int = 0) -> Node:
     rest = apply("rem", a, b)
     if fmod:
         return rest
-    signs_differ = apply("ne", rest, 0) & ((rest < 0) ^ (b < 0))  # the result takes the divisor's
+    signs_differ = apply("ne", rest, 0) & ((rest < 0) ^ (b < 0))  # the result has the divisor's sign
     return ops.where(signs_differ, rest + b, rest)
 
 
@@ -93,7 +93,7 @@ def Min(ctx: Context, *operands: Node) -> Node:
 
 @functools.cache
 def _clamp_passes_gradient_at_bounds() -> bool:
-    """Older releases of torch pass all of it. Newer ones pass none, or half where the bound is a tensor."""
+    """Whether `clamp` passes the whole gradient at a tie. Newer torch passes none, or half for a tensor."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(x.clamp(min=0), x)[0] == 1)
@@ -133,7 +133,7 @@ def Sign(ctx: Context, x: Node) -> Node:
     if not x.dtype.is_floating_point:
         return sign
     sign = ops.where(IsNaN(ctx, x), x, sign)  # as in NumPy and onnxruntime; torch's is zero
-    # Like floor it has a gradient of zero, which to an optimizer is not the same as none.
+    # Its gradient is zero, as floor's is. With none, an optimizer would skip the weight.
     return with_gradient_of(sign, apply("floor", x))
 
 
@@ -188,8 +188,8 @@ def Cos(ctx: Context, x: Node) -> Node:
 def Tan(ctx: Context, x: Node) -> Node:
     if x.dtype == torch.float64:
         return apply("sin", x) / apply("cos", x)
-    # In double, so that it rounds once, and as 2 sin(x)^2 / sin(2x), since onnxruntime would have no
-    # cosine in double for an exported step.
+    # Computed in float64, so that it rounds once. It is written as 2 sin(x)^2 / sin(2x), because an exported
+    # step must run on onnxruntime, which has no float64 cosine.
     wide = ops.cast(ops.stop_gradient(x), torch.float64)
     sine = apply("sin", wide)
     y = ops.where(apply("eq", wide, 0), wide, 2 * sine * sine / apply("sin", 2 * wide))

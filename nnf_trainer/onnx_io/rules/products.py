@@ -171,7 +171,7 @@ def Attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     keys, values = _repeat_heads(k, q.shape[1]), _repeat_heads(v, q.shape[1])
     if softcap:
-        # The capped scores go in as the bias, and the product of q and k counts for nothing.
+        # The composite cannot cap scores, so they go in as its bias, and a zero scale removes its own.
         capped = apply("tanh", ops.matmul(q, ops.transpose(keys)) * (scale / softcap)) * softcap
         bias, scale = capped + (bias or zero), 0.0
     y = composites.attention(q, keys, values, bias, scale, bool(is_causal) and not past_key)

@@ -106,7 +106,8 @@ def _sweep(step: _Step, initial: list[Node], inputs: Node, lengths: Node | None,
         return [full((0, *initial[0].shape), 0, inputs.dtype), *map(ops.zeros_like, initial)]
     # A scan stacks each state's initial value too: first, or last when it runs in reverse.
     first_output, last_state = (0, 0) if reverse else (1, count)
-    if lengths is None or (is_static(lengths) and set(ints(lengths)) == {count}):
+    are_all_full = lengths is not None and is_static(lengths) and set(ints(lengths)) == {count}
+    if lengths is None or are_all_full:
         stacks = ops.scan(lambda state, items: step(state, items[0]), initial, [inputs], count, reverse)
         history = ops.narrow(stacks[0], 0, first_output, count)
         return [history, *(ops.select(stack, 0, last_state) for stack in stacks)]

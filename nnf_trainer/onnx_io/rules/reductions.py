@@ -9,7 +9,7 @@ from ...graph import composites, ops
 from ...graph.ir import Node, Scalar, Slot, apply, full, reshape
 from .context import Context, Ints, ints, normalized_axis
 
-_MOST_PASSES = 8  # TopK finds this many one after another, and sorts for more
+_MOST_PASSES = 8  # TopK finds up to this many elements one at a time, and otherwise sorts
 
 
 def _reduction(function: Callable[[Node, list[int]], Node]) -> Callable[..., Node]:
@@ -33,7 +33,7 @@ def _floating(x: Node) -> Node:
 
 
 def product(x: Node, axes: Sequence[int]) -> Node:
-    """Multiplies halves pairwise, which gives the right gradient at zeros."""
+    """The product over `axes`, by multiplying halves. With no division, its gradient is right at zeros."""
     for axis in axes:
         while x.shape[axis] != 1:
             half = max((x.shape[axis] + 1) // 2, 1)
@@ -62,7 +62,7 @@ def ReduceMean(x: Node, axes: list[int]) -> Node:
 
 @_reduction
 def ReduceMax(x: Node, axes: list[int]) -> Node:
-    # A sum of booleans is true if any is, and is false, as it should be, if there are none.
+    # For booleans a sum is the maximum, and unlike it is false for an empty axis.
     return ops.reduce("sum" if x.dtype == torch.bool else "max", x, axes)
 
 

@@ -43,7 +43,7 @@ def _coordinates(mode: str, old: int, new: int, scale: float, precision: type[np
 
 
 def _nearest(coordinates: np.ndarray, nearest_mode: str, scale: float) -> np.ndarray:
-    if nearest_mode == "before_opset_11":  # which left rounding unsaid; this is onnxruntime's
+    if nearest_mode == "before_opset_11":  # those opsets do not specify it, so as in onnxruntime
         nearest_mode = "ceil" if scale < 1 else "floor"
     return _ROUNDINGS[nearest_mode](coordinates.astype(np.float64))
 

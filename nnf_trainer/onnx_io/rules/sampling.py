@@ -1,4 +1,4 @@
-"""Random ops. They draw from the step's seed, and so ignore a `seed` attribute."""
+"""Random ops. They draw from the program's seed, and so ignore a `seed` attribute."""
 
 import math
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def RandomNormal(
     scale: float = 1.0,
     seed: float = 0,
 ) -> Node:
-    """By the Box-Muller transform."""
+    """Normal draws from uniform ones, by the Box-Muller transform."""
     radius = apply("sqrt", apply("log", 1 - _uniform(ctx, shape, torch_dtype(dtype))) * -2)
     draws = radius * apply("cos", _uniform(ctx, shape, torch_dtype(dtype)) * math.tau)
     return ops.cast(draws * scale + mean, torch_dtype(dtype))

@@ -156,9 +156,9 @@ def Pad(
     *,
     mode: str = "constant",
 ) -> Node:
-    amounts, chosen = ints(pads), ints(axes or range(x.rank))
+    widths, chosen = ints(pads), ints(axes or range(x.rank))
     fill = full((), 0, x.dtype) if value is None or value.size == 0 else reshape(value, ())
-    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+    for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         added = max(before, 0), max(after, 0)
         cut = min(before, 0), min(after, 0)
         if mode == "constant" or not any(added):

@@ -41,13 +41,13 @@ class _Sliding:
         return replace(self, padding=padding)
 
     def tiles(self, x: Node, fill: Scalar = 0) -> Node:
-        """[batch, *windows, taps, channels]: channels stay last, as convolutions leave them."""
+        """Each window's elements, as [batch, *windows, taps, channels]. Convolutions leave channels last."""
         tiles = convolution.windows(x, self.taps, self.strides, self.padding, self.dilations, fill)
         shape = (x.shape[0], *tiles.shape[2 : x.rank], math.prod(self.taps), x.shape[1])
         return reshape(ops.move_axis(tiles, 1, -1), shape)
 
     def sums(self, x: Node) -> Node:
-        """[batch, channels, *windows]"""
+        """Each window's sum, as [batch, channels, *windows]."""
         return _pooled(ops.reduce("sum", self.tiles(x), [-2]))
 
 
