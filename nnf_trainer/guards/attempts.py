@@ -26,17 +26,9 @@ from .python.introspection import ABSENT, are_identical, equivalent, has_attribu
 from .python.places import Place
 from .reads.reachability import OnModule
 from .watch import StopObjective, Watch
-from .writes.effects import (
-    Appending,
-    Assignment,
-    Effect,
-    Logging,
-    Templates,
-    UnrepeatableError,
-    appended,
-    is_assignment,
-)
+from .writes.effects import Appending, Assignment, Effect, Logging, appended, is_assignment
 from .writes.journal import Change
+from .writes.templates import Templates, UnrepeatableError
 from .writes.traced_values import traced_values_in
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`

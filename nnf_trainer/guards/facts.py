@@ -29,7 +29,7 @@ from .python.introspection import (
     stored,
 )
 from .python.places import Place
-from .writes.effects import metadata_of
+from .writes.templates import metadata_of
 
 
 def keys_or_length(container: Any) -> Any:

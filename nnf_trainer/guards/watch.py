@@ -34,7 +34,8 @@ from .reads.reachability import OnModule, Walker
 from .reads.scopes import Scopes
 from .try_blocks import TryBlocks
 from .writes.messages import REPLACED_FUNCTIONS, MessageCapture
-from .writes.traced_values import Substitutions, traced_values_in
+from .writes.substitutions import Substitutions
+from .writes.traced_values import traced_values_in
 
 Frame = types.FrameType
 

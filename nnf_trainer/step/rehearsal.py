@@ -15,6 +15,7 @@ from ..binding.batches import Batch, history
 from ..frontend.exporter import same_draws
 from ..frontend.tracing.captures import in_memory_order
 from ..graph import optimizers
+from ..guards.writes.effects import undoing
 from ..runtime import Step, WrongGuessError
 from ..support import memory, trees
 from ..support.interrupts import Uninterrupted
@@ -233,18 +234,15 @@ def _restored(step: Step) -> Iterator[None]:
     captured = step.state.captured
     leaves = [x for x in (*step.config.parameters(), *captured.values()) if x.is_leaf]
     gradients = {x: x.grad for x in leaves}
-    undoings = [effect.undoing() for effect in step.effects]
     written = [captured[name] for name in _written(step)]
     try:
-        with preserved(list(captured.values()), written):
+        with undoing(step.effects), preserved(list(captured.values()), written):
             for name in step.resized:
                 captured[name].data = captured[name].data.clone()
             for parameter in gradients:
                 parameter.grad = None
             yield
     finally:
-        for undo in undoings:
-            undo()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         torch.clear_autocast_cache()

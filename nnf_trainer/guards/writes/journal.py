@@ -4,7 +4,7 @@ import array
 import functools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,18 +27,18 @@ from ..python.places import Accessor, Place, entry_path, joined
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """Something in `holder` went from `old` to `new`. If there is a `table`, it was `table[key] = new`."""
+    """One write: something in `holder` went from `old` to `new`."""
 
     path: str  # the same for each of a container's new entries
     old: Any
     new: Any
     holder: Any
-    table: dict[Any, Any] | None = None
+    table: dict[Any, Any] | None = None  # the holder, if it is a dict whose subscript runs no user code
     key: Any = ABSENT  # absent where the holder changed as a whole, as a list does
     is_draw: bool = False
 
     def location(self) -> tuple[int, Any]:
-        """As `Place.location` gives it."""
+        """What was written, in the form that `Place.location` gives."""
         return id(self.holder), self.key
 
     def store(self, value: Any) -> None:
@@ -46,31 +46,30 @@ class Change:
         if self.table is not None and value is not ABSENT:
             self.table[self.key] = value
         elif not isinstance(self.holder, dict):
-            _set_attributes(self.holder, {self.key: value})
+            _set_attribute(self.holder, self.key, value)
         elif value is ABSENT:
             builtin_of(self.holder).pop(self.holder, self.key, None)
         else:
             builtin_of(self.holder).__setitem__(self.holder, self.key, value)
 
-    def held(self) -> Any:
-        """What is there now."""
+    def place(self) -> Place:
         kinds = {dict: Accessor.ITEM, type: Accessor.CLASS, object: Accessor.ATTRIBUTE}
         accessor = next(accessor for kind, accessor in kinds.items() if isinstance(self.holder, kind))
-        return Place(self.path, self.holder, (self.key,), accessor).held()
+        return Place(self.path, self.holder, (self.key,), accessor)
 
 
 class _Record:
-    """How some state was. This kind has values under keys: those of a dict, or an object's attributes."""
+    """A snapshot of values under keys: the entries of a dict, or the attributes of an object."""
 
     def __init__(
         self,
         holder: Any,
         read: Callable[[], Any],
-        restore: Callable[[Any], object],
+        restore: Callable[[Any], object] | None,
         path_of: Callable[[Any], str],
         is_named: bool = False,
     ) -> None:
-        """`is_named` says that the keys are the names by which code assigns."""
+        """`restore` puts a whole snapshot back. `is_named` says that code uses the keys as names."""
         self.holder, self.read, self.restore, self.path_of = holder, read, restore, path_of
         self.is_named, self.before = is_named, read()
 
@@ -87,16 +86,17 @@ class _Record:
             yield Change(self.path_of(ABSENT), list(before), list(now), holder)
 
     def accept(self, change: Change) -> None:
-        """From here on, the change counts as part of how things were."""
+        """Makes the change a part of the snapshot, so that it is neither reported nor undone."""
         if change.key is ABSENT:
             self.before = self.read()
         else:
-            put(before := dict(self.before), {change.key: change.new})
-            self.before = before
+            entries = self.before | {change.key: change.new}
+            self.before = {key: value for key, value in entries.items() if value is not ABSENT}
 
     def undo(self, changes: list[Change]) -> None:
         """Entry by entry where that keeps their order, since other threads may be using the rest."""
-        if all(change.key is not ABSENT and change.new is not ABSENT for change in changes):
+        keeps_order = all(change.key is not ABSENT and change.new is not ABSENT for change in changes)
+        if keeps_order or self.restore is None:
             for change in changes:
                 change.store(change.old)
         else:
@@ -119,7 +119,10 @@ class _GeneratorRecord(_Record):
 
 
 class Journal:
-    """Other threads may write meanwhile, so it is also told what the objective's code can write."""
+    """Takes a snapshot of each object that it is told to keep, and compares them all on request.
+
+    Other threads may write meanwhile. If there are any, only what the objective's code can write counts.
+    """
 
     def __init__(self, is_assigned: Callable[[str], bool]) -> None:
         """`is_assigned` says whether the code may assign to an attribute or a global of that name."""
@@ -156,7 +159,7 @@ class Journal:
 
     @contextmanager
     def ignoring(self) -> Iterator[None]:
-        """What is written inside is none of the objective's doing, and will not be undone."""
+        """What is written inside is not counted as the objective's, and will not be undone."""
         earlier = {change.location() for change in self.changes()}
         try:
             yield
@@ -170,11 +173,11 @@ class Journal:
         return id(container) in self._containers
 
     def first_contents(self, container: Any) -> Any:
-        """What it held when it was first kept, or else the container itself."""
+        """The snapshot of a container, or the container itself if there is none."""
         return self._containers[id(container)].before if self.has(container) else container
 
     def keep_container(self, path: str, container: Any, is_namespace: bool = False) -> Any:
-        """Returns what the container held when it was first kept, as a plain dict or list."""
+        """Takes a snapshot of a container unless there is one, and returns it as a plain dict or list."""
         if id(container) in self._containers:
             return self._containers[id(container)].before
 
@@ -185,16 +188,14 @@ class Journal:
             return entry_path(path, key) if is_named else path
 
         kind = _Record if isinstance(container, dict) else _ListRecord
-        read, restore = functools.partial(stored, container), functools.partial(refill, container)
+        read, restore = functools.partial(stored, container), functools.partial(_refill, container)
         record = self._containers[id(container)] = kind(container, read, restore, path_of, is_namespace)
         self._records.append(record)
         return record.before
 
     def keep_place(self, place: Place) -> None:
-        """A global, a class attribute, a slot or a cell."""
-        owner, (key,) = place.owner, place.keys
-        restore = functools.partial(put if place.accessor is Accessor.ITEM else _set_attributes, owner)
-        record = _Record(owner, lambda: {key: place.held()}, restore, lambda _: place.path, is_named=True)
+        """Keeps one value, such as a global, a class attribute, a slot or a cell."""
+        record = _Record(place.owner, lambda: {place.keys[0]: place.held()}, None, lambda _: place.path, True)
         self._records.append(record)
 
     def keep_class_of(self, path: str, instance: Any) -> None:
@@ -204,7 +205,7 @@ class Journal:
         self._keep_whole(_ListRecord(instance, lambda: [type(instance)], restore, lambda _: path))
 
     def keep_gains(self, path: str, owner: Any, is_assigned: Callable[[str], bool]) -> None:
-        """The attributes that code gives to a class or a Python module, which has too many to copy."""
+        """Notices the attributes that code adds to a class or a Python module, with no copy of the rest."""
         namespace = vars(owner)
         names = frozenset(namespace)
 
@@ -212,11 +213,10 @@ class Journal:
             return {name: namespace[name] for name in filter(is_assigned, namespace.keys() - names)}
 
         holder = owner if isinstance(owner, type) else namespace
-        restore = functools.partial(_set_attributes, owner)
-        self._records.append(_Record(holder, gained, restore, functools.partial(joined, path), is_named=True))
+        self._records.append(_Record(holder, gained, None, functools.partial(joined, path), is_named=True))
 
     def keep_array(self, path: str, part: Any, whole: Any) -> bytes:
-        """Returns the contents of `part`, which is an array or a view of one."""
+        """Takes a snapshot of `part`, which is the array `whole` or a view of it, and returns its bytes."""
         restore = functools.partial(_refill_array, part)
         self._records.append(record := _ListRecord(whole, lambda: [bytes_of(part)], restore, lambda _: path))
         return record.before[0]
@@ -233,14 +233,6 @@ def _is_fake(value: Any) -> bool:
     return issubclass(type(value), FakeTensor)
 
 
-def put(table: MutableMapping[Any, Any], values: Mapping[Any, Any]) -> None:
-    for key, value in values.items():
-        if value is ABSENT:
-            table.pop(key, None)
-        else:
-            table[key] = value
-
-
 def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     """Functions that get and set a random generator's state, in a form whose `repr` leaves nothing out."""
     if isinstance(generator, random.Random):
@@ -255,15 +247,14 @@ def _listed(state: Any) -> tuple[Any, ...]:
     return tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in state)
 
 
-def _set_attributes(owner: Any, values: Mapping[str, Any]) -> None:
-    """No `__setattr__` of the user's runs: it may refuse, or do more."""
+def _set_attribute(owner: Any, name: str, value: Any) -> None:
+    """Sets or deletes it without running a `__setattr__` of the user's, which may refuse or do more."""
     base: Any = type if isinstance(owner, type) else object
-    for name, value in values.items():
-        if value is ABSENT:
-            with suppress(AttributeError):  # two records may have seen it appear
-                base.__delattr__(owner, name)
-        else:
-            base.__setattr__(owner, name, value)
+    if value is ABSENT:
+        with suppress(AttributeError):  # two records may have seen it appear
+            base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, value)
 
 
 def _refill_array(part: Any, before: list[bytes]) -> None:
@@ -273,7 +264,7 @@ def _refill_array(part: Any, before: list[bytes]) -> None:
         part[:] = array.array(part.typecode, before[0]) if isinstance(part, array.array) else before[0]
 
 
-def refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], contents: Any) -> None:
+def _refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], contents: Any) -> None:
     builtin = builtin_of(container)
     builtin.clear(container)
     if isinstance(container, dict):

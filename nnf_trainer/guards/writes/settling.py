@@ -18,8 +18,9 @@ from ..facts import Contents, Fact, Holds, Length, Metadata
 from ..python.bytecode import UseKind
 from ..python.introspection import ABSENT, CONTAINERS, NUMBERS, is_plain
 from ..python.places import Place
-from .effects import Effect, Message, appended, metadata_of, tensors_within
+from .effects import Effect, Message, appended
 from .journal import Change
+from .templates import metadata_of, tensors_within
 from .traced_values import Materializer
 
 

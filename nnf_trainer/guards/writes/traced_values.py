@@ -1,11 +1,10 @@
-"""What a trace has in place of real tensors and numbers: where it is put, and how none is left behind."""
+"""Finds the fake tensors and symbolic numbers that a trace left in the user's objects, and replaces them."""
 
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,56 +12,13 @@ from ...frontend.scalars.symbolic_numbers import SymbolicNumber, is_symbolic
 from ...support.private.dispatch import FakeTensor
 from ..python.hidden_fields import slots_of
 from ..python.introspection import ABSENT, are_atoms, builtin_of, is_atom, namespace_of, stored
-from ..python.places import Place
+from .templates import built
 
 IsOld = Callable[[Any], bool]  # whether an object was there before the trace, and so is in the journal
 
 
-class _Substitute(NamedTuple):
-    stand_in: Any
-    target: Place  # which held `real` and holds `put`: the stand-in, or a tuple with it inside
-    real: Any
-    put: Any
-
-
-class Substitutions:
-    """Stand-ins that sit in the user's own objects for the time of a trace."""
-
-    def __init__(self) -> None:
-        self._present: dict[Place, _Substitute] = {}
-        self.overwritten: set[Place] = set()  # by the objective
-
-    def put(self, place: Place, stand_in: Any) -> None:
-        target = place.outside_tuples()
-        real = target.held()
-        place.put(stand_in)
-        self._present[place] = _Substitute(stand_in, target, real, target.held())
-
-    def remove(self) -> dict[Place, Any]:
-        """Puts the real values back, and returns the stand-ins that were still in their places."""
-        removed = {}
-        while self._present:
-            place, (stand_in, target, real, put) = self._present.popitem()
-            if target.held() is put:
-                target.put(real)
-                removed[place] = stand_in
-            else:
-                self.overwritten.add(place)
-        return removed
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Inside, the places hold their real values."""
-        removed = self.remove()
-        try:
-            yield
-        finally:
-            for place, stand_in in reversed(removed.items()):
-                self.put(place, stand_in)
-
-
 def traced_values_in(value: Any, is_old: IsOld) -> Iterator[Any]:
-    """The fake tensors and traced numbers in a value that the objective made, however deep."""
+    """The fake tensors and symbolic numbers in a value that the objective made, however deep."""
     stack, seen = [value], {}
     while stack:
         value = stack.pop()
@@ -93,7 +49,7 @@ class Materializer:
         self.made: list[tuple[torch.Tensor, torch.Tensor]] = []  # each fake, and its zeros
 
     def real(self, value: Any) -> Any:
-        """`value` without stand-ins. Mutable objects are changed in place."""
+        """`value` with zeros for fake tensors and plain numbers for symbolic ones. It works in place."""
         if is_symbolic(value):
             return value.number
         if id(value) in self._done:
@@ -103,7 +59,7 @@ class Materializer:
             result = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
             self.made.append((value, result))
         elif isinstance(value, tuple) and any(True for _ in traced_values_in(value, self._is_old)):
-            result = _rebuilt(value, [self.real(item) for item in value])
+            result = built(type(value), None, *map(self.real, value))
         self._done[id(value)] = value, result
         if result is value and _may_hold_traced_values(value, self._is_old):
             self.fill(value)
@@ -120,8 +76,3 @@ class Materializer:
         for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
             if (real := self.real(item)) is not item:
                 builtin_of(container).__setitem__(container, key, real)
-
-
-def _rebuilt(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    kind = type(original)
-    return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
