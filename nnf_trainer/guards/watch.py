@@ -94,7 +94,7 @@ class Watch:
         with ExitStack() as stack:
             stack.callback(self.substitutions.remove)
             stack.callback(self._overrides.remove)
-            stack.enter_context(self.capture)
+            stack.enter_context(self.capture.active())
             self._exits, self._is_open = stack.pop_all(), True
         self._exits.enter_context(observed_by(self._on_event))
         return self

@@ -1,7 +1,8 @@
-"""An attribute of torch's that is replaced while any thread traces."""
+"""Replaces an attribute or a global for as long as any thread needs that."""
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,25 +10,32 @@ _ABSENT = object()
 
 
 class Patch:
-    """Every thread sees the replacement, so it must act as the original for those that are not tracing."""
+    """A replacement. Every thread sees it, so it must act as the original for those that are not tracing."""
 
     def __init__(self, name: str, replacement: Any) -> None:
-        self._name, self._replacement = name, replacement
-        self._lock, self._users, self._original = threading.Lock(), 0, _ABSENT
+        self._name, self._replacement, self._lock = name, replacement, threading.Lock()
+        self._users, self._originals = Counter[int](), dict[int, Any]()  # by the `id` of the owner
 
     @contextlib.contextmanager
     def on(self, owner: Any) -> Iterator[None]:
+        """The owner is a class, a module or a dict of globals."""
         with self._lock:
-            if not self._users:
-                self._original = vars(owner).get(self._name, _ABSENT)
-                setattr(owner, self._name, self._replacement)
-            self._users += 1
+            if not self._users[id(owner)]:
+                self._originals[id(owner)] = self._swap(owner, self._replacement)
+            self._users[id(owner)] += 1
         try:
             yield
         finally:
             with self._lock:
-                self._users -= 1
-                if not self._users and self._original is _ABSENT:
-                    delattr(owner, self._name)
-                elif not self._users:
-                    setattr(owner, self._name, self._original)
+                self._users -= Counter([id(owner)])
+                if not self._users[id(owner)]:
+                    self._swap(owner, self._originals.pop(id(owner)))
+
+    def _swap(self, owner: Any, value: Any) -> Any:
+        is_dict = isinstance(owner, dict)
+        old = (owner if is_dict else vars(owner)).get(self._name, _ABSENT)
+        if value is not _ABSENT:
+            (dict.__setitem__ if is_dict else setattr)(owner, self._name, value)
+        elif old is not _ABSENT:
+            (dict.__delitem__ if is_dict else delattr)(owner, self._name)
+        return old

@@ -1,22 +1,21 @@
-"""Shows a profile hook the arguments of `getattr` and its kin, so that a computed name needs no guess.
+"""Python functions that override builtins, as globals of the user's modules, while those are watched.
 
-The hook is told of a call to a function written in C, but not of its arguments. So while code is watched,
-its module has a global of the same name, a Python function that passes the call on.
+A profile hook is told of a call to a function written in C, but not of its arguments. The overrides of
+`getattr` and its kin pass the call on, and so show the hook a name that the code has computed.
 
-In the same way `len`, `int` and a few others can give a stand-in, which Python's own would not pass on, and
-`type` gives the class of what a stand-in stands for.
+The overrides of `len`, `int` and a few others can return a symbolic number, which Python's own would not, and
+that of `type` gives the class of the real tensor or number.
 """
 
 import sys
-import threading
-from collections import Counter
-from collections.abc import Container
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
 from ...frontend.dynamism import Dynamism
 from ...frontend.scalars.conversions import CLASSES, FUNCTIONS
 from ...frontend.scalars.symbolic_numbers import is_symbolic
+from ...support.patches import Patch
 from ..python.bytecode import Line, Scope, summarize
 
 
@@ -29,7 +28,7 @@ def _hasattr(owner: Any, name: str, /) -> bool:
 
 
 def _lacks(owner: Any, name: str) -> bool:
-    """Whether `owner` stands for a number that has no such attribute, whatever its own class has."""
+    """Whether `owner` is a symbolic number, and the real number has no such attribute."""
     return is_symbolic(owner) and not hasattr(owner.number, name)
 
 
@@ -53,78 +52,58 @@ REFLECTIVE_BUILTINS: dict[str, Any] = {
     "dir": _dir,
 }
 OVERRIDES = REFLECTIVE_BUILTINS | FUNCTIONS | CLASSES
-# How many watches need each of those in each module. They may be nested, or in several threads.
-_holders: Counter[tuple[int, str]] = Counter()
-_lock = threading.Lock()
+_PATCHES = {name: Patch(name, override) for name, override in OVERRIDES.items()}
 
 
 def is_override(namespace: dict[str, Any], name: str) -> bool:
     return name in OVERRIDES and namespace.get(name) is OVERRIDES[name]
 
 
-class _Globals:
-    """Some globals in front of builtins, which are removed together."""
-
-    def __init__(self) -> None:
-        self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
-
-    def add(self, namespace: dict[str, Any], name: str) -> None:
-        key, override = (id(namespace), name), OVERRIDES[name]
-        with _lock:
-            if key not in self.namespaces and namespace.setdefault(name, override) is override:
-                self.namespaces[key] = namespace
-                _holders[key] += 1
-
-    def remove(self) -> None:
-        with _lock:
-            while self.namespaces:
-                key, namespace = self.namespaces.popitem()
-                _holders[key] -= 1
-                if not _holders[key]:
-                    del _holders[key]
-                    namespace.pop(key[1], None)
+def _add(namespace: dict[str, Any], name: str, removal: ExitStack) -> None:
+    if name not in namespace or is_override(namespace, name):  # a global of the user's own stays
+        removal.enter_context(_PATCHES[name].on(namespace))
 
 
 class BuiltinOverrides:
-    """The globals that one watch has put in front of builtins.
+    """The overrides that one watch has installed.
 
     A function passes for its builtin in every use, and stays for the whole trace. A class does not, as in
     `kind is float`, so it is there only during a line that does nothing but call it.
     """
 
     def __init__(self, dynamism: Dynamism | None) -> None:
-        self._dynamism, self._lasting, self._classes = dynamism, _Globals(), _Globals()
-        self.add, self.has_classes = self._lasting.add, False
+        self._dynamism, self._lasting, self._classes = dynamism, ExitStack(), ExitStack()
+        self.has_classes = False
+
+    def add(self, namespace: dict[str, Any], name: str) -> None:
+        _add(namespace, name, self._lasting)
 
     def add_functions(self, frame: FrameType) -> None:
         self._add_used(frame, REFLECTIVE_BUILTINS.keys() | (FUNCTIONS.keys() if self._dynamism else set()))
 
     def add_conversions(self, frame: FrameType) -> None:
-        """For an optimizer of torch's, whose lines are not seen."""
+        """Adds `int` and `float` for good, for an optimizer of torch's, whose lines are not watched."""
         self._add_used(frame, {*(FUNCTIONS if self._dynamism else ()), *self._conversions(frame)})
 
-    def _add_used(self, frame: FrameType, names: Container[str]) -> None:
-        for reference in summarize(frame.f_code).references:
-            if reference.scope is Scope.GLOBAL and reference.name in names:
-                self.add(frame.f_globals, reference.name)
+    def _add_used(self, frame: FrameType, names: set[str]) -> None:
+        for name in names & {x.name for x in summarize(frame.f_code).references if x.scope is Scope.GLOBAL}:
+            self.add(frame.f_globals, name)
 
     def _conversions(self, frame: FrameType) -> tuple[str, ...]:
-        """Only the files that are known to need them get these."""
-        is_converting = (
-            self._dynamism is not None and frame.f_code.co_filename in self._dynamism.conversion_files
-        )
-        return ("int", "float") if is_converting else ()
+        """`int` and `float`, in the files where an earlier trace saw them given a symbolic number."""
+        files = self._dynamism.conversion_files if self._dynamism else ()
+        return ("int", "float") if frame.f_code.co_filename in files else ()
 
     def set_classes(self, frame: FrameType, line: Line) -> None:
-        """For the line that `frame` is at."""
-        if self._classes.namespaces:
-            self._classes.remove()
+        """Installs the classes for the line that `frame` is at, in place of those for the last line."""
+        if self.has_classes:
+            self._classes.close()
         called, others = line.globals_used
         for name in ("type", *self._conversions(frame)):
             if (name in called and name not in others) or (name == "type" and name in others):
-                self._classes.add(frame.f_globals, name)
+                _add(frame.f_globals, name, self._classes)
                 self.has_classes = True
 
     def remove(self) -> None:
-        self._classes.remove()
-        self._lasting.remove()
+        self._classes.close()
+        self._lasting.close()

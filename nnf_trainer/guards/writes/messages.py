@@ -1,4 +1,4 @@
-"""What an objective says through `logging` and `warnings`. A trace withholds it, and each step says it."""
+"""Captures an objective's log records and warnings. A trace withholds them, and each run emits them."""
 
 import logging
 import sys
@@ -90,39 +90,36 @@ def _matches(pattern: Any, text: str) -> bool:
 
 
 def _warn(message: Any, category: Any = None, stacklevel: int = 1, *more: Any, **options: Any) -> None:
-    """Stands for `warnings.warn` while any thread is tracing."""
-    captures = _captures.get(threading.get_ident())
-    if not (captures and captures[-1].takes_warning(sys._getframe(1), message, category, stacklevel)):
+    """Replaces `warnings.warn` while any thread is tracing."""
+    capture = getattr(_this_thread, "capture", None)
+    if not (capture and capture.takes_warning(sys._getframe(1), message, category, stacklevel)):
         _REAL_WARN(message, category, max(stacklevel, 1) + 1, *more, **options)
 
 
 REPLACED_FUNCTIONS = {_REAL_WARN: _warn}
 _WARN = Patch("warn", _warn)
-_captures: dict[int, list["MessageCapture"]] = {}  # by thread
+_this_thread = threading.local()
 
 
 class MessageCapture:
-    """While it is entered, it keeps the `messages` that the user's code in this thread would send."""
+    """Keeps the `messages` that the user's code in this thread would emit while it is `active`."""
 
     def __init__(self, calls: Calls, withholds: bool) -> None:
         self.messages: list[Message] = []
         self.refusals: list[str] = []
         self._calls, self._withholds = calls, withholds
 
-    def __enter__(self) -> None:
-        self._patch = _WARN.on(warnings)
-        self._patch.__enter__()
-        _captures.setdefault(threading.get_ident(), []).append(self)
-
-    def __exit__(self, *exception: object) -> None:
-        own = _captures[threading.get_ident()]
-        own.pop()
-        if not own:
-            del _captures[threading.get_ident()]
-        self._patch.__exit__(None, None, None)
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer, _this_thread.capture = getattr(_this_thread, "capture", None), self
+        try:
+            with _WARN.on(warnings):
+                yield
+        finally:
+            _this_thread.capture = outer
 
     def send(self) -> None:
-        """For a run on real values."""
+        """Emits the messages after all, which is right only if they are from a run on real values."""
         for message in self.messages:
             message.emit(*message.arguments)
 
@@ -151,7 +148,7 @@ class MessageCapture:
         return intercepted(logger, take)
 
     def takes_warning(self, caller: FrameType, message: Any, category: Any, stacklevel: int) -> bool:
-        """One that raises, or that goes by the objective's own filters, has its effect in the trace."""
+        """Withholds a warning, unless it raises or is under filters that the objective itself has set."""
         if not self._is_withheld(caller):
             return False
         with Unobserved():
