@@ -1,12 +1,13 @@
-"""Facts that held when a step was traced, and the check that they still do.
+"""Facts: the conditions on Python values under which a trace is valid, with a class for each kind.
 
-Every check has two speeds. The quick one runs before each step and may fail needlessly, as when a number is
-replaced by an equal one. The slow one then decides, and arms the quick one again.
+Each has a quick test, which runs before every call and may fail needlessly, as when a number is replaced by
+an equal one. `renew` then decides, and updates the fact so that the quick test passes again.
 """
 
 import functools
 import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, ClassVar
@@ -38,7 +39,7 @@ def keys_or_length(container: Any) -> Any:
     return list(contents) if isinstance(container, dict | set | frozenset) else len(contents)
 
 
-# What the tests of facts may use.
+# The names that the tests of facts may use.
 TEST_GLOBALS = {"ABSENT": ABSENT, "NUMBERS": NUMBERS}
 TEST_GLOBALS |= {"metadata_of": metadata_of, "keys_or_length": keys_or_length, "version": dict_version}
 TEST_GLOBALS |= {"are_identical": are_identical, "bytes_of": bytes_of, "flattened": flattened}
@@ -56,7 +57,7 @@ def _held(operand: Any) -> Any:
 
 
 def _is_as_good(old: Any, new: Any) -> bool:
-    """An equal list is not, since other facts go on watching the entries of the old one."""
+    """Whether `new` can replace `old`. An equal list cannot, as other facts watch the old one's entries."""
     return (is_frozen(new) or type(new) is MethodType) and equivalent(old, new)
 
 
@@ -64,36 +65,34 @@ def _is_as_good(old: Any, new: Any) -> bool:
 class Fact:
     """Something true of `owner`. Each kind gives the Python expression that tests it quickly.
 
-    An `owner` or `key` that is a `Place` stands for whatever is held there at the time.
+    An `owner` or `key` that is a `Place` means whatever is held there at the time of the test.
     """
 
     test: ClassVar[str]
+    complaint: ClassVar[str] = "{} changed"  # says how it broke, given the path
+    usual_cost: ClassVar[int] = 1
     path: str  # how the user would name it
     owner: Any
     key: Any = None
     value: Any = None
-    table: Place | None = None  # a dict, seldom written, without a write to which the fact cannot break
-
-    def passes(self) -> bool:
-        """The quick test."""
-        try:
-            return bool(_as_function(self.test)(_held(self.owner), _held(self.key), self.value))
-        except Exception:
-            return False
+    table: Place | None = None  # a seldom written dict: while its version stays, the fact needs no test
 
     def holds(self) -> bool:
-        return self.passes() or self.renew()
+        with suppress(Exception):  # a test that raises has failed
+            if _as_function(self.test)(_held(self.owner), _held(self.key), self.value):
+                return True
+        return self.renew()
 
     def renew(self) -> bool:
         """Called when the test fails. If the change is harmless, adopts it and returns true."""
         return False
 
     def change(self) -> str:
-        return f"{self.path} changed"
+        return self.complaint.format(self.path)
 
     def cost(self) -> int:
         """About how many values the test compares."""
-        return 1
+        return self.usual_cost
 
 
 class Holds(Fact):
@@ -101,15 +100,18 @@ class Holds(Fact):
 
     test = "{owner} is {value}"
 
+    def current(self) -> Any:
+        return self.owner.held()
+
     def renew(self) -> bool:
-        new = self.owner.held()
+        new = self.current()
         if not _is_as_good(self.value, new):
             return False
         self.value = new
         return True
 
     def change(self) -> str:
-        old, new = self.value, self.owner.held()
+        old, new = self.value, self.current()
         if not is_plain([old, new]) or equivalent(old, new):
             return f"{self.path} was replaced"
         return f"{self.path} changed from {reprlib.repr(old)} to {reprlib.repr(new)}"
@@ -119,27 +121,21 @@ class Unset(Fact):
     """The place `value` holds nothing."""
 
     test = "{value}.held() is ABSENT"
-
-    def change(self) -> str:
-        return f"{self.path} was set"
+    complaint = "{} was set"
 
 
 class Number(Fact):
-    """A place holds an int or a float, which is an input of the step."""
+    """A place holds an int or a float, which is an input of the program."""
 
     test = "type({owner}) in NUMBERS"
-
-    def change(self) -> str:
-        return f"{self.path} is no longer a number"
+    complaint = "{} is no longer a number"
 
 
 class Same(Fact):
     """Two places hold one object, so further facts about it are needed for only one of them."""
 
     test = "{owner} is {key}"
-
-    def change(self) -> str:
-        return f"{self.path} was replaced"
+    complaint = "{} was replaced"
 
 
 class Item(Fact):
@@ -147,7 +143,7 @@ class Item(Fact):
 
 
 class Has(Fact):
-    """It goes before facts about the entry of a `defaultdict`, whose tests would otherwise make one."""
+    """A key is present. For a `defaultdict` this comes first, as a test of the entry would make one."""
 
     test = "{value} in {owner}"
 
@@ -161,12 +157,10 @@ class Lacks(Fact):
 
 
 class NoGlobal(Fact):
-    """A module has no global in front of a builtin, unless it is the `value` that a trace puts there."""
+    """A module has no global with a builtin's name, other than our own override `value`."""
 
     test = "{owner}.get({key}, {value}) is {value}"
-
-    def change(self) -> str:
-        return f"{self.path} was defined"
+    complaint = "{} was defined"
 
 
 class Contents(Fact):
@@ -174,9 +168,11 @@ class Contents(Fact):
 
     test = "are_identical(flattened({owner}), {value})"
 
+    def current(self) -> list[Any]:
+        return flattened(container) if is_plain(container := _held(self.owner)) else []
+
     def renew(self) -> bool:
-        container = _held(self.owner)
-        new = flattened(container) if is_plain(container) else []
+        new = self.current()
         if len(new) != len(self.value) or not all(map(_is_alike, self.value, new)):
             return False
         self.value = new
@@ -191,16 +187,12 @@ class Atoms(Contents):
 
     test = "are_identical({owner}, {value})"
 
-    def renew(self) -> bool:
-        new = stored(_held(self.owner))
-        if len(new) != len(self.value) or not all(map(equivalent, self.value, new)):
-            return False
-        self.value = new
-        return True
+    def current(self) -> list[Any]:
+        return stored(_held(self.owner))
 
 
 def _is_alike(old: Any, new: Any) -> bool:
-    """Of two entries in `flattened` lists, where what a container holds comes later."""
+    """Compares two entries of `flattened` lists. What a container holds comes later in the list."""
     return equivalent(old, new) if is_atom(old) or old is ABSENT else type(old) is type(new)
 
 
@@ -211,7 +203,7 @@ class ArrayType(Fact):
 
 
 class Bytes(Fact):
-    """An array, or a part of one, which a trace takes as a constant."""
+    """An array, or a part of one, has the same bytes. A trace takes it as a constant."""
 
     test = "bytes_of({owner}) == {value}"
 
@@ -223,22 +215,18 @@ class Returns(Fact):
     """The function `owner`, which only asks about something, gives the same answer."""
 
     test = "{owner}() == {value}"
+    usual_cost = 10
 
     @staticmethod
     def of(path: str, function: Callable[[], Any]) -> "Returns":
         return Returns(path, function, value=function())
 
-    def cost(self) -> int:
-        return 10
-
 
 class Metadata(Fact):
-    """A place holds tensors whose elements are never read, or an object with such."""
+    """A place holds a value with the same metadata. It is for tensors whose elements are never read."""
 
     test = "metadata_of({owner}, {key}) == {value}"
-
-    def cost(self) -> int:
-        return 40
+    usual_cost = 40
 
 
 class Empty(Fact):
@@ -251,6 +239,7 @@ class Unhooked(Fact):
     test = " and ".join(
         [*(f"not {{owner}}.{table}" for table in GRADIENT_HOOKS), "not {key} and not {value}"]
     )
+    complaint = "{} gained a hook"
 
     def __init__(self, path: str, weight: torch.Tensor) -> None:
         self._node = None  # a node lasts only while something holds it
@@ -258,9 +247,6 @@ class Unhooked(Fact):
             with torch.inference_mode(False), torch.enable_grad():
                 self._node = torch.autograd.graph.get_gradient_edge(weight).node
         super().__init__(path, weight, *(hook_tables(self._node) if self._node else ()))
-
-    def change(self) -> str:
-        return f"{self.path} gained a hook"
 
 
 class Length(Fact):
@@ -277,7 +263,7 @@ class Order(Fact):
 
 
 class KeysOrLength(Fact):
-    """What `Order` or `Length` says, of a set or of a container whose class has methods of its own."""
+    """`Order` or `Length` for a set, or for a container whose class overrides the methods that they call."""
 
     test = "keys_or_length({owner}) == {value}"
 
@@ -287,31 +273,16 @@ class KeysOrLength(Fact):
 
 class Class(Fact):
     test = "type({owner}) is {value}"
-
-    def change(self) -> str:
-        return f"the class of {self.path} changed"
+    complaint = "the class of {} changed"
 
 
-class ContextValue(Fact):
+class ContextValue(Holds):
     """A `ContextVar` holds the same object."""
 
     test = "{owner}.get(ABSENT) is {value}"
 
-    def renew(self) -> bool:
-        new = self.owner.get(ABSENT)
-        if not _is_as_good(self.value, new):
-            return False
-        self.value = new
-        return True
-
-
-class Unfilled(Fact):
-    """A cached function has computed nothing more."""
-
-    test = "{owner}.cache_info().misses == {value}"
-
-    def change(self) -> str:
-        return f"the cache of {self.path} was filled"
+    def current(self) -> Any:
+        return self.owner.get(ABSENT)
 
 
 class Untouched(Fact):
@@ -327,6 +298,8 @@ class Untouched(Fact):
 class Unpatched(Untouched):
     """The namespace of a class has the same members, of which `key` is a copy."""
 
+    complaint = "{} was patched"
+
     def renew(self) -> bool:
         names = self.owner.keys() | self.key.keys()
         changed = {name for name in names if self.owner.get(name) is not self.key.get(name)}
@@ -335,12 +308,9 @@ class Unpatched(Untouched):
         self.value = dict_version(self.owner)
         return True
 
-    def change(self) -> str:
-        return f"{self.path} was patched"
-
 
 class _Names:
-    """Those that a namespace had at this `version` of it, which is the quicker thing to compare."""
+    """The names of a namespace, and its `version` when it last had them, which is quicker to compare."""
 
     __slots__ = ("names", "version")
 
@@ -358,6 +328,7 @@ class Keys(Fact):
     """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those)."""
 
     test = "version({owner}) == {value}.version or {value}.are_in({owner})"
+    complaint = "{} gained an attribute"
 
     @staticmethod
     def of(
@@ -372,6 +343,3 @@ class Keys(Fact):
             return False
         self.value = seen
         return True
-
-    def change(self) -> str:
-        return f"{self.path} gained an attribute"

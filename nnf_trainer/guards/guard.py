@@ -31,7 +31,7 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 @functools.lru_cache(maxsize=64)
 def _guard_code(tests: tuple[str, ...]) -> CodeType:
-    """A test that raises has failed too, and the number of its line tells which one it was."""
+    """Defines `first_failure`. A test that raises has failed too, and its line number tells which it was."""
     head = ["def first_failure():", "  try:"]
     body = [f"    if not ({test}): return {position}" for position, test in enumerate(tests)]
     tail = [
@@ -99,6 +99,7 @@ class Guard:
         return name
 
     def _arm(self, position: int) -> None:
+        """Gives the generated function the value that this line now compares with."""
         line = self._lines[position]
         if line.table is not None:
             line.value = dict_version(line.table.held())
@@ -111,7 +112,7 @@ class Guard:
         return None
 
     def _follow(self, fact: Fact, rebind: Rebind) -> bool:
-        """Follows a tensor that was replaced, everywhere, by a like one."""
+        """Accepts a new tensor that has the old one's layout, and has replaced it in every place."""
         if type(fact) is not Holds:
             return False
         old, new = fact.value, fact.owner.held()

@@ -1,4 +1,4 @@
-"""Functions under `functools.cache` and `lru_cache`, whose state is hidden in C."""
+"""Guards the functions under `functools.cache` and `lru_cache`, whose state is hidden in C."""
 
 import functools
 import gc
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...support.private.objects import dict_version
-from ..facts import Fact, Unfilled, Untouched
+from ..facts import Fact, Returns, Untouched
 
 CachedFunction: Any = type(functools.cache(abs))
 
@@ -16,24 +16,24 @@ class Cache:
 
     def __init__(self, path: str, function: Any) -> None:
         self.path, self.function = path, function
-        self.is_unfilled = False  # whether the trace stopped where only an eager step can fill it
+        self.is_unfilled = False  # whether the trace stopped because only an eager call can fill it
         self._before = function.cache_info()
         self._misses = self._before.misses
 
     def has_missed(self) -> bool:
-        """Whether it has looked for a result in vain since this was last asked."""
+        """Whether there has been a cache miss since this was last asked."""
         before, self._misses = self._misses, self.function.cache_info().misses
         return self._misses != before
 
     def has_room(self) -> bool:
-        """If not, a result that it computes now may have to be computed again at each step."""
+        """Whether a new result evicts none. If it does, each call may have to compute it again."""
         info = self.function.cache_info()
         return info.maxsize is None or info.currsize < info.maxsize
 
     def fact(self) -> Fact | None:
         info, function = self.function.cache_info(), self.function
         if self.is_unfilled:
-            return Unfilled(self.path, function, value=info.misses)
+            return Returns.of(f"the cache of {self.path}", lambda: function.cache_info().misses)
         if info == self._before:
             return None
         table = _table_of(function)
@@ -48,6 +48,8 @@ class StillCached(Untouched):
     `owner` is its table, and `key` has the function, the table's keys and the results.
     """
 
+    complaint = "the cache of {} lost a result"
+
     def renew(self) -> bool:
         function, keys, results = self.key
         present = set(map(id, results_of(function)))
@@ -56,17 +58,14 @@ class StillCached(Untouched):
         self.value = dict_version(self.owner)
         return True
 
-    def change(self) -> str:
-        return f"the cache of {self.path} lost a result"
-
 
 def _table_of(function: Any) -> dict[Any, Any]:
-    """The collector lists it after any results that are dicts themselves."""
+    """The cache's own dict. The garbage collector lists it after any results that are dicts."""
     return [x for x in gc.get_referents(function) if type(x) is dict and x is not vars(function)][-1]
 
 
 def results_of(function: Any) -> Iterator[Any]:
-    """Only the collector can list them. With a bound they come beside their keys, and otherwise in a dict."""
+    """The cached results. Only the garbage collector can list those of a bounded cache, with their keys."""
     table = _table_of(function)
     if function.cache_info().maxsize is None:
         yield from list(table.values())
