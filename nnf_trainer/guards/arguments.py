@@ -1,6 +1,6 @@
-"""What a trace takes for granted about the arguments of a call, where their stand-ins differ from them.
+"""Guards what a trace assumed of a call's arguments, where their fakes differ from the real ones.
 
-A stand-in is an object of its own, it has no attributes, and it starts at the beginning of its memory.
+A fake tensor is a new object, has no attributes of the user's, and has a storage offset of zero.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -17,9 +17,9 @@ _MUTABLE = (list, dict, set)
 
 @dataclass(frozen=True)
 class ArgumentGuard:
-    """A call that does not meet it has to run in eager PyTorch."""
+    """Conditions on the arguments. A call that does not meet them has to run in eager PyTorch."""
 
-    others: Sequence[Place] | None  # if identity matters, these hold what no argument may be
+    others: Sequence[Place] | None  # if the objective compares identities, no argument may be held here
     attributes: frozenset[str]  # those that no tensor of the batch may have
     zero_offsets: Collection[int]  # the positions of the leaves whose storage offset must be zero
 
@@ -41,16 +41,14 @@ class ArgumentGuard:
 
 
 class ArgumentUses:
-    """Notes what code does that could tell a stand-in from an argument."""
-
-    HASHES = (torch.Tensor.__hash__,)  # by which a tensor is looked up in a dict or a set
+    """Notes what code does that could tell a fake from the real argument."""
 
     def __init__(self) -> None:
         self.compares_identities = self.compares_containers = False
         self._attributes: set[str] = set()
 
     def note_identity_test(self, sides: Sequence[Any]) -> None:
-        """Each side of an `is` that cannot be told is `ABSENT`."""
+        """Notes an `is` between two values. A side whose value is not known is `ABSENT`."""
         known = [type(side) for side in sides if side is not ABSENT]
         are_containers = all(issubclass(kind, _MUTABLE) for kind in known)
         self.compares_containers |= are_containers and bool(known)
@@ -61,7 +59,7 @@ class ArgumentUses:
             self._attributes.add(name)
 
     def guard(self, holders: Iterable[Place], zero_offsets: Collection[int]) -> ArgumentGuard | None:
-        """`holders` have all that the objective reached."""
+        """The guard, if one is needed. `holders` are the places of all objects that the objective reached."""
         if not (self.compares_identities or self._attributes or zero_offsets):
             return None
         others = [x for x in holders if issubclass(type(x.held()), (torch.Tensor, *_MUTABLE))]

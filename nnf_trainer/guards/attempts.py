@@ -1,4 +1,4 @@
-"""One export of an objective, under a watch of the Python values around it."""
+"""An attempt: one export of an objective, under a watch of the Python values that it reads and writes."""
 
 import contextvars
 import copy
@@ -40,7 +40,7 @@ _HELD = "numbers held in places"  # the last keyword argument, which is not pass
 
 @dataclass(frozen=True)
 class SymbolicInputs:
-    """The numbers that an attempt takes as inputs of the step: leaves of the batch, and then places."""
+    """The numbers that an attempt takes as inputs of the program: leaves of the batch, and then places."""
 
     leaf_count: int
     leaves: frozenset[int]
@@ -55,7 +55,7 @@ class SymbolicInputs:
 
 
 class Attempt:
-    """The Python state that it changed stays changed until `undo`."""
+    """Runs the export when it is made. What it wrote to Python values stays until `undo`."""
 
     def __init__(
         self, objective: Objective, arguments: Arguments, inputs: SymbolicInputs, on_module: OnModule
@@ -69,11 +69,9 @@ class Attempt:
         self._leaves: list[Any] = []  # those of the batch, and then the places' numbers
         self.traced_values: list[
             Any
-        ] = []  # the fake tensors and traced numbers that it left in Python's state
-        self._results: dict[int, Any] = {}  # what stands for each of those in the step, by `id`
-        self.outcome: Exported | Exception = (
-            UnsupportedError()
-        )  # which stays if the watch ends the trace, for a cause of its own
+        ] = []  # the fake tensors and symbolic numbers that it left in Python's state
+        self._results: dict[int, Any] = {}  # the program's result for each of those, by `id`
+        self.outcome: Exported | Exception = UnsupportedError()  # stays if the watch stops the trace
         try:
             with self.watch:
                 self.outcome = self._export(*arguments)
@@ -83,7 +81,7 @@ class Attempt:
                 raise
             self.outcome = error
         self.changes = self.watch.journal.changes()
-        # Now, since a later attempt finds real tensors in the objects that this one made.
+        # The templates cannot wait, as zeros will replace the fake tensors in the objects that it made.
         templates = Templates(self._results, self.watch.walker.is_known)
         self.effects = {change: self._effect_of(change, templates) for change in self.changes}
         self.loggings = [] if objective.standalone else list(self._loggings(templates))
@@ -112,7 +110,7 @@ class Attempt:
         exported = replace(exported, script=[*self._baked_floats(), *exported.script])
         self._refuse_what_fakes_hide(exported)
         if self.watch.capture.messages and objective.dynamism and not exported.communicates:
-            # A step that fails sends none. As a wrong guess, the failure is met again in eager PyTorch.
+            # A program that fails emits no message. With this guess, eager PyTorch then repeats the call.
             is_safe = objective.device.type == "cpu"  # on a GPU, a bad index would end the process
             exported = replace(exported, guesses=[*exported.guesses, *([_NO_ERROR] if is_safe else [])])
         if not self.traced_values:
@@ -121,8 +119,8 @@ class Attempt:
         _, *leaves = exported.leaves
         count = len(leaves) - len(self.traced_values)
         self._results = {
-            id(stand_in): result
-            for stand_in, result in zip(self.traced_values, leaves[count:])
+            id(value): result
+            for value, result in zip(self.traced_values, leaves[count:])
             # In eager PyTorch, a view of a weight or buffer goes on following it.
             if not any(exported.output_aliases.get(x.name) in exported.captured for x in outputs_in(result))
         }
@@ -138,7 +136,7 @@ class Attempt:
                 watch.refuse(f"it names the class {kind.__name__}, and a tensor of the batch has it")
 
     def _baked_floats(self) -> Iterator[Assumption]:
-        """The exporter knows nothing of the floats that it was not asked to take as inputs."""
+        """Assumptions on the float arguments that are not inputs, of which the exporter knows nothing."""
         leaves = self._leaves
         for position in sorted(NumberInputs.floats_in(leaves).positions - self.inputs.positions()):
             yield Assumption(
@@ -146,10 +144,10 @@ class Attempt:
             )
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the objective keeps is returned beside its result, so that the step gives that too."""
+        """The function that is exported. It also returns what the objective stored, to make that a result."""
         watch = self.watch
-        for place, stand_in in zip(self.inputs.places, kwargs.pop(_HELD)):
-            watch.substitutions.put(place, stand_in)
+        for place, number in zip(self.inputs.places, kwargs.pop(_HELD)):
+            watch.substitutions.put(place, number)
         if self._numbers.positions or self._objective.dynamism:
             watch.swap_math()
         context = contextvars.copy_context()
@@ -174,12 +172,12 @@ class Attempt:
         return {"loss": loss, "result": result, "kept": self.traced_values}
 
     def _look_at_caught_errors(self) -> None:
-        """Raises again any that only a trace would have met, which has sent the objective the wrong way."""
+        """Raises any caught error that tracing itself caused, since eager would not have run its handler."""
         for error in self.watch.errors:
             is_of_types = isinstance(error, TypeError | AttributeError)
-            may_be_an_inputs = isinstance(error, TypeError) and bool(self._numbers.positions)
+            may_be_from_a_symbol = isinstance(error, TypeError) and bool(self._numbers.positions)
             names_a_symbolic_class = is_of_types and bool(_SYMBOLIC_CLASSES.search(str(error)))
-            if isinstance(error, UnsupportedError) or may_be_an_inputs or names_a_symbolic_class:
+            if isinstance(error, UnsupportedError) or may_be_from_a_symbol or names_a_symbolic_class:
                 raise error
             if isinstance(error, AttributeError) and type(error.obj) is FakeTensor:
                 self.watch.arguments.note_attribute(error.name)
@@ -197,13 +195,13 @@ class Attempt:
         )
 
     def _host_numbers(self, exported: Exported) -> list[Any]:
-        """The numbers that the step is fed or returns, with the position of each."""
+        """The numbers that the program is fed or returns, with the position of each."""
         values = with_formulas(self._leaves, exported.script)
         returned = [leaf.position for leaf in exported.leaves if isinstance(leaf, HostNumber)]
         return [(i, values[i]) for i in (*exported.fed.values(), *returned) if is_atom(values[i])]
 
     def _effect_of(self, change: Change, templates: Templates) -> Effect | None:
-        """How a step can make the change, if it can."""
+        """The side effect that replays the change, if one can."""
         try:
             if is_assignment(change):
                 return Assignment(change, templates.of(change.new))
@@ -215,7 +213,7 @@ class Attempt:
 
     @functools.cached_property
     def _places(self) -> dict[Any, list[Place]]:
-        """By their locations, and by the `id` of any list or deque that they hold."""
+        """The places that code used, by their locations and by the `id` of any list or deque in them."""
         found = defaultdict(list)
         for place in self.watch.walker.value_facts.uses:
             found[place.location()].append(place)
@@ -224,15 +222,15 @@ class Attempt:
         return found
 
     def places_at(self, change: Change) -> list[Place]:
-        """The ways by which code came to what changed."""
+        """The places through which code reached what changed."""
         return self._places.get(change.location(), [])
 
     def left_behind(self, changes: Sequence[Change]) -> list[Any]:
-        """The fake tensors and traced numbers that these writes put in the user's objects."""
+        """The fake tensors and symbolic numbers that these writes put in the user's objects."""
         return list(traced_values_in([change.new for change in changes], self.watch.walker.is_known))
 
     def numbers_to_specialize(self) -> set[int]:
-        """The positions of the numbers that the next attempt should take as they are."""
+        """The positions of the symbolic numbers that the next attempt should take as constants."""
         inputs, overwritten = self.inputs, self.watch.substitutions.overwritten
         written = {i: x for i, x in enumerate(inputs.places, inputs.leaf_count) if x in overwritten}
         assigned = {change.location() for change, effect in self.effects.items() if effect}
@@ -241,14 +239,14 @@ class Attempt:
         exact = {i for x in script if isinstance(x, Assumption) and is_number(x.value) for i in x.sources}
         if useless := {i for i, place in written.items() if place.location() not in assigned or i in exact}:
             return useless
-        if isinstance(self.outcome, Exception):  # a stand-in may have been the cause
+        if isinstance(self.outcome, Exception):  # a symbolic number may have been the cause
             return set(self._numbers.baked or self._numbers.positions)
         kept = self.left_behind([change for change, effect in self.effects.items() if not effect])
         return {position for x in filter(is_symbolic, kept) for position in x.sources} & inputs.positions()
 
 
 def _but_for_unused_draws(exported: Exported) -> tuple[list[onnx.NodeProto], list[Any]]:
-    """The model, with its random streams numbered in order of use. A new layer's weights skip some."""
+    """The model, with its random streams renumbered. Initializing a new layer uses up some numbers."""
     graph, streams = copy.deepcopy(exported.model.graph), dict[int, int]()
     for attribute in (x for node in graph.node if node.op_type == "Uniform" for x in node.attribute):
         attribute.i = streams.setdefault(attribute.i, len(streams))

@@ -36,18 +36,21 @@ _FAST_PATHS = torch.backends.mha.get_fastpath_enabled  # which torch's own layer
 _ENVIRON: Any = type(os.environ)
 _LOGGER_QUERIES = {x.__code__: x for x in (logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)}
 _ENVIRONMENT_QUERIES = {_ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__}
+_ALWAYS_JUDGED = {*_REFUSED, *_ENVIRONMENT_QUERIES, _FAST_PATHS.__code__, Random.seed.__code__}
 _TORCH_QUERY = re.compile(r"(is|are|has|get)_\w+|\w+_enabled|(current_)?device(_count)?|initial_seed")
 # What the objective may call of `logging`. Anything else configures it.
 _LOGGING = re.compile(
     r"debug|info|warn(ing)?|error|exception|critical|fatal|log|process|get\w+|is\w+|__\w+__"
 )
-_MESSAGE_MODULES = ("logging", "warnings", "_py_warnings")  # what these modules say is withheld
-_IMPORTING = "importlib._bootstrap"  # from which the watch looks away
+_MESSAGE_MODULES = ("logging", "warnings", "_py_warnings")  # whose messages are captured
+_IMPORTING = "importlib._bootstrap"  # whose frames the watch skips
 _SETS_FILTERS = ("simplefilter", "filterwarnings", "resetwarnings")
 _SCOPES = ("__enter__", "__exit__", "__init__")  # in which a context manager may change a setting
 
 
 class Calls:
+    """Judges the calls of one trace, and keeps a fact for each query of a setting."""
+
     def __init__(self, user_codes: Container[int]) -> None:
         """`user_codes` has the `id` of each of the user's code objects that has run."""
         self._user_codes = user_codes
@@ -56,7 +59,7 @@ class Calls:
         self._filters = warnings.filters
 
     def facts(self) -> list[Fact]:
-        """To be asked after the trace, when any `with` block that changed a setting has ended."""
+        """The answers to the queries. Ask after the trace, when any `with` that changed one has ended."""
         return [Returns.of(path, functools.partial(_answer, query)) for path, query in self._queries.values()]
 
     def guard(self, path: str, function: Callable[..., Any], *arguments: Any) -> None:
@@ -69,48 +72,41 @@ class Calls:
 
     def frames_from_user(self, frame: FrameType | None) -> list[FrameType] | None:
         """The frames between the user's code and `frame`, unless a trusted one is among them."""
-        way: list[FrameType] = []
+        frames: list[FrameType] = []
         for caller, _ in traceback.walk_stack(frame) if frame else ():
             if id(caller.f_code) in self._user_codes:
-                return way
+                return frames
             if origins.is_trusted(caller.f_code.co_filename):
                 return None
-            way.append(caller)
+            frames.append(caller)
         return None
 
     # Functions that are written in C
 
     def judge_builtin(self, frame: FrameType, function: Any) -> str | None:
-        """Why the call that `frame` is about to make has to be refused."""
-        if purity.is_pure_builtin(function) or (way := self.frames_from_user(frame)) is None:
+        """The cause for refusing the call that `frame` is about to make, if there is one."""
+        if purity.is_pure_builtin(function) or (frames := self.frames_from_user(frame)) is None:
             return None
-        if any(_module_of(caller) in (*_MESSAGE_MODULES, _IMPORTING) for caller in way):
+        if any(_module_of(caller) in (*_MESSAGE_MODULES, _IMPORTING) for caller in frames):
             return None
-        if way and way[-1].f_code is SystemRandom.getrandbits.__code__ and _seeds_at_once(way[-1].f_back):
+        draws_a_seed = bool(frames) and frames[-1].f_code is SystemRandom.getrandbits.__code__
+        if draws_a_seed and _seeds_at_once(frames[-1].f_back):
             return None
         name, module = function.__name__, purity.module_of(function)
         if str(module).partition(".")[0] == "torch":
-            if purity.is_torch_switch(name) and any(caller.f_code.co_name in _SCOPES for caller in way):
+            if purity.is_torch_switch(name) and any(caller.f_code.co_name in _SCOPES for caller in frames):
                 return None
-            if (
-                purity.is_torch_query(name)
-                and is_frozen(answer := _answer(function))
-                and answer != "TypeError"
-            ):
+            answer = _answer(function) if purity.is_torch_query(name) else "TypeError"
+            if is_frozen(answer) and answer != "TypeError":  # which it raises if it needs arguments
                 self.guard(f"torch's setting {name}", function)
                 return None
-        return f"it calls {way[-1].f_code.co_qualname if way else _name_of(function)}"
+        return f"it calls {frames[-1].f_code.co_qualname if frames else _name_of(function)}"
 
     # Functions of libraries that are written in Python
 
     @staticmethod
     def needs_judging(code: CodeType, namespace: Mapping[str, Any]) -> bool:
-        if (
-            code in _REFUSED
-            or code is _FAST_PATHS.__code__
-            or code in _ENVIRONMENT_QUERIES
-            or code is Random.seed.__code__
-        ):
+        if code in _ALWAYS_JUDGED:
             return True
         module, is_function = str(namespace.get("__name__")), code.co_qualname.isidentifier()
         if module == _IMPORTING:
@@ -126,13 +122,13 @@ class Calls:
         return guarded is frame
 
     def judge_function(self, frame: FrameType) -> str | None:
-        """Why the call that has just begun has to be refused."""
+        """The cause for refusing the call that has just begun, if there is one."""
         code = frame.f_code
         if code in _REFUSED:
             return None if self._is_replaying_draws(frame) else _REFUSED[code]
         if code is _FAST_PATHS.__code__:
             self._torch_query(frame)
-        if (way := self.frames_from_user(frame)) is None:
+        if (frames := self.frames_from_user(frame)) is None:
             return None
         if code in _ENVIRONMENT_QUERIES:
             self._environment(frame)
@@ -144,7 +140,7 @@ class Calls:
             return None
         if code is Random.seed.__code__:
             return "it seeds a generator from the system" if frame.f_locals["a"] is None else None
-        if len(way) > 1:  # the function that the user called has been judged
+        if len(frames) > 1:  # the function that the user called has been judged
             return None
         if not origins.is_standard(code.co_filename):
             self._torch_query(frame)
@@ -165,7 +161,7 @@ class Calls:
             self.guard("the environment", _ENVIRON.copy, environment)
 
     def _torch_query(self, frame: FrameType) -> None:
-        """If it cannot be guarded, the calls that it makes are judged."""
+        """Guards a call that asks for a setting of torch's. If it cannot, its own calls are judged."""
         name, arguments = frame.f_code.co_name, _arguments_of(frame)
         function = frame.f_globals.get(name)
         are_constant = all(is_frozen(x) or purity.is_handle(type(x)) for x in arguments)
@@ -208,8 +204,5 @@ def _arguments_of(frame: FrameType) -> list[Any]:
 
 def _name_of(function: Any) -> str:
     module = purity.module_of(function)
-    return (
-        function.__qualname__
-        if module in (None, "builtins", "io", "_io")
-        else f"{module}.{function.__name__}"
-    )
+    is_builtin = module in (None, "builtins", "io", "_io")
+    return function.__qualname__ if is_builtin else f"{module}.{function.__name__}"

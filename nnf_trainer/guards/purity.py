@@ -1,4 +1,4 @@
-"""The calls and the types written in C that a step can vouch for. Whatever is not listed here is refused.
+"""The calls and the types written in C that guards know. Whatever is not listed here is refused.
 
 A call is listed if its result follows from its arguments, and it changes nothing that the journal would miss.
 A type is listed if its instances never change, or if the walker has a rule for what they hold.
@@ -75,37 +75,18 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 GENERATOR_STATE = ("seed", "getstate", "setstate", "get_state", "set_state", "bit_generator", "spawn")
 
 _TABLES: tuple[Any, ...] = ({}, collections.OrderedDict())
-_RUNNING = {
-    types.CellType,
-    types.GeneratorType,
-    types.CoroutineType,
-    types.AsyncGeneratorType,
-    types.FrameType,
-}
+_FRAMES = {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType, types.FrameType}
 _KNOWN_TYPES = {
     *(*ATOMS, *CONTAINERS, *LOCKS, bool, object, type, super, property, staticmethod, classmethod),
     *(collections.defaultdict, functools.partial, CachedFunction, weakref.ref, threading.local),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller, re.Pattern, re.Match, decimal.Decimal),
-    *(
-        contextvars.ContextVar,
-        contextvars.Token,
-        np.ndarray,
-        np.ufunc,
-        type(np.mean),
-        torch.finfo,
-        torch.iinfo,
-    ),
-    *(
-        datetime.date,
-        datetime.time,
-        datetime.datetime,
-        datetime.timedelta,
-        datetime.timezone,
-        datetime.tzinfo,
-    ),
+    *(contextvars.ContextVar, contextvars.Token),
+    *(np.ndarray, np.ufunc, type(np.mean), torch.finfo, torch.iinfo),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta),
+    *(datetime.timezone, datetime.tzinfo),
     *(type(view) for table in _TABLES for view in (table.keys(), table.values(), table.items())),
     type(vars(collections.namedtuple("Pair", "first"))["first"]),
-    *{kind for kind in vars(types).values() if isinstance(kind, type)} - _RUNNING,
+    *{kind for kind in vars(types).values() if isinstance(kind, type)} - _FRAMES - {types.CellType},
     *(*torch.Tensor.__mro__, *torch.autograd.function.BackwardCFunction.__mro__),
 }
 _SCRATCH_TYPES = ("_io.StringIO", "_io.BytesIO", "_random.Random")  # which the objective may make for itself
@@ -115,7 +96,7 @@ _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.Cla
 
 
 def _package(module: Any) -> str:
-    """With no leading underscore, so that `_heapq` counts as `heapq`."""
+    """A module's package, with no leading underscore, so that `_heapq` counts as `heapq`."""
     return str(module).partition(".")[0].lstrip("_")
 
 
@@ -136,7 +117,7 @@ def module_of(function: Any) -> str | None:
 
 
 def is_pure_builtin(function: Any) -> bool:
-    """For a function that is written in C, or a bound method."""
+    """Whether a function that is written in C, or a bound method of that kind, is listed."""
     owner, name, module = function.__self__, function.__name__, module_of(function)
     if module is not None:
         return (
@@ -155,7 +136,7 @@ def _is_pure_method(kind: type, name: str) -> bool:
 
 
 def _is_pure_in_torch(module: str, name: str) -> bool:
-    """The tracer sees what is done to tensors."""
+    """Functions on tensors count as pure, since the tracer sees all that they do."""
     if module.startswith(("torch._C._distributed", "torch._C._profiler")):
         return name in ("rank", "size")
     if module not in ("torch", "torch._C") or _TORCH_HARMLESS.fullmatch(name):
@@ -178,7 +159,7 @@ def is_torch_switch(name: str) -> bool:
 
 
 def why_unguardable(value: Any, use: Use) -> str | None:
-    """Why no step can stand for code that makes this use of `value`, in words that follow its name."""
+    """Why this use of `value` cannot be guarded, if it cannot, in words that can follow its name."""
     kind, is_called = type(value), use == (UseKind.CALL,)
     if use in READS_NOTHING:
         return None
@@ -206,14 +187,14 @@ def is_handle(kind: type) -> bool:
 
 
 def _is_numpys_function(value: Any) -> bool:
-    """One that Cython made. Those of a generator lead to it, and the journal sees their draws."""
+    """Whether Cython made it for NumPy. A generator's method leads to the generator, which is journaled."""
     is_cythons = type(value).__name__ in ("cython_function_or_method", "fused_cython_function")
     return is_cythons and _package(value.__module__) == "numpy"
 
 
 @functools.lru_cache(maxsize=4096)
 def _hides_state(kind: Any) -> bool:
-    """The base that pybind11 gives to each of its classes has none of its own."""
+    """Whether a class keeps unknown state in C. The common base of pybind11's classes keeps none."""
     return is_written_in_c(kind) and not _is_known(kind) and kind.__name__ != "pybind11_object"
 
 
@@ -243,10 +224,5 @@ def _is_known(kind: type) -> bool:
     package = _package(kind.__module__)
     is_constant = issubclass(kind, (*ATOMS, tuple, BaseException, type)) and not issubclass(kind, np.void)
     is_torchs_enum = package == "torch" and hasattr(kind, "__members__")
-    return (
-        is_constant
-        or is_torchs_enum
-        or is_handle(kind)
-        or kind in _KNOWN_TYPES
-        or package in ("typing", "abc")
-    )
+    is_listed = kind in _KNOWN_TYPES or package in ("typing", "abc")
+    return is_constant or is_torchs_enum or is_listed or is_handle(kind)

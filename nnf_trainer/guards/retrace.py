@@ -35,6 +35,7 @@ class Traced:
     argument_guard: ArgumentGuard | None = None
 
 
+@tracing()
 def trace(
     objective: Objective, arguments: Arguments, on_module: OnModule, changing: Collection[Place | int] = ()
 ) -> Traced:
@@ -44,8 +45,32 @@ def trace(
     `on_module` is told of each module that is reached. Python's state is left as it was, but for writes that
     every later call would find already made.
     """
-    with tracing():
-        return _trace(objective, arguments, on_module, changing)
+    inputs = _inputs(arguments, changing)
+    tried = set(inputs.places)
+    while True:
+        try:
+            writes = _writes(objective, arguments, inputs, on_module)
+        except RetraceError as request:
+            request.prepare()
+            objective = replace(objective, dynamism=request.dynamism)
+            continue
+        inputs = writes.first.inputs
+        if settled := writes.settled():
+            for message in writes.emitted_once():
+                message.emit(*message.arguments)
+            guard = settled.argument_guard()
+            return Traced(settled.outcome, settled.facts, settled.loggings, (), inputs.places, guard)
+        writes.first.undo()
+        counters = [place for place in writes.counters() if place not in tried]
+        if not counters or objective.standalone:
+            break
+        tried.update(counters)
+        inputs = replace(inputs, places=(*inputs.places, *counters))
+    if writes.can_be_repeated():
+        return Traced(
+            writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
+        )
+    return Traced(refusal_of(writes), refusal_facts(writes, changing))
 
 
 def trace_and_build(
@@ -75,37 +100,6 @@ def trace_unguarded(objective: Objective, arguments: Arguments) -> Exported:
             if not floats.positions:
                 raise
         return export(objective, *arguments, NumberInputs())
-
-
-def _trace(
-    objective: Objective, arguments: Arguments, on_module: OnModule, changing: Collection[Place | int]
-) -> Traced:
-    inputs = _inputs(arguments, changing)
-    tried = set(inputs.places)
-    while True:
-        try:
-            writes = _writes(objective, arguments, inputs, on_module)
-        except RetraceError as request:
-            request.prepare()
-            objective = replace(objective, dynamism=request.dynamism)
-            continue
-        inputs = writes.first.inputs
-        if settled := writes.settled():
-            for message in writes.emitted_once():
-                message.emit(*message.arguments)
-            guard = settled.argument_guard()
-            return Traced(settled.outcome, settled.facts, settled.loggings, (), inputs.places, guard)
-        writes.first.undo()
-        counters = [place for place in writes.counters() if place not in tried]
-        if not counters or objective.standalone:
-            break
-        tried.update(counters)
-        inputs = replace(inputs, places=(*inputs.places, *counters))
-    if writes.can_be_repeated():
-        return Traced(
-            writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
-        )
-    return Traced(refusal_of(writes), refusal_facts(writes, changing))
 
 
 def _writes(

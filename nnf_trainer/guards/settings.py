@@ -1,4 +1,4 @@
-"""The global settings of torch on which a compiled step depends."""
+"""Guards the global settings of torch on which a program depends."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from ..support.private.objects import GlobalStateGuard, active_modes, dispatch_m
 
 
 class Settings:
-    """Their values when it was made."""
+    """The settings as they were when it was made."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -19,9 +19,9 @@ _MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
 
 
 class _Clause(NamedTuple):
-    """An `except`."""
+    """An `except` clause."""
 
-    kinds: Expression | None  # the classes that it names, unless it names none, or none that can be told
+    kinds: Expression | None  # the classes that it names, or None if it is bare or they are not known
     catching: Catching
 
 
@@ -34,7 +34,7 @@ class TryBlocks:
         self._managers: list[Any] = []
 
     def note_call(self, frame: FrameType) -> None:
-        """Of an `__enter__` or an `__exit__`."""
+        """Notes that a context manager's `__enter__` or `__exit__` has been called."""
         code, caller = frame.f_code, frame.f_back
         if caller is None or origins.is_trusted(caller.f_code.co_filename) or not code.co_argcount:
             return
@@ -64,7 +64,7 @@ def _in_frame(frame: FrameType) -> Catching:
 
 @functools.lru_cache(maxsize=4096)
 def _clauses(code: CodeType, offset: int) -> list[_Clause]:
-    """Those around an instruction. What a handler raises again goes to the handler around its own code."""
+    """The clauses around an instruction. What a handler raises goes to the handler around its own code."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     targets: list[int] = []
     while entry := next((x for x in entries if x.start <= offset < x.end and x.target not in targets), None):
@@ -74,7 +74,7 @@ def _clauses(code: CodeType, offset: int) -> list[_Clause]:
 
 @functools.lru_cache(maxsize=1024)
 def _clauses_at(code: CodeType, target: int) -> list[_Clause]:
-    """The code for `finally` and `with` starts in the same way, but then matches nothing."""
+    """The clauses of one handler. That of a `finally` or a `with` starts alike, but has none."""
     ops = instructions(code)
 
     def position(offset: int) -> int:
@@ -99,7 +99,7 @@ def _clauses_at(code: CodeType, target: int) -> list[_Clause]:
 
 
 def _by_manager(manager: Any) -> Catching:
-    """A context manager that has been entered may swallow an error, or turn it into another."""
+    """Whether a context manager that has been entered may swallow an error, or turn it into another."""
     if type(manager) is contextlib.suppress:
         return Catching.UNREAD if _covers_value_errors(vars(manager)["_exceptions"]) else Catching.NO
     if isinstance(generator := namespace_of(manager).get("gen"), GeneratorType):

@@ -1,7 +1,7 @@
-"""Sees the Python code that an objective runs, which a trace of tensor ops cannot.
+"""The watch: profile and trace hooks that see an objective's Python code, which a trace of ops cannot.
 
 Each line of the user's is seen just before it runs, and a `Walker` follows the names in it. So is each call,
-and the objective is stopped before one that no compiled step could repeat.
+and the objective is stopped before one that no program could repeat.
 """
 
 import copy
@@ -15,6 +15,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+import torch
 
 from ..frontend.dynamism import Dynamism
 from ..frontend.scalars.symbolic_numbers import MATH
@@ -66,7 +68,7 @@ class Watch:
     ) -> None:
         """An `undoable` watch lets code do nothing that `journal.undo` could not take back.
 
-        The `symbolic` places hold numbers that are inputs of the step.
+        The `symbolic` places hold numbers that are inputs of the program.
         """
         self.walker = Walker(roots, on_module, symbolic)
         self.journal, self._scopes = self.walker.journal, Scopes(self.walker)
@@ -106,7 +108,7 @@ class Watch:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside, nothing is watched, and the user's objects hold no stand-in of ours."""
+        """Inside, nothing is watched, and the user's objects hold their real values."""
         with Unobserved(), self.substitutions.lifted():
             yield
 
@@ -124,7 +126,7 @@ class Watch:
         return [*caches, *self._calls.facts(), *self.walker.facts()]
 
     def source_line(self, name: str) -> str | None:
-        """Where user code assigns to `name`, or else first uses it."""
+        """The line at which the user's code assigns to `name`, or else first uses it."""
         uses = [
             (not {UseKind.STORE, UseKind.UPDATE, UseKind.APPEND} & set(reference.use), code, reference.line)
             for code in self._user_codes.values()
@@ -153,8 +155,7 @@ class Watch:
             self._on_each_call(REFLECTIVE_BUILTINS[name], self._all_attributes)
         for function in (dataclasses.asdict, dataclasses.astuple):
             self._on_each_call(function, lambda frame: self._overrides.add(frame.f_globals, "getattr"))
-        for function in self.arguments.HASHES:
-            self._on_each_call(function, self._hashed)
+        self._on_each_call(torch.Tensor.__hash__, self._hashed)  # a lookup in a dict or a set
         self._on_each_call(_LOAD_MODULE, self._importing)
         self._on_each_call(_SHOW_WARNING, self._skip_frame)
         self._on_each_call(_MAKE_RECORD, lambda frame: self._skip_frame(frame, self.capture.logging(frame)))
@@ -165,7 +166,7 @@ class Watch:
     # Calls
 
     def _on_event(self, frame: Frame, event: str, argument: Any) -> None:
-        """This runs for every call that tracing makes, so it does as little as it can."""
+        """The profile hook. It runs for every call that tracing makes, so it does as little as it can."""
         if event == "call":
             code = id(frame.f_code)
             if code not in self._codes:
@@ -188,7 +189,7 @@ class Watch:
     def _first_call(self, frame: Frame) -> None:
         code = frame.f_code
         self._codes[id(code)], handlers = code, []
-        self.walker.note_call(code)
+        self.walker.references.add(code)
         if not origins.is_library_code(code, frame.f_globals):
             self._user_function(frame)
         elif origins.is_layer(code.co_filename):
@@ -216,9 +217,9 @@ class Watch:
             self.walker.find_functions_of(code)
 
     def _has_seen_closure_of(self, code: types.CodeType) -> bool:
-        """If not, a library has called a function that it was given earlier, such as a custom gradient."""
+        """It has not if a library calls a function that it was given earlier, such as a custom gradient."""
         is_made_here = any(x is code for outer in self._user_codes.values() for x in outer.co_consts)
-        return self.walker.knows_function(code) or is_made_here
+        return code in self.walker.functions or is_made_here
 
     def _note_function(self, frame: Frame, by_user: bool) -> None:
         if frame.f_code is origins.MODULE_SETUP:
@@ -245,7 +246,7 @@ class Watch:
             self.arguments.compares_identities = True
 
     def _skip_frame(self, outer: Frame, *contexts: AbstractContextManager[Any]) -> None:
-        """Nothing is watched until that frame returns, and until then the `contexts` are entered."""
+        """Watches nothing until `outer` returns, and keeps the `contexts` entered until then."""
         stack = ExitStack()
         for context in contexts:
             stack.enter_context(context)
@@ -260,11 +261,11 @@ class Watch:
         sys.setprofile(await_return)
 
     def _running_for_real(self) -> list[AbstractContextManager[None]]:
-        """Surrounds code that eager PyTorch too would run only once. What it does is done for real."""
+        """The contexts for code that eager PyTorch too would run only once, whose side effects are kept."""
         return [self.substitutions.lifted(), self.capture.lifted(), self.journal.ignoring()]
 
     def _importing(self, frame: Frame) -> None:
-        """A module's code runs once, for real. What it reads, writes and makes is no part of a step."""
+        """Lets an import run on real tensors. What it reads, writes and makes is no part of the program."""
         name = frame.f_locals["name"]
         finding = ExitStack()
         finding.callback(self._scopes.note_import, name, bool(self._calls.frames_from_user(frame)))
@@ -307,7 +308,7 @@ class Watch:
 
     def _explore_from(self, frame: Frame) -> None:
         self._explore()
-        frame.f_locals  # noqa: B018  up to Python 3.12, a hook's return writes the last copy of these back
+        frame.f_locals  # noqa: B018  up to Python 3.12, a stale copy would be written back to the frame
         if self.walker.refusals and self._undoable:
             cause = self.walker.refusals[0]
             self.walker.refusals.clear()
@@ -325,7 +326,7 @@ class Watch:
         self._swap_builtins()
 
     def swap_math(self) -> None:
-        """From here on, the functions that came by `from math import cos` accept stand-ins."""
+        """From here on, the functions that came by `from math import cos` accept symbolic numbers."""
         self._swapped |= MATH
         self._swap_builtins()
 
@@ -371,11 +372,12 @@ class Watch:
 
     def _all_attributes(self, frame: Frame) -> None:
         caller = frame.f_back or frame
-        if not any(caller.f_lasti in call for call in summarize(caller.f_code).picking_calls):
+        wants_one_name = any(caller.f_lasti in call for call in summarize(caller.f_code).picking_calls)
+        if not wants_one_name:
             for owner in frame.f_locals["owners"]:
                 self.walker.open(owner)
 
-    # Nothing can take an entry out of a `functools` cache, so no stand-in may get in.
+    # Nothing can take an entry out of a `functools` cache, so no fake tensor or symbolic number may get in.
 
     def _watch_cache(self, cache: Cache) -> None:
         self._caches.append(cache)

@@ -1,4 +1,4 @@
-"""Writes files so that they appear whole or not at all, and take the place of the old ones in every way."""
+"""Writes files so that they appear whole or not at all, with the permissions of those that they replace."""
 
 import contextlib
 import errno
@@ -50,7 +50,7 @@ def resolved(path: str | os.PathLike[str]) -> Path:
 
 
 def copy_permissions(old: Path, new: Path) -> None:
-    """With access control lists, and with the group and the owner as far as this user may give them."""
+    """Copies the mode and access control lists, and the group and owner as far as this user may."""
     status = old.stat()
     with contextlib.suppress(PermissionError):
         os.chown(new, -1, status.st_gid)
@@ -60,7 +60,7 @@ def copy_permissions(old: Path, new: Path) -> None:
 
 
 def _scratch_in(folder: Path, cleanup: contextlib.ExitStack) -> Path:
-    """Only this user can enter it, so a private file is never open to others."""
+    """A temporary folder that only this user can enter, so a private file is never open to others."""
     return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".nnf_trainer.", dir=folder)))
 
 
@@ -79,7 +79,7 @@ def _staged(file: Path, target: Path, cleanup: contextlib.ExitStack) -> Path:
 
 
 def _put_in_place(staged: Mapping[Path, Path]) -> None:
-    """Until the last file is in place, the old ones are kept beside the new, to be put back on a failure."""
+    """Renames the files. Until the last is in place, the old ones are kept, to be put back on a failure."""
     with contextlib.ExitStack() as undo:
         for position, (target, file) in enumerate(staged.items(), 1):
             if not target.exists():

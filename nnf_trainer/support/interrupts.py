@@ -41,7 +41,7 @@ class Uninterrupted:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Every one that Python handles. An exception in some of torch's callbacks would end the process."""
+    """Holds every signal that Python handles. An exception in a callback of torch's may end the process."""
     with ExitStack() as stack:
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):

@@ -25,7 +25,7 @@ def can_be_borrowed(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Afterwards the memory that the tensors have now holds the same values again. Autograd is not told.
+    """Saves the tensors' values, and afterwards writes them back to the same memory, unseen by autograd.
 
     The values of large tensors wait on the host if they are from a GPU, and otherwise in a temporary file.
     """
@@ -62,7 +62,7 @@ def _read_back(file: IO[bytes], tensors: Sequence[Tensor]) -> None:
 
 
 def _bytes_of(tensor: Tensor) -> Any:
-    """Going through NumPy would leave the tensor's storage unable to be resized."""
+    """A buffer over the tensor's memory. One from NumPy would leave its storage unable to be resized."""
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 

@@ -1,4 +1,4 @@
-"""How the package speaks to its user: warnings, the log, and a line on the terminal."""
+"""Messages to the user: warnings, the log, and a line on the terminal."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 @contextmanager
 def announced_if_slow(message: str) -> Iterator[None]:
-    """Prints `message` on a terminal once the block has tried the user's patience."""
+    """Prints `message` on a terminal if the block takes longer than `PATIENCE`."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield
         return

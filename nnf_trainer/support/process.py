@@ -13,11 +13,13 @@ import torch
 
 from .interrupts import collector_paused, signals_held
 
+OWN_THREAD = "nnf_trainer compiler"  # the name of our threads that only wait for the C++ compiler
 _LONGEST_WAIT = 120.0  # seconds, in case the compiling thread waits for the one that forks
 
 
 def has_other_threads() -> bool:
-    return len(sys._current_frames()) > 1
+    own = {thread.ident for thread in threading.enumerate() if thread.name == OWN_THREAD}
+    return len(sys._current_frames().keys() - own) > 1
 
 
 class _InThisThread:
@@ -42,44 +44,38 @@ def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
             filters.remove(rule)
 
 
-class _Forks:
-    """A fork waits until no other thread is compiling.
-
-    The child would inherit that thread's locks, its unfinished imports, and fakes in the user's objects.
-    """
-
-    def __init__(self) -> None:
-        self._start_afresh([])
-        os.register_at_fork(
-            before=self._wait, after_in_parent=self._go_on, after_in_child=self._forget_others
-        )
-
-    def _start_afresh(self, threads: list[int]) -> None:
-        self._threads, self._changed = threads, threading.Condition()
-
-    def _wait(self) -> None:
-        self._changed.acquire()
-        self._changed.wait_for(lambda: set(self._threads) <= {threading.get_ident()}, _LONGEST_WAIT)
-
-    def _go_on(self) -> None:
-        self._changed.release()
-
-    def _forget_others(self) -> None:
-        self._start_afresh([thread for thread in self._threads if thread == threading.get_ident()])
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._changed:
-            self._threads.append(threading.get_ident())
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._threads.remove(threading.get_ident())
-                self._changed.notify_all()
+# The threads that hold forks. A child would inherit their locks and unfinished imports, and fake tensors.
+_holders: list[int] = []
+_holders_changed = threading.Condition()
 
 
-forks_held = _Forks().held
+@contextmanager
+def forks_held() -> Iterator[None]:
+    """Inside, a fork by another thread waits."""
+    with _holders_changed:
+        _holders.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _holders_changed:
+            _holders.remove(threading.get_ident())
+            _holders_changed.notify_all()
+
+
+def _before_fork() -> None:
+    _holders_changed.acquire()
+    _holders_changed.wait_for(lambda: set(_holders) <= {threading.get_ident()}, _LONGEST_WAIT)
+
+
+def _in_child() -> None:
+    global _holders_changed
+    _holders[:] = [thread for thread in _holders if thread == threading.get_ident()]
+    _holders_changed = threading.Condition()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _holders_changed.release(), after_in_child=_in_child
+)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Python's profile and trace functions, by which guards watch an objective."""
+"""Installs Python's profile and trace hooks, by which guards watch an objective."""
 
 import cProfile
 import sys
@@ -21,7 +21,7 @@ def observe(profile: Hook) -> None:
 
 @contextmanager
 def observed_by(profile: Hook) -> Iterator[None]:
-    """A profiler or a debugger misses what runs inside, and goes on afterwards."""
+    """Installs the hooks. A profiler or a debugger misses what runs inside, and goes on afterwards."""
     outer_profile, outer_trace = sys.getprofile(), sys.gettrace()
     observe(profile)
     try:

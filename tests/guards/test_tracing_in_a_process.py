@@ -13,10 +13,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from guards.watching import Remembered, traced
 from helpers import compilations
 from test_trust import Box, trainer_of
 from torch import nn
-from watching import Remembered, traced
 
 from nnf_trainer import FallbackWarning, UnsupportedError
 from nnf_trainer.guards.guard import Guard
@@ -71,7 +71,7 @@ def test_what_another_thread_writes_meanwhile_stays(meanwhile):
     assert agent.calls == 1
 
 
-def test_another_thread_takes_a_stand_in_for_its_number(meanwhile):
+def test_another_thread_takes_a_symbolic_number_for_its_value(meanwhile):
     box, seen = Box(rate=1.0), []
     remembered = Remembered(lambda: (box.rate * 2, torch.eye(1))[0], moves=True)
     meanwhile(lambda: seen.append((f"{box.rate:.1f}", box.rate > 2, math.exp(box.rate - box.rate))))

@@ -27,7 +27,7 @@ from .expressions import (
 
 
 class UseKind(Enum):
-    """What code does with a value, where that is less than anything at all."""
+    """A use of a value that needs fewer guards than an arbitrary one."""
 
     STORE = "x = ..."
     UPDATE = "x += ..."
@@ -59,6 +59,8 @@ class Scope(Enum):
 
 
 class Reference(NamedTuple):
+    """One use of an attribute, a global or a cell in the code."""
+
     scope: Scope
     name: str
     use: Use  # in which a key may still be an `Expression`
@@ -68,7 +70,7 @@ class Reference(NamedTuple):
     is_dotted: bool = False  # whether the next reference has this one as its receiver
 
     def within(self, frame: FrameType | None) -> "Reference":
-        """With the keys that it is about to use in this frame, as far as they can be told."""
+        """The reference with its keys evaluated in this frame, as far as they can be."""
         use: list[Any] = []
         for part in self.use:
             key = part.value(frame) if frame and type(part) is Expression else part
@@ -91,7 +93,7 @@ class Line:
 
     @functools.cached_property
     def variable_references(self) -> list[Reference]:
-        """Those that may use other entries each time that the line runs."""
+        """The references with computed keys, which may differ each time that the line runs."""
         return [
             reference
             for reference in self.references
@@ -185,7 +187,7 @@ def _is_constant_key(op: Op) -> bool:
 
 
 class _Reader:
-    """Positions are those of instructions."""
+    """Summarizes one code object. Positions such as `at` are indices into its instructions."""
 
     def __init__(self, code: CodeType) -> None:
         self._code, ops = code, instructions(code)
@@ -284,7 +286,7 @@ class _Reader:
         return (UseKind.READ,) if first.name == "GET_ITER" else WHOLE
 
     def _use_of_local(self, name: str) -> Use:
-        """As in `rows = self.rows`, where all that follows is `len(rows)`."""
+        """The use of a value that is put in a local, as in `rows = self.rows` and then `len(rows)`."""
         loads = [
             at for at, op in enumerate(self._ops) if op.value == name and op.name.startswith("LOAD_FAST")
         ]

@@ -1,4 +1,4 @@
-"""Simple expressions in bytecode, such as `self.start + i`, which can be told before their line runs."""
+"""Evaluates simple expressions in bytecode, such as `self.start + i`, before their line runs."""
 
 import dis
 import inspect
@@ -33,7 +33,7 @@ class Op(NamedTuple):
     line: int | None = None
     offset: int = -1
     is_jump_target: bool = False
-    starts_call: bool = False  # whether what is called is its value, or for a global perhaps a part of that
+    starts_call: bool = False  # whether its value is called, or for a global perhaps an attribute of it
 
 
 def instructions(code: CodeType) -> list[Op]:
@@ -86,7 +86,7 @@ class Expression(NamedTuple):
     ops: tuple[Op, ...]
 
     def value(self, frame: FrameType) -> Any:
-        """What they would leave, or `ABSENT` if it would take the user's code to tell."""
+        """The value that they would leave, or `ABSENT` if finding it would run the user's code."""
         stack: list[Any] = []
         for op in self.ops:
             inputs = [stack.pop() for _ in range(_input_count(op) or 0)][::-1]
@@ -109,7 +109,7 @@ def expressions_from(ops: Sequence[Op], at: int) -> Iterator[tuple[Expression, i
 
 
 def expression_before(ops: Sequence[Op], end: int) -> Expression | None:
-    """The expression whose value the instruction at `end` finds on top of the stack, by every way."""
+    """The expression whose value the instruction at `end` finds on top of the stack, on every path."""
     for start in reversed(range(max(0, end - _LONGEST), end)):
         if ops[start + 1].is_jump_target:
             return None
@@ -143,11 +143,8 @@ def _input_count(op: Op) -> int | None:
 
 def _result(op: Op, inputs: Sequence[Any], frame: FrameType) -> Any:
     if op.name in CONSTANTS:
-        return (
-            HashableSlice(op.value.start, op.value.stop, op.value.step)
-            if type(op.value) is slice
-            else op.value
-        )
+        value = op.value
+        return HashableSlice(value.start, value.stop, value.step) if type(value) is slice else value
     if op.name == "LOAD_GLOBAL":
         return frame.f_globals.get(op.value, frame.f_builtins.get(op.value, ABSENT))
     if op.name in VARIABLES:

@@ -1,4 +1,4 @@
-"""What objects hold outside their `__dict__`."""
+"""Finds what objects hold outside their `__dict__`: in slots, in wrappers and in C."""
 
 import functools
 import gc
@@ -11,6 +11,9 @@ from typing import Any
 
 from . import origins
 from .places import Accessor, Place, joined
+
+_BOUND_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
+_OPAQUE_WRAPPERS = (operator.itemgetter, operator.methodcaller, types.GenericAlias)
 
 
 def slots_of(path: str, value: Any) -> Iterator[Place]:
@@ -47,22 +50,18 @@ def parts_of(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind is types.MethodType:
         return value.__self__, value.__func__
-    if kind is types.BuiltinMethodType or kind.__name__ == "cython_function_or_method":
+    if kind in _BOUND_IN_C or kind.__name__ == "cython_function_or_method":
         return (getattr(value, "__self__", None),)
     if issubclass(kind, functools.partial):
         return value.func, value.args, value.keywords
     if issubclass(kind, weakref.ref):
         return (weakref.ref.__call__(value),)
-    if issubclass(kind, types.MappingProxyType | MappingView):
+    if kind in _OPAQUE_WRAPPERS or issubclass(kind, types.MappingProxyType | MappingView):
         return tuple(gc.get_referents(value))
     if issubclass(kind, staticmethod | classmethod):
         return (value.__func__,)
     if kind is operator.attrgetter:
         return value.__reduce__()[1]
-    if kind is types.MethodWrapperType:
-        return (value.__self__,)
-    if kind in (operator.itemgetter, operator.methodcaller, types.GenericAlias):
-        return tuple(gc.get_referents(value))
     if issubclass(kind, defaultdict):
         return (value.default_factory,)
     return (value.fget, value.fset) if issubclass(kind, property) else ()

@@ -29,7 +29,7 @@ _BEYOND_TENSORS = """__init__.py accelerator backends cuda distributed export fu
     onnx multiprocessing package profiler random.py serialization.py utils/benchmark
     utils/data utils/tensorboard"""
 _TORCH_BEYOND_TENSORS = tuple(_TORCH + name for name in _BEYOND_TENSORS.split())
-# It names all that a module has, but only to set up a new one.
+# This code names every attribute of a module, but only to set up a new one, so its names are not followed.
 MODULE_SETUP = torch.nn.Module.__init__.__code__
 _STANDARD = sysconfig.get_path("stdlib")
 _LAYER_PACKAGES = ("nn", "ao", "distributions")

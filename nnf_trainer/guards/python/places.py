@@ -12,12 +12,12 @@ from .introspection import ABSENT, builtin_of, class_dict, stored
 
 
 class Accessor(Enum):
-    """How an owner gives up the value under a key."""
+    """How the value under a key is read from its owner."""
 
     ITEM = "an entry of a dict or list, such as an object's `__dict__` or a module's globals"
     ATTRIBUTE = "a slot, or the contents of a cell"
     CLASS = "an entry of the class's own namespace"
-    STORED = "an entry of a container whose class has its own subscript, which is passed by"
+    STORED = "an entry of a container whose class has its own subscript, which is not called"
 
 
 class Place:
@@ -56,7 +56,7 @@ class Place:
         return self._parent or Place(self.path, self.owner, self.keys[:-1], self.accessor)
 
     def location(self) -> tuple[int, Any]:
-        """The same for all the places that lead to one entry of one container, as things are."""
+        """A key that is equal for all the places that now lead to one entry of one container."""
         if not self.keys:
             return id(self.owner), ABSENT
         holder = self.parent().held()
@@ -95,7 +95,7 @@ class Place:
         return vars(owner)[key] if accessor is Accessor.CLASS else builtin_of(owner).__getitem__(owner, key)
 
     def put(self, value: Any) -> None:
-        """A tuple that holds the place is replaced by a copy that holds `value`."""
+        """Writes `value` here. A tuple that holds the place is replaced by a changed copy."""
         parent, key = self.parent(), self.keys[-1]
         holder = parent.held()
         accessor = Accessor.ITEM if parent.keys else self.accessor
@@ -118,10 +118,6 @@ class Place:
     def is_writable(self) -> bool:
         return bool(self.keys) and not isinstance(self.owner, tuple)
 
-    def is_internal(self) -> bool:
-        """Whether the owner is a function or a cell, whose attributes have Python's own names."""
-        return self.accessor is Accessor.ATTRIBUTE and type(self.owner) in (FunctionType, CellType)
-
     def prefixes(self) -> list["Place"]:
         """The places that lead here, from the first key to the last."""
         return [*self.parent().prefixes(), self] if self.keys else []
@@ -133,8 +129,8 @@ class Place:
         first, *rest = map(name_of, self.keys)
         if self.accessor is Accessor.ITEM:
             start = f"{name_of(self.owner)}[{first}]"
-        elif self.is_internal():
-            start = f"{name_of(self.owner)}.{self.keys[0]}"
+        elif self.accessor is Accessor.ATTRIBUTE and type(self.owner) in (FunctionType, CellType):
+            start = f"{name_of(self.owner)}.{self.keys[0]}"  # a name of Python's own, and so valid in source
         elif self.accessor is Accessor.ATTRIBUTE:
             start = f"getattr({name_of(self.owner)}, {first})"
         elif self.accessor is Accessor.CLASS:

@@ -38,7 +38,7 @@ class Arrays:
             self._journal.allow_write(source)
 
     def at(self, address: int) -> list[str]:
-        """The paths of those whose memory has this address."""
+        """The paths of the arrays whose memory has this address."""
         byte = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(address))
         return [path for path, source in self._sources.items() if np.may_share_memory(source, byte)]
 

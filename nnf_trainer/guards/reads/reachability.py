@@ -57,7 +57,7 @@ _BOOKKEEPING = frozenset({*MODULE_HOOKS, *MODULE_HOOK_OPTIONS, *MODULE_MEMBERS})
 _RARELY_ANNOTATED = (torch.Tensor, types.FunctionType, types.MethodType, OrderedDict)
 # The packages whose methods read an object's attributes on the user's behalf, as `UserDict` reads `data`.
 _STATEFUL = sys.stdlib_module_names - {"logging", "random"} | {"numpy"}
-# Torch's layers name `size`, `data` and much else, but not to read them from the user's own objects.
+# Marks a name that the user's code uses. Torch's layers use `size` and `data` too, but on tensors alone.
 BY_USER = "by user"
 _IN_TEXT = "in a string"
 _OPEN: Use = (UseKind.OPEN,)
@@ -65,7 +65,7 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace)  # whose `==` and `repr` 
 
 
 class Walker:
-    """Collects facts and a `journal` of all that it reaches. `explore` does the work that is due."""
+    """Collects facts and a `journal` of all that it reaches. Its work is queued, and `explore` does it."""
 
     def __init__(
         self, roots: Mapping[str, Any], on_module: OnModule | None, symbolic: Sequence[Place]
@@ -87,7 +87,7 @@ class Walker:
         self._opened: set[int] = set()
         self._first_values: dict[Place, Any] = {}
         self.arrays = Arrays(self.journal)
-        self._functions: set[types.CodeType] = set()  # the code of those that it has come across
+        self.functions: set[types.CodeType] = set()  # the code of those that it has come across
         self._patchable: dict[Place, None] = {}
         self._context = contextvars.copy_context()
         for name in GLOBAL_MODULE_HOOKS:
@@ -98,7 +98,7 @@ class Walker:
             self.later(self.find, path, root)
 
     def facts(self) -> list[Fact]:
-        """To be asked after the trace, during which torch's own functions may be swapped for others."""
+        """All facts. Ask after the trace, during which we replace some of torch's functions."""
         unpatched = [Holds(x.path, x, value=x.held(), table=_table_of(x.owner)) for x in self._patchable]
         return [*self.value_facts.facts(), *self._facts, *self.arrays.facts, *unpatched]
 
@@ -112,11 +112,8 @@ class Walker:
         """Whether the journal would tell of a write to `value`."""
         return self.has_visited(value) or self.journal.has(value)
 
-    def knows_function(self, code: types.CodeType) -> bool:
-        return code in self._functions
-
     def holders(self) -> list[Place]:
-        """A place for each object that it has come across, if only one that is the object itself."""
+        """A place for each object that it has reached. One that no name leads to gets a place of its own."""
         places = [place for place in self.value_facts.uses if place.keys]
         placed = {id(place.held()) for place in places}
         return [
@@ -152,15 +149,12 @@ class Walker:
         if by_user:
             self.references.add((BY_USER, name), use)
 
-    def note_call(self, code: types.CodeType) -> None:
-        self.references.add(code)
-
     def note_text(self, name: str, by_user: bool = True) -> None:
         self.references.add((_IN_TEXT, name))
         self.note_attribute(name, WHOLE, by_user)
 
     def find_functions_of(self, code: types.CodeType) -> None:
-        """This searches the whole process, so it is for a function that has been reached in no other way."""
+        """Finds a function by its code. This searches the whole process, so it is the last resort."""
         for function in gc.get_referrers(code):
             if type(function) is types.FunctionType and function.__code__ is code:
                 self.find(code.co_name, function)
@@ -186,9 +180,8 @@ class Walker:
         if type(value) is str:
             for name in names_in(value):
                 self.note_text(name)
-        if value is os.environ or (
-            is_atom(value) and not has_attributes(value) and type(value) is not np.void
-        ):
+        is_only_a_value = is_atom(value) and not has_attributes(value) and type(value) is not np.void
+        if is_only_a_value or value is os.environ:  # whose queries `Calls` guards
             return
         if cause := purity.why_unguardable(value, use):
             self.refusals.append(f"it uses {path}, {cause}")
@@ -208,7 +201,7 @@ class Walker:
     # The places that names lead to.
 
     def read(self, place: Place, use: Use) -> None:
-        """A global, a class attribute, a slot or a cell."""
+        """Code makes `use` of a global, a class attribute, a slot or a cell."""
         if place not in self._first_values:
             self._first_values[place] = place.held()
             self.journal.keep_place(place)
@@ -242,7 +235,7 @@ class Walker:
         if kind in purity.LOCKS:
             self.locks.append(path)
         elif kind is types.FunctionType:
-            self._functions.add(value.__code__)
+            self.functions.add(value.__code__)
             self.follow(value.__code__, self._function, value)
             if origins.is_library(value.__code__.co_filename):
                 return None
@@ -257,7 +250,7 @@ class Walker:
         return self._instance(path, value)
 
     def _generator(self, path: str, generator: Any) -> None:
-        """The journal tells of a draw, but not of seeding that leaves the state as it was."""
+        """Journals a random generator. That shows a draw, but not a seeding that changes nothing."""
         if not isinstance(generator, random.SystemRandom):  # which has no state
             self.journal.keep_generator(path, generator)
         for name in purity.GENERATOR_STATE:
@@ -274,7 +267,7 @@ class Walker:
             self.value_facts.read_entries(Place(path, container), container, use)
 
     def watch_for_gains(self, path: str, owner: Any) -> None:
-        """A class or a Python module may gain an attribute that code looks for, or hide an inherited one."""
+        """Guards a class or a Python module against gaining an attribute that code looks for."""
         namespace = class_dict(owner) if isinstance(owner, type) else vars(owner)
         references = self.references
 
@@ -303,7 +296,7 @@ class Walker:
                 self.follow(code, self._library_method, code, package != "torch")
 
     def _class_member(self, kind: type, name: str, member: Any, is_users: bool) -> None:
-        """A method counts as read once its code runs. Those of torch and special ones count only then."""
+        """Guards a method once its code runs, and a user's ordinary member also once it is named."""
         is_method = isinstance(member, types.FunctionType)
         for function in (member,) if is_method else parts_of(member):
             if isinstance(function, types.FunctionType):
@@ -335,7 +328,7 @@ class Walker:
                 )
 
     def _cached_function(self, path: str, function: Any) -> None:
-        """Its results are as much within reach as a global is."""
+        """Follows the function and its cached results, which code can reach as it can a global."""
         self.caches.append(Cache(path, function))
         self.find(path, function.__wrapped__)
         are_many = function.cache_info().currsize > LONG
@@ -402,7 +395,7 @@ class Walker:
             self._facts.append(Empty(place.path, place))
 
     def _members(self, place: Place) -> None:
-        """A module's parameters, buffers or children."""
+        """Guards a module's table of parameters, buffers or children."""
         table = place.held()
         members = self.journal.keep_container(place.path, table, is_namespace=True)
         self.journal.allow_write(table)
@@ -417,7 +410,7 @@ class Walker:
 
 
 def _table_of(owner: Any) -> Place | None:
-    """One of torch's classes is seldom written, so one test can stand for all the facts about it."""
+    """The namespace of one of torch's classes. It is seldom written, so its version covers its facts."""
     is_torchs = isinstance(owner, type) and origins.is_layer_class(owner)
     return Place(owner.__name__, class_dict(owner)) if is_torchs else None
 

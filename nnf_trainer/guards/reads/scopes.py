@@ -42,7 +42,7 @@ class Scopes:
     def note_line(
         self, code: types.CodeType, line: Line, frame: types.FrameType, by_user: bool, is_due: bool = False
     ) -> None:
-        """Follows the names in a line of the user's or of torch's layers. One that `is_due` runs next."""
+        """Follows the names in a line. If it `is_due` to run next, its subscripts can be evaluated."""
         for text in sorted(line.strings):
             self._walker.note_text(text, by_user)
         for reference in line.references:
@@ -62,7 +62,7 @@ class Scopes:
             if library := _library_named(reference.receiver, namespace):
                 use = _as_used(reference, vars(library).get(name))
                 self._walker.later(
-                    self._library_attribute, library, name, use, by_user, _is_patched(namespace)
+                    self._library_attribute, library, name, use, by_user, _is_in_layer(namespace)
                 )
             else:
                 self._walker.note_attribute(name, use, by_user)
@@ -112,14 +112,14 @@ class Scopes:
             self._walker.find(name, vars(builtins)[name], use)
 
     def _library_attribute(
-        self, module: types.ModuleType, name: str, use: Use, by_user: bool, is_patched: bool
+        self, module: types.ModuleType, name: str, use: Use, by_user: bool, is_in_layer: bool
     ) -> None:
-        """Users do patch torch's functions and classes, as in `F.gelu = ...`."""
+        """Guards an attribute of a library's module. Users do patch torch's, as in `F.gelu = ...`."""
         value = vars(module).get(name)
         place = Place(f"{module.__name__}.{name}", vars(module), (name,))
         is_torchs = module.__name__.partition(".")[0] == "torch"
         if is_torchs and callable(value) and use not in WRITES:
-            if by_user or is_patched:
+            if by_user or is_in_layer:
                 self._walker.torch_member(place, use)
         elif by_user and not (module in (math, warnings) and callable(value)):  # those are swapped meanwhile
             self._walker.references.add((Scope.GLOBAL, name), use)
@@ -150,9 +150,9 @@ class Scopes:
             self._walker.follow((BY_USER, name), functools.partial(self._aliased_attribute, module, name))
 
     def _aliased_attribute(self, module: types.ModuleType, name: str, use: Use) -> None:
-        """The watch sees a call. What is left is data, such as `sys.argv`."""
+        """Guards a library's data, such as `sys.argv`. The watch judges calls of its functions."""
         if not callable(vars(module).get(name)):
-            self._library_attribute(module, name, use, by_user=True, is_patched=False)
+            self._library_attribute(module, name, use, by_user=True, is_in_layer=False)
 
 
 def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.ModuleType | None:
@@ -177,15 +177,14 @@ def _as_used(reference: Reference, value: Any) -> Use:
 
 
 def _modules_meant(imports: set[str], package: str | None) -> Iterator[str]:
-    """The full names that these imports may stand for in `package`, as any may be a relative one."""
+    """The full names that these imports may mean in `package`, as any may be a relative one."""
     parts = package.split(".") if package else []
     for name in sorted(imports):
         for depth in range(len(parts) + 1):
             yield ".".join(filter(None, [*parts[:depth], name]))
 
 
-def _is_patched(namespace: Mapping[str, Any]) -> bool:
+def _is_in_layer(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of ordinary layers, whose functions users patch to change the layer."""
-    return namespace is not vars(torch_module) and str(namespace.get("__name__")).startswith(
-        "torch.nn.modules"
-    )
+    is_in_nn = str(namespace.get("__name__")).startswith("torch.nn.modules")
+    return is_in_nn and namespace is not vars(torch_module)

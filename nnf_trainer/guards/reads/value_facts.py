@@ -5,22 +5,8 @@ from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType
 from typing import Any
 
-from ..facts import (
-    Atoms,
-    Class,
-    Contents,
-    Fact,
-    Has,
-    Holds,
-    KeysOrLength,
-    Lacks,
-    Length,
-    Number,
-    Order,
-    Same,
-    Unset,
-    keys_or_length,
-)
+from .. import facts
+from ..facts import Fact
 from ..python.bytecode import WHOLE, WRITES, Use, UseKind, is_key
 from ..python.expressions import HashableSlice
 from ..python.introspection import (
@@ -54,7 +40,7 @@ class ValueFacts:
     """Facts describe each container as it was when first seen, whatever the objective has done to it since.
 
     `found(path, value, use)` is called for the objects and strings that turn up. The `symbolic` places hold
-    numbers that are inputs of the step.
+    numbers that are inputs of the program.
     """
 
     def __init__(
@@ -63,14 +49,14 @@ class ValueFacts:
         self._journal, self._found = journal, found
         self._facts: dict[tuple[Any, ...], Fact] = {}
         self.uses: dict[Place, set[Use]] = defaultdict(set)
-        # Each mutable container's entries have facts by way of one place, its home. Keyed by `id`.
+        # By `id`, the first place in which each mutable container was found. Its entries' facts use that.
         self._homes: dict[int, Place] = {}
         self._read_whole: set[Place] = set()
         self.containers: dict[Place, Any] = {}  # the replaceable ones, as they were first found
         self.builtins: dict[Place, Any] = {}  # the functions written in C that it has found
         self._symbolic = set(symbolic)
         self._symbolic_locations = {place.location(): place for place in symbolic}
-        self._on_the_way = {step.parent() for place in symbolic for step in place.prefixes()}
+        self._symbolic_holders = {x.parent() for place in symbolic for x in place.prefixes()}
         for place in symbolic:
             self._claim(place)
 
@@ -85,21 +71,21 @@ class ValueFacts:
             self._facts[kind, place] = kind(place.path, place, value=value, **more)
 
     def _claim(self, place: Place) -> None:
-        """Every other way to the containers of a running number must go on leading to the same ones."""
-        for step in place.prefixes():
-            holder = step.parent()
+        """Makes a symbolic number's place the first for its containers, so that aliases are guarded."""
+        for prefix in place.prefixes():
+            holder = prefix.parent()
             container = holder.held()
             if isinstance(container, dict | list | deque):
                 self._home(holder, container)
                 if holder.keys:
                     self._journal.keep_container(holder.path, container)
-        self.state(Number, place)
+        self.state(facts.Number, place)
 
     def _home(self, place: Place, container: Any) -> Place:
-        """The container's home, which is `place` if it has none yet."""
+        """The first place of the container. Any other must go on holding the same object."""
         home = self._homes.setdefault(id(container), place)
         if home != place:
-            self._facts.setdefault((Same, place, home), Same(place.path, place, home))
+            self._facts.setdefault((facts.Same, place, home), facts.Same(place.path, place, home))
         return home
 
     def read(self, place: Place, value: Any, use: Use, table: Place | None = None) -> None:
@@ -107,22 +93,22 @@ class ValueFacts:
         if use in self.uses[place] or place in self._symbolic:
             return
         if self._symbolic and type(value) in NUMBERS and place.location() in self._symbolic_locations:
-            # It has the stand-in of another place, as `rates[-1]` has that of `rates[0]` in a list of one.
-            self.state(Same, place, key=self._symbolic_locations[place.location()])
+            # It is an alias of a symbolic number's place, as `rates[-1]` is of `rates[0]` in a list of one.
+            self.state(facts.Same, place, key=self._symbolic_locations[place.location()])
             return
         if use == (UseKind.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
             return  # it is a method of some other object that has the same name
         self.uses[place].add(use)
         is_replaceable = type(value) in _REPLACEABLE or is_named_tuple(value)
         if value is ABSENT:
-            self.state(Unset, place, place)
+            self.state(facts.Unset, place, place)
         elif is_replaceable and not self._is_constant(place, value, use):
             self.containers[place] = value
-            self.state(Class, place, type(value))
+            self.state(facts.Class, place, type(value))
             self._found(place.path, type(value), WHOLE)
             self.read_entries(place, value, use)
         else:
-            self.state(Holds, place, value, table=table)
+            self.state(facts.Holds, place, value, table=table)
             self._found(place.path, value, use)
             if type(value) is BuiltinFunctionType and place.is_writable():
                 self.builtins[place] = value
@@ -131,15 +117,19 @@ class ValueFacts:
         """Whether `value` is a tuple for which one fact is enough."""
         is_subscripted = bool(use) and not isinstance(use[0], UseKind)
         return (
-            type(value) is tuple and not is_subscripted and place not in self._on_the_way and is_frozen(value)
+            type(value) is tuple
+            and not is_subscripted
+            and place not in self._symbolic_holders
+            and is_frozen(value)
         )
 
     def read_entries(self, place: Place, container: Any, use: Use) -> None:
-        first, kind = use[0] if use else None, type(container)
+        first: Any = use[0] if use else None
+        kind = type(container)
         if kind in _BUILT_IN and first in (UseKind.IDENTIFY, UseKind.MEASURE):
             self.uses[place].add(use)
             if first is UseKind.MEASURE:
-                self.state(Length, place, len(self._journal.first_contents(container)))
+                self.state(facts.Length, place, len(self._journal.first_contents(container)))
             return
         if isinstance(container, tuple | frozenset):
             contents = stored(container)
@@ -150,60 +140,56 @@ class ValueFacts:
         self.uses[place].add(use)
         if first is UseKind.APPEND and kind is list:
             return
+        is_slice = type(first) is HashableSlice and first.step != 0
         if use[1:] == (UseKind.CONTAIN,) and kind in _HASHED:
             self._state_membership(place, first, first in contents)
         elif _takes_one_entry(use) and kind in _SUBSCRIPTED:
             if kind is defaultdict and first in contents:
                 self._state_membership(place, first, True)
             self.read(place.entry(first), _entry(contents, first), use[1:])
-        elif (
-            type(first) is HashableSlice
-            and kind in (list, tuple)
-            and len(contents) > LONG
-            and first.step != 0
-        ):
-            self.state(Length, place, len(contents))
+        elif is_slice and kind in (list, tuple) and len(contents) > LONG:
+            self.state(facts.Length, place, len(contents))
             for position in range(len(contents))[slice(*first)]:
                 self.read(place.entry(position), contents[position], WHOLE)
         else:
             self._read_all(place, container, contents)
 
     def _state_membership(self, place: Place, key: Any, is_member: bool) -> None:
-        kind = Has if is_member else Lacks
+        kind = facts.Has if is_member else facts.Lacks
         self._facts.setdefault((kind, place, key), kind(place.path, place, value=key))
 
     def _allow_writes(self, container: Any, use: Use) -> None:
-        is_subscripted = bool(use) and is_key(use[0])
-        if type(container) is dict and is_subscripted and use[1:] in WRITES:
+        """Tells the journal which entries this use may write."""
+        is_subscripted, writes_entry = bool(use) and is_key(use[0]), use[1:] in WRITES
+        only_reads = is_subscripted or use in ((UseKind.READ,), (UseKind.COMPARE,))
+        reading_writes_nothing = type(container) in _BUILT_IN - {defaultdict}
+        if type(container) is dict and is_subscripted and writes_entry:
             self._journal.allow_write(container, use[0])
-        elif type(container) in _BUILT_IN - {defaultdict} and use[1:] not in WRITES:
-            if not is_subscripted and use not in ((UseKind.READ,), (UseKind.COMPARE,)):
-                self._journal.allow_write(container)
-        else:
+        elif writes_entry or not (only_reads and reading_writes_nothing):
             self._journal.allow_write(container)
 
     def pin_containers(self) -> None:
-        """For code that tells a container from an equal one."""
+        """Guards the identity of each container, for code that tells one from an equal one."""
         for place, container in self.containers.items():
             if place.held() is container:
-                self.state(Holds, place, container)
+                self.state(facts.Holds, place, container)
 
     def _read_all(self, place: Place, container: Any, contents: Any) -> None:
         is_set = isinstance(container, set | frozenset)
         kind: type[Fact]
         if is_set:
-            kind, shape = KeysOrLength, contents
+            kind, shape = facts.KeysOrLength, contents
         elif is_customized(container):
-            kind, shape = KeysOrLength, keys_or_length(contents)
+            kind, shape = facts.KeysOrLength, facts.keys_or_length(contents)
         elif isinstance(contents, dict):
-            kind, shape = Order, list(contents)
+            kind, shape = facts.Order, list(contents)
         else:
-            kind, shape = Length, len(contents)
+            kind, shape = facts.Length, len(contents)
         if place in self._read_whole:
             return
         self._read_whole.add(place)
         if (is_set or len(contents) > LONG) and type(container) in _REPLACEABLE and is_plain(container):
-            self.state(Length, place, len(contents))
+            self.state(facts.Length, place, len(contents))
             self._state_contents(place, contents)
             self.search_plain(place.path, contents)
             return
@@ -221,10 +207,10 @@ class ValueFacts:
 
     def _state_contents(self, place: Place, contents: Any) -> None:
         if not isinstance(contents, dict) and are_atoms(contents):
-            self.state(Atoms, place, contents)
+            self.state(facts.Atoms, place, contents)
         else:
             is_flat = isinstance(contents, dict) and are_atoms(contents.values())
-            self.state(Contents, place, flattened(contents), table=place if is_flat else None)
+            self.state(facts.Contents, place, flattened(contents), table=place if is_flat else None)
 
     def search_plain(self, path: str, contents: Any) -> None:
         """Finds the strings and enum members in a plain container, and journals the containers in it."""

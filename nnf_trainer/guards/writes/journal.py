@@ -1,4 +1,4 @@
-"""StillCached mutable Python state, to tell afterwards what changed and to put it back."""
+"""The journal: snapshots of mutable Python state, to tell afterwards what changed and to undo it."""
 
 import array
 import functools
@@ -82,7 +82,7 @@ class _Record:
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
             if not equivalent(old, new):
                 yield Change(self.path_of(key), old, new, holder, table, key)
-        if before.keys() == now.keys() and list(before) != list(now):
+        if self.restore and before.keys() == now.keys() and list(before) != list(now):
             yield Change(self.path_of(ABSENT), list(before), list(now), holder)
 
     def accept(self, change: Change) -> None:

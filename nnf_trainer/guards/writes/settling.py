@@ -1,8 +1,8 @@
-"""Decides what an objective's writes to Python values mean.
+"""Decides from two attempts whether an objective's writes to Python values settle, repeat or do neither.
 
-A write that settles can be compiled. If a second trace writes nothing and is the same program, the write is
-simply kept. Otherwise the step repeats it each time it runs, as for `self.hidden = h`, `self.calls += 1` and
-`log.append(loss.item())`. Anything else is a side effect that only eager PyTorch can have.
+A write settles if a second trace writes nothing and is the same program. It is then simply kept. A write
+repeats if it can be replayed after each run, as `self.hidden = h`, `self.calls += 1` and
+`log.append(loss.item())` can. Any other is a side effect that only eager PyTorch can have.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ from .traced_values import Materializer
 
 
 class Placeholder(NamedTuple):
-    """Zeros that stand where an attempt assigned a tensor."""
+    """Zeros that replace a fake tensor which an attempt stored."""
 
     path: str
     zeros: torch.Tensor
@@ -33,7 +33,7 @@ class Placeholder(NamedTuple):
 
 
 def materialize(attempt: Attempt) -> list[Placeholder] | None:
-    """Puts zeros where the attempt left fake tensors, or returns None if some cannot be got at."""
+    """Puts zeros where the attempt left fake tensors, or returns None if some cannot be replaced."""
     materializer = Materializer(attempt.watch.walker.is_known)
     placeholders: list[Placeholder] = []
     for change in attempt.changes:
@@ -46,12 +46,6 @@ def materialize(attempt: Attempt) -> list[Placeholder] | None:
     return None if attempt.left_behind(attempt.watch.journal.changes()) else placeholders
 
 
-class Repetition(NamedTuple):
-    facts: list[Fact]
-    effects: list[Effect]
-    carried: list[str]
-
-
 @dataclass(frozen=True)
 class Writes:
     """What an attempt wrote, and what a `second` one then wrote, if it was safe to make one."""
@@ -61,7 +55,7 @@ class Writes:
     placeholders: Sequence[Placeholder] = ()  # that the second one started from
 
     def settled(self) -> Attempt | None:
-        """The attempt that stands for every call, if the first one's writes can simply be kept."""
+        """The attempt whose program serves every call, if the first one's writes can simply be kept."""
         first, second = self.first, self.second
         if not _is_program(first):
             return None
@@ -75,14 +69,14 @@ class Writes:
         )
 
     def _first_emits_no_less(self) -> bool:
-        """Whether the first attempt's messages are the second's, and perhaps others that need no step."""
+        """Whether the first attempt's messages are the second's, and perhaps others that hold no tensor."""
         emitted_once = self.emitted_once()
         assert self.second is not None
         is_superset = len(self.first.loggings) == len(emitted_once) + len(self.second.loggings)
         return is_superset and is_plain([message.arguments for message in emitted_once])
 
     def emitted_once(self) -> list[Message]:
-        """The messages that go with the writes that settle, as a warning does with the flag that ends it."""
+        """The messages that only the first attempt has, such as a warning that sets a flag."""
         lasting = {effect.message.line for effect in (self.second or self.first).loggings}
         messages = self.first.watch.capture.messages if self.first.loggings else []
         return [message for message in messages if message.line not in lasting]
@@ -95,40 +89,41 @@ class Writes:
         return [x for found in places for x in found if x.is_writable() and type(x.held()) in NUMBERS]
 
     def can_be_repeated(self) -> bool:
-        """Whether a step can make the first attempt's writes, and the next step start from them."""
+        """Whether the first attempt's writes can be replayed, and its program then serve the next call."""
         first, second = self.first, self.second
         if second is None or not (_is_program(first) and _is_program(second)):
             return False
         return not self.unrepeatable() and all(_is_steady(second, change) for change in second.changes)
 
     def unrepeatable(self) -> list[Change]:
-        """The first attempt's writes that a step could not make."""
-        tied = self._tied_paths()
-        return [x for x in self.first.changes if not _is_repeatable(self.first, x) or x.path in tied]
+        """The first attempt's writes that cannot be replayed."""
+        with_history = self._paths_with_history()
+        return [x for x in self.first.changes if not _is_repeatable(self.first, x) or x.path in with_history]
 
     def lasting(self) -> list[Change]:
-        """The writes that no step could make, and that call after call would go on making."""
+        """The writes that cannot be replayed, and that every call would make."""
         second = self.second
         if second is None:
             return [change for change in self.first.changes if change.is_draw]
         written_twice = {change.path for change in self.first.changes}
-        tied = self._tied_paths()
+        with_history = self._paths_with_history()
 
         def lasts(change: Change) -> bool:
             if _is_steady(second, change):
-                return not _is_repeatable(second, change) or change.path in tied
+                return not _is_repeatable(second, change) or change.path in with_history
             return change.path in written_twice or not fills_a_blank(change)
 
         return list(filter(lasts, second.changes))
 
-    def _tied_paths(self) -> set[str]:
-        """Where the second attempt reads a tensor that would have a history."""
+    def _paths_with_history(self) -> set[str]:
+        """The paths at which the second attempt reads a stored tensor that would have a `grad_fn`."""
         if self.second is None:
             return set()
         read = _tensors_read(self.second)
         return {x.path for x in self.placeholders if x.has_history and id(x.zeros) in read}
 
-    def repetition(self) -> Repetition:
+    def repetition(self) -> tuple[list[Fact], list[Effect], list[str]]:
+        """The facts, the side effects and the carried paths of a program that replays the writes."""
         first, second = self.first, self.second
         assert second is not None
         effects = [
@@ -142,7 +137,7 @@ class Writes:
             if (old := tensors_within(change.old)) and read_next.isdisjoint(map(id, old))
         }
         carried = [change.path for change in first.changes if change.location() not in never_read]
-        return Repetition(_facts_for_repeating(first), effects, carried)
+        return _facts_for_repeating(first), effects, carried
 
 
 def fills_a_blank(change: Change) -> bool:
@@ -174,7 +169,7 @@ def _is_only(action: UseKind, attempt: Attempt, change: Change) -> bool:
 
 
 def _is_steady(attempt: Attempt, change: Change) -> bool:
-    """Whether one step could go on making this write, which leaves things as it needs them."""
+    """Whether the program that makes this write is still valid after it."""
     if appended(change) is not None:
         return _is_only(UseKind.APPEND, attempt, change)
     if change.key is ABSENT:
@@ -206,7 +201,7 @@ def _facts_for_repeating(attempt: Attempt) -> list[Fact]:
         is_in_written_table = fact.table is not None and id(fact.table.held()) in tables
         return replace(fact, table=None) if is_in_written_table else fact
 
-    # The step writes to these very containers, so an equal one cannot take the place of any.
+    # Side effects write to these very containers, so an equal one cannot take the place of any.
     homes = filter(None, map(attempt.watch.walker.value_facts.home_of, (tables | logs).values()))
     pins = [Holds(home.path, home, value=home.held()) for home in homes if home.keys]
     return [*pins, *map(untabled, _lasting_facts(attempt, logs))]
@@ -221,10 +216,10 @@ def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
         x.location() for x in attempt.changes if x.key is not ABSENT and _is_only(UseKind.STORE, attempt, x)
     }
     for fact in attempt.facts:
-        way = fact.owner.prefixes() if type(fact.owner) is Place else []
-        locations = {step.location() for step in way}
+        prefixes = fact.owner.prefixes() if type(fact.owner) is Place else []
+        locations = {prefix.location() for prefix in prefixes}
         is_of_entry = any(holder in logs for holder, _ in locations)
-        is_of_log = isinstance(fact, Length | Contents) and bool(way) and id(fact.owner.held()) in logs
+        is_of_log = isinstance(fact, Length | Contents) and bool(prefixes) and id(fact.owner.held()) in logs
         if locations & ignored or is_of_entry or is_of_log:
             continue
         tensors = tensors_within(fact.value) if type(fact) is Holds and locations & replaced else []

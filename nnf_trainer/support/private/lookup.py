@@ -9,7 +9,7 @@ MISSING: list[str] = []
 
 
 class _Gone:
-    """Stands for a missing name. It can be subclassed and named in `isinstance`, but not called."""
+    """Takes the place of a missing name. It can be subclassed and named in `isinstance`, but not called."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise AttributeError(complaint())

@@ -9,9 +9,9 @@ import warnings
 
 import pytest
 import torch
+from guards.watching import traced
 from helpers import compilations, sgd
 from torch import nn
-from watching import traced
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.guards.guard import Guard

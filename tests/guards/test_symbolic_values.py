@@ -1,4 +1,4 @@
-"""What a trace has in place of a number or a tensor answers as the real one does, and errors are eager's."""
+"""Fake tensors and symbolic numbers answer as the real ones do, and errors are eager's."""
 
 import contextlib
 import json
@@ -86,7 +86,7 @@ def with_weight(weight):
         (lambda x: x.storage_offset() + 1, [torch.ones(8)[:4]], [torch.ones(8)[4:]]),
     ],
 )
-def test_an_argument_that_its_stand_in_would_misrepresent_runs_eagerly(read, usual, special):
+def test_an_argument_that_its_symbolic_value_would_misrepresent_runs_eagerly(read, usual, special):
     trainer = trainer_of(read)
     assert [trainer(*usual), trainer(*usual)] == [read(*usual)] * 2
     with pytest.warns(FallbackWarning):

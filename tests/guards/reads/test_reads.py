@@ -18,9 +18,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from guards.watching import Remembered, traced
 from helpers import compilations
 from torch import nn
-from watching import Remembered, traced
 
 from nnf_trainer import Trainer
 from nnf_trainer.guards.guard import Guard
