@@ -1,4 +1,4 @@
-"""What a trace may leave open, so that one step serves batches that differ in their sizes and values."""
+"""What a trace may leave open, so that one program serves batches that differ in their sizes and values."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class DataSize:
 
 @dataclass(frozen=True)
 class Dynamism:
-    """An objective that has none is refused as soon as Python needs a value that depends on the batch."""
+    """Which sizes a trace leaves open. Without one it has exact sizes, and only guesses that are early."""
 
     seed: torch.Tensor  # of the random draws on which guesses may depend
     ranges: tuple[Range, ...] = ()
@@ -40,13 +40,13 @@ class Dynamism:
     # The axes, and the lines that take sizes from values, whose sizes are taken exactly, and why.
     exact_axes: Mapping[LeafAxis, str] = field(default_factory=dict)
     exact_lines: Mapping[str, str] = field(default_factory=dict)
-    # The source files in which `int` and `float` are to accept a number that only the step knows.
+    # The source files in which `int` and `float` are to keep a data-dependent number symbolic.
     conversion_files: frozenset[str] = frozenset()
-    # Whether the step gives Python the scalars that come from buffers too, since it goes on to change them.
+    # Whether scalars that come from buffers are symbolic too, because the objective changes those buffers.
     symbolic_buffers: bool = False
 
     def narrowed(self, origins: Collection[Range | str], cause: str) -> "Dynamism":
-        """With exact sizes for these ranges and lines."""
+        """The same, with exact sizes for these ranges and source lines."""
         axes = {axis: cause for origin in origins if isinstance(origin, Range) for axis in origin.axes}
         lines = {origin: cause for origin in origins if isinstance(origin, str)}
         return replace(
@@ -58,7 +58,7 @@ class Dynamism:
 
     def origins(self) -> list[Range | str]:
         """Where the sizes that it leaves open come from."""
-        lines = [line for (line, _), amount in self.data_sizes.items() if amount.capacity]
+        lines = [line for (line, _), size in self.data_sizes.items() if size.capacity]
         return [*self.ranges, *(line for line in dict.fromkeys(lines) if line not in self.exact_lines)]
 
 
@@ -82,6 +82,6 @@ class RetraceError(Exception):
 
 
 def rounded_up(size: int, rungs: int = 2) -> int:
-    """The next capacity on a ladder that has so many evenly spaced rungs for each doubling."""
+    """The least capacity that holds `size`. Each doubling has `rungs` evenly spaced capacities."""
     spacing = max(1, (1 << size.bit_length() - 1) // rungs)
     return -(-size // spacing) * spacing

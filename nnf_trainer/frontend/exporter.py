@@ -26,9 +26,9 @@ from .layers import fast_paths
 from .layers.attention_rnn import Layers
 from .objective import Objective
 from .padding.mode import Padder
-from .padding.sizes import ChangingSizes
+from .padding.sizes import ShapeEnv
 from .results import Computed, HostNumber, Output, Resolver, cropped
-from .scalars import guesses, symbolic_numbers
+from .scalars import symbolic_numbers
 from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.formulas import Assumption, Formula
 from .scalars.guesses import EarlyGuesses
@@ -52,13 +52,13 @@ class Exported:
     fed: Mapping[str, int]
     # Position -> the strides that the tensor there must have. Those that are not listed may have any.
     strides: Mapping[int, tuple[int, ...]]
-    # What Python computes from the running numbers, and what the model assumes of them.
+    # What Python computes from the symbolic numbers, and what the model assumes of them.
     script: Sequence[Formula | Assumption]
     # Input -> the real tensor that the objective used. The input is `in_memory_order(tensor)`.
     captured: Mapping[str, torch.Tensor]
     # Real tensors that were read as views of a captured one. The model holds while they stay in place.
     aliases: Sequence[torch.Tensor]
-    # What Python read of the values of captured tensors, as in `if self.enabled:`. It must hold at each step.
+    # Guesses about captured tensors, as in `if self.enabled:`. The caller checks them before each run.
     early_guesses: EarlyGuesses | None
     # The captured inputs to differentiate by. A trained tensor that the objective never used is absent.
     trained: Sequence[str]
@@ -81,7 +81,7 @@ class Exported:
     structure: trees.Structure
     leaves: Sequence[Any]  # of the result: an `Output`, a `HostNumber`, a `Computed` or a plain value
     dynamism: Dynamism | None = None  # what the trace left open. Its ranges say which inputs are padded
-    guesses: Sequence[str] = ()  # what it took to be true of tensors' values, which the model checks
+    guesses: Sequence[str] = ()  # the other guesses, in words. The model checks them
     used_ids: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
     # The other inputs that the loss's gradient reaches, fed or captured. Autograd takes it on from there.
     autograd_inputs: Sequence[str] = ()
@@ -138,12 +138,12 @@ class _Exporter:
         self.checkpoints = Checkpoints(self.trace, self.recorder, len(leaves))
         self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.sets_grads)
         dynamism = objective.dynamism
-        self.padder = None if dynamism is None else Padder(self.trace, ChangingSizes(self.recorder, dynamism))
+        self.padder = None if dynamism is None else Padder(self.trace, ShapeEnv(self.recorder, dynamism))
         self.functions = ErrorGuessingMode(self.trace, self.autograd, self.padder)
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
     def run(self, batch: trees.Structure) -> Exported:
-        """Whatever goes wrong with sizes that change, exact ones may do."""
+        """If anything fails while sizes are left open, this asks for a trace with exact ones."""
         try:
             return self._run(batch)
         except Exception as error:
@@ -164,14 +164,11 @@ class _Exporter:
             ):
                 returned = self._trace_step(batch)
                 with trace.recording():
-                    if (
-                        trace.dynamism
-                        and not trace.dynamism.symbolic_buffers
-                        and any(self._reads_of_changing_buffers())
-                    ):
+                    changing = list(trace.guesses.conflicts())
+                    if changing and trace.dynamism and not trace.dynamism.symbolic_buffers:
                         trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
-                    trace.causes += [*trace.rebindings.conflicts(), *self._reads_of_changing_buffers()]
+                    trace.causes += [*trace.rebindings.conflicts(), *changing]
                     trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
                     if not trace.causes and trace.retrace is None:
                         return self._exported(returned)
@@ -193,7 +190,7 @@ class _Exporter:
         args, kwargs = trees.unflatten(batch, given)
         with self.tracer, self.padder or nullcontext(), self.functions.following(self.objective):
             result = self.objective.function(*args, **kwargs)
-            self.functions.refresh(result)
+            trace.copied_views.refresh(result)
             if not trees.is_made_of((args, kwargs), batch, given):
                 trace.causes.append("it writes to a list, dict or dataclass of the batch")
             returned = self._returned(result)
@@ -235,7 +232,7 @@ class _Exporter:
         return _Returned(tensors, outputs, structure, leaves)
 
     def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
-        """The scalars from which a late number comes are added to `outputs`."""
+        """Describes a result that is no tensor. A data-dependent number adds its scalars to `outputs`."""
         if not symbolic_numbers.is_symbolic(leaf) or self.recorder.standalone:
             return symbolic_numbers.baked(leaf) if isinstance(leaf, _PLAIN) else None
         if not leaf.is_data_dependent:
@@ -256,7 +253,7 @@ class _Exporter:
                 return  # tracing on would run the hooks
             if loss is not None:
                 trace.causes += trace.hidden_writes.conflicts(loss)
-        guesses = len(trace.guesses)
+        guesses = len(trace.guesses.claims)
         checks, writes, places = len(trace.checks), self._writes(), trace.rebindings.places()
         with torch.autocast(trace.device.type, enabled=False):
             trace.gradients.trace_backwards(returned.outputs.get("loss"))
@@ -264,7 +261,7 @@ class _Exporter:
                 trace.causes.append("a custom backward writes to a parameter, a buffer or the batch")
             if loss is not None:
                 self.checkpoints.recompute_all(loss)
-        del trace.checks[checks:], trace.guesses[guesses:]  # they repeat those of the forward pass
+        del trace.checks[checks:], trace.guesses.claims[guesses:]  # they repeat those of the forward pass
 
     def _writes(self) -> int:
         """How many writes the memory of the batch, the weights and the buffers has had."""
@@ -276,30 +273,18 @@ class _Exporter:
             ]
             return sum(trace.memory.storage(fake).writes for fake in fakes)
 
-    def _reads_of_changing_buffers(self) -> Iterator[str]:
-        """A truth value has two cases to compile, but a number that the step changes would have no end."""
-        for reading in self.trace.readings:
-            is_truth_value = reading.value.dtype == torch.bool and reading.value.size <= 1
-            for capture in reading.sources:
-                if self.trace.captures.is_written(capture) and not is_truth_value:
-                    yield f"{capture.name}, which the step changes, is read in Python ({reading.line})"
-
     def _writes_through_arrays(self) -> Iterator[str]:
         with without_dispatch_modes():
-            if not all(
-                copy.isclose(numbers, 0, 0, equal_nan=True).all() for copy, numbers in self.trace.lent
-            ):
+            copies = self.trace.numpy_copies
+            if not all(copy.isclose(numbers, 0, 0, equal_nan=True).all() for copy, numbers in copies):
                 yield "it writes to a tensor through a NumPy array"
 
     def _conflicts_with_dynamism(self) -> Iterator[str]:
         trace = self.trace
-        if trace.guesses and trace.exchanged is not None:  # a rank that guessed wrong would call them again
-            yield f"it calls a collective, and would have to guess {trace.guesses[0]}"
-        padded = (
-            {position for each in trace.dynamism.ranges for position, _ in each.axes}
-            if trace.dynamism
-            else set()
-        )
+        claims, ranges = trace.guesses.claims, trace.dynamism.ranges if trace.dynamism else ()
+        if claims and trace.exchanged is not None:  # a rank that guessed wrong would call them again
+            yield f"it calls a collective, and would have to guess {claims[0]}"
+        padded = {position for each in ranges for position, _ in each.axes}
         if padded & trace.strides.depended_on():
             yield "it writes to a tensor of the batch, or depends on its strides"
 
@@ -329,7 +314,7 @@ class _Exporter:
             script=self.recorder.script,
             captured={capture.name: capture.real for capture in captures},
             aliases=trace.captures.aliases,
-            early_guesses=guesses.gather(trace.readings),
+            early_guesses=trace.guesses.early(),
             trained=trained,
             sparse=[name for name, x in inputs.items() if x in sparse],
             checkpoints=checkpoints,
@@ -343,7 +328,7 @@ class _Exporter:
             structure=returned.structure,
             leaves=returned.leaves,
             dynamism=self.padder.sizes.dynamism() if self.padder else None,
-            guesses=trace.guesses,
+            guesses=trace.guesses.claims,
             used_ids=frozenset(self.functions.touched),
             written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],
             zero_offsets=sorted(trace.strides.offsets_shown),
@@ -351,7 +336,7 @@ class _Exporter:
         )
 
     def _crossings(self, loss: Value | None) -> list[Crossing]:
-        """A model that goes to a user has only the objective's outputs, and a collective runs only once."""
+        """What to recompute. Nothing in an export, which has no spare outputs, or beside a collective."""
         if loss is None or self.objective.standalone or self.trace.exchanged is not None:
             return []
         weights = {capture.input for capture in self.trace.captures.inputs.values()}

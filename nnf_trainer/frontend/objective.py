@@ -1,4 +1,4 @@
-"""What is to be compiled."""
+"""The function that is traced, with all that the tracer must know about it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from .dynamism import Dynamism
 
 @dataclass(frozen=True)
 class Objective:
-    """A function of a batch, and what the compiler should know of the things that it uses."""
+    """A function of a batch. For a Trainer, it calls the model and then the loss."""
 
     function: Callable[..., Any]
     device: torch.device  # where the batch's tensors and arrays are taken to be

@@ -1,4 +1,4 @@
-"""How Python gets the values that it sees after a step, from the step's outputs and the host's numbers."""
+"""How Python gets the values that it sees after a step, from the program's outputs and the host's numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,21 @@ import torch
 
 @dataclass(frozen=True)
 class Output:
-    """Stands for one of the model's outputs."""
+    """One of the model's outputs."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class HostNumber:
-    """Stands for a running number, or the value of a formula."""
+    """A number that the host knows: a leaf of the batch, or the value of a formula."""
 
     position: int
 
 
 @dataclass(frozen=True)
 class Computed:
-    """Stands for `function` of its operands, each of which is one of these three, or else itself."""
+    """`function` of its operands, not yet evaluated. An operand may itself be `Computed`."""
 
     function: Callable[..., Any]
     operands: tuple[Any, ...]
@@ -36,12 +36,12 @@ def outputs_in(wanted: Any) -> list[Output]:
 
 
 def cropped(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-    """Without its padding."""
+    """The tensor without its padding."""
     return tensor[tuple(map(slice, shape))].contiguous()
 
 
 class Resolver:
-    """Serves one run of a step. What is asked for twice is one object."""
+    """Evaluates these descriptions for one run of a program. What is asked for twice is one object."""
 
     def __init__(self, outputs: Mapping[str, torch.Tensor], numbers: Sequence[Any]) -> None:
         self._outputs, self._numbers = outputs, numbers

@@ -1,4 +1,4 @@
-"""Tensors that sizes and numbers alone decide."""
+"""Operators that make a tensor from sizes and numbers alone."""
 
 import functools
 from collections.abc import Callable
@@ -7,15 +7,7 @@ from typing import Any
 import torch
 
 from ...graph.ir import Data, Scalar
-from ...onnx_io.values import (
-    OnnxNode,
-    Value,
-    cast,
-    equal,
-    full,
-    iota,
-    unsqueeze,
-)
+from ...onnx_io.values import OnnxNode, Value, cast, equal, full, iota, unsqueeze
 from .table import Site, rule
 
 

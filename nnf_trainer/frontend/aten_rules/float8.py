@@ -1,4 +1,4 @@
-"""A cast to float8 and straight back, as fake quantization makes. The step itself holds no float8 tensor."""
+"""A cast to float8 and straight back, as fake quantization makes. No program holds a float8 tensor."""
 
 import math
 from typing import Any

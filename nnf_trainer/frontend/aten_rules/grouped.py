@@ -1,4 +1,4 @@
-"""Matmuls over groups of rows whose sizes only the running step knows, as in a mixture of experts.
+"""Matmuls over groups of rows whose sizes are known only at run time, as in a mixture of experts.
 
 Each group is cut into blocks of one height, and the blocks are a batch of ordinary products. The first block
 of each group reads that group's matrix in place. Only the further blocks, of large groups, gather theirs.

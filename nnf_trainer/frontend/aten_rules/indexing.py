@@ -34,7 +34,7 @@ Indices = Sequence[Value | None]
 def checked(
     site: Site, index: Value, size: int, user: str, wraps: bool = False, error: type[Exception] = IndexError
 ) -> Value:
-    """Positions along an axis of `size`, which the step checks. If it `wraps`, negative ones count back."""
+    """Checked positions along an axis of `size`. If it `wraps`, negative ones count back."""
     index = cast(index, torch.int64)
     low = -size if wraps else 0
     message = f"index out of range: {user} takes indices from {low} to {size - 1}"

@@ -26,7 +26,7 @@ from .table import Site, rule
 Sizes = Sequence[int]
 
 
-def _each(sizes: Sizes | int, count: int) -> list[int]:
+def per_axis(sizes: Sizes | int, count: int) -> list[int]:
     """One size for each of `count` axes. torch lets a single one stand for all."""
     sizes = [sizes] if isinstance(sizes, int) else list(sizes)
     return sizes * count if len(sizes) == 1 else sizes
@@ -50,10 +50,10 @@ def convolution(
     if weight.dtype != x.dtype:
         raise RuntimeError(f"a convolution's input is {x.dtype}, but its weight is {weight.dtype}")
     axes = x.rank - 2
-    attrs = {"strides": _each(stride, axes), "pads": _each(padding, axes) * 2, "group": groups}
-    attrs |= {"dilations": _each(dilation, axes), "kernel_shape": weight.shape[2:]}
+    attrs = {"strides": per_axis(stride, axes), "pads": per_axis(padding, axes) * 2, "group": groups}
+    attrs |= {"dilations": per_axis(dilation, axes), "kernel_shape": weight.shape[2:]}
     if transposed:
-        attrs["output_padding"] = _each(output_padding, axes)
+        attrs["output_padding"] = per_axis(output_padding, axes)
     inputs = [x, weight] if bias is None else [x, weight, cast(bias, x.dtype)]
     return emit("ConvTranspose" if transposed else "Conv", inputs, site.shape, **attrs)
 
@@ -65,7 +65,7 @@ def _pool(
     `ceil_mode` changes."""
     if not x.size or not x.dtype.is_floating_point:
         return NotImplemented
-    kernel, stride, padding = (_each(sizes, axes) for sizes in (kernel, stride or kernel, padding))
+    kernel, stride, padding = (per_axis(sizes, axes) for sizes in (kernel, stride or kernel, padding))
     dilations = attrs.get("dilations", [1] * axes)
     end_padding = []
     for i, (size, windows) in enumerate(zip(x.shape[-axes:], site.shape[-axes:])):
@@ -90,7 +90,7 @@ def _register_pools(axes: int) -> None:
         dilation: Sizes = (1,),
         ceil_mode: bool = False,
     ) -> list[Value | None]:
-        pooled = _pool("MaxPool", site, x, axes, kernel, stride, padding, dilations=_each(dilation, axes))
+        pooled = _pool("MaxPool", site, x, axes, kernel, stride, padding, dilations=per_axis(dilation, axes))
         return NotImplemented if pooled is NotImplemented else [pooled, None]
 
     @rule(f"adaptive_max_pool{axes}d")

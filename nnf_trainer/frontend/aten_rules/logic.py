@@ -1,44 +1,39 @@
 """Comparisons, logic and selection."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 
-from ...onnx_io.values import (
-    COMPARISONS,
-    Value,
-    ValueLike,
-    apply,
-    cast,
-    compare,
-    lifted,
-    where,
-    widened,
-)
+from ...onnx_io.values import COMPARISONS, Value, ValueLike, apply, cast, compare, lifted, where, widened
 from .table import Site, rule
 
 
 def _kind(dtype: torch.dtype) -> int:
-    """Booleans rank below integers, and those below floats."""
-    if dtype.is_floating_point:
-        return 2
+    """Booleans rank below integers, those below floats, and those below complex numbers."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return 2 + dtype.is_complex
     return 0 if dtype == torch.bool else 1
 
 
-def _promoted(a: Value, b: ValueLike) -> torch.dtype:
-    """`torch.result_type`. Beside a tensor with axes, a scalar counts only if it is of a higher kind."""
-    if not isinstance(b, Value):
-        of_number = {bool: torch.bool, int: torch.int64}.get(type(b), torch.get_default_dtype())
-        return of_number if _kind(of_number) > _kind(a.dtype) else a.dtype
-    if (a.rank == 0) != (b.rank == 0):
-        with_axes, without = (a, b) if a.rank else (b, a)
-        if _kind(without.dtype) <= _kind(with_axes.dtype):
-            return with_axes.dtype
-    return torch.promote_types(a.dtype, b.dtype)
+def result_type(operands: Iterable[tuple[torch.dtype, int]]) -> torch.dtype:
+    """`torch.result_type` for tensors of these dtypes and ranks. A Python number has the rank -1.
+
+    Tensors with axes decide. A scalar tensor, and after it a number, counts only if it is of a higher kind.
+    """
+    (dtype, rank), *others = sorted(operands, key=lambda operand: -operand[1])
+    for other, other_rank in others:
+        are_peers = min(other_rank, 1) == min(rank, 1)
+        if not are_peers and other.is_complex and dtype.is_floating_point:
+            dtype = dtype.to_complex()
+        elif are_peers or _kind(other) > _kind(dtype):
+            dtype, rank = torch.promote_types(dtype, other), other_rank
+    return dtype
 
 
 def _compared(op: str, site: Site, a: Value, b: ValueLike) -> Value:
-    dtype = _promoted(a, b)
+    of_number = {bool: torch.bool, int: torch.int64}.get(type(b), torch.get_default_dtype())
+    dtype = result_type([(a.dtype, a.rank), (b.dtype, b.rank) if isinstance(b, Value) else (of_number, -1)])
     return compare(op, widened(cast(a, dtype)), widened(lifted(b, dtype)))
 
 

@@ -215,10 +215,8 @@ def exp2(site: Site, x: Value) -> Value:
 
 def _logarithm(base: int, x: Value) -> Value:
     """Exact at the powers of `base`, where `log(x) / log(base)` may fall just short of the whole number."""
-    if x.dtype != torch.float64:
-        return apply("Log", cast(x, torch.float64)) / math.log(
-            base
-        )  # rounding to the result removes the error
+    if x.dtype != torch.float64:  # rounding a double to the result then removes the error
+        return apply("Log", cast(x, torch.float64)) / math.log(base)
     # With no wider type to use, log(x) = n + log(x / base^n), for the nearest power that double can hold.
     limit = math.floor(-math.log(torch.finfo(torch.float64).tiny, base))
     nearest = apply("Round", apply("Log", apply("Abs", stopped(x))) / math.log(base))

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...graph.ops import Type, resized
-from ...onnx_io import torch_calls
-from ...onnx_io.element_types import onnx_dtype
+from ...graph.ops import resized
 from ...onnx_io.serialize import Subgraph
 from ...onnx_io.values import (
     OnnxNode,
@@ -30,7 +27,7 @@ from ...onnx_io.values import (
     vector,
     widened,
 )
-from .table import Site, rule
+from .table import Site, opaque_call, rule
 
 
 def _repeated(x: Value, axis: int, count: int) -> Value:
@@ -95,23 +92,6 @@ def _nearest_sources(
     return sources
 
 
-def _torch_call(
-    name: str, arguments: Sequence[Any], result: Type, strides: Sequence[Sequence[int]]
-) -> OnnxNode:
-    description, inputs = torch_calls.describe(
-        getattr(torch.ops.aten, name).default, arguments, {}, None, strides
-    )
-    shape, dtype = result
-    return OnnxNode(
-        "Call",
-        inputs,
-        [result],
-        description=description,
-        shapes=json.dumps([shape]),
-        dtypes=[onnx_dtype(dtype)],
-    )
-
-
 def _channels_last_strides(shape: Sequence[int]) -> list[int]:
     pixels = [math.prod(shape[axis + 1 :]) * shape[1] for axis in range(2, len(shape))]
     return [math.prod(shape[1:]), 1, *pixels]
@@ -121,14 +101,17 @@ def _by_torchs_kernels(
     name: str, site: Site, x: Value, sizes: Sequence[int], scales: Sequence[float | None]
 ) -> Value:
     """Calls the operator and its backward. Its decomposition would pick other inputs than they do."""
-    (y,) = _torch_call(name, [stopped(x), sizes, *scales], site.types[0], site.strides).outputs
+    forward, derivative = (getattr(torch.ops.aten, each).default for each in (name, f"{name}_backward"))
+    (y,) = opaque_call(forward, [stopped(x), sizes, *scales], {}, site)
     if not x.live:
         return y
     cotangent = placeholder(*y.type)
     is_channels_last = x.rank > 3 and any(strides[1] == 1 and x.shape[1] > 1 for strides in site.strides)
     like_result = [_channels_last_strides(y.shape)] if is_channels_last else []
-    gradient = _torch_call(f"{name}_backward", [cotangent, sizes, x.shape, *scales], x.type, like_result)
-    backward = Subgraph([cotangent], [gradient], gradient.outputs)
+    (gradient,) = opaque_call(
+        derivative, [cotangent, sizes, x.shape, *scales], {}, Site([x.type], [], like_result)
+    )
+    backward = Subgraph([cotangent], [gradient.node], [gradient])
     return OnnxNode("CustomGradient", [y, x], [y.type], backward=backward).outputs[0]
 
 

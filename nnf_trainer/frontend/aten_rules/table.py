@@ -6,6 +6,7 @@ give `None`, which torch computes if it is needed. It returns `NotImplemented` t
 """
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +15,9 @@ import torch
 
 from ...graph.ir import Shape
 from ...graph.ops import Type
+from ...onnx_io import domain, torch_calls
+from ...onnx_io.element_types import onnx_dtype
+from ...onnx_io.torch_calls import Args, Kwargs
 from ...onnx_io.values import OnnxNode, Value, every
 from ...support.private.dispatch import OpOverload, schema
 
@@ -22,7 +26,7 @@ Emitter = TypeVar("Emitter", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Site:
-    """One call of an operator: the types of its results, and the checks of the step."""
+    """One call of an operator: the types of its results, and the checks of the program."""
 
     types: Sequence[Type]
     checks: list[OnnxNode]
@@ -66,3 +70,18 @@ def find(op: OpOverload) -> AtenRule | None:
     if any(argument.is_out for argument in schema(op).arguments):
         return None
     return RULES.get(name) or RULES.get(name.rpartition(".")[0])
+
+
+def opaque_call(
+    op: OpOverload, args: Args, kwargs: Kwargs, site: Site, draws: Value | None = None
+) -> list[Value]:
+    """The results of calling torch's own kernel. One without results is called for the error it may raise."""
+    description, inputs = torch_calls.describe(op, args, kwargs, draws, site.strides)
+    types: Sequence[Type] = site.types or [((), torch.bool)]
+    shapes, dtypes = zip(*map(domain.as_real, types))
+    codes = [onnx_dtype(dtype) for dtype in dtypes]
+    call = OnnxNode("Call", inputs, types, description=description, shapes=json.dumps(shapes), dtypes=codes)
+    if site.types:
+        return call.outputs
+    site.check(call.outputs[0], RuntimeError, f"{op} failed")  # a check keeps the call in the graph
+    return []

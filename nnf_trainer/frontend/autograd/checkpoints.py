@@ -1,6 +1,6 @@
 """Checks that what `torch.utils.checkpoint` runs again in the backward pass makes no difference.
 
-A compiled step repeats only the arithmetic of checkpointed code, and eager PyTorch all of it. So the trace
+A program repeats only the arithmetic of checkpointed code, and eager PyTorch all of it. So the trace
 runs it twice. The second run must write nothing that is older than itself, and compute the saved tensors just
 as the first did. What it does to Python values, the guards see for themselves.
 """
@@ -38,7 +38,7 @@ class _Region:
 
 @dataclass(eq=False)
 class _Saved:
-    """Stands where torch keeps a saved tensor's shape, to compare with that of the recomputed tensor."""
+    """Takes the place of a saved tensor's metadata, which torch compares with the recomputed tensor's."""
 
     value: Value
     compare: Callable[[Value, Value], None]
@@ -119,13 +119,13 @@ class Checkpoints:
             a, b = map(_numbers_of, pairs.pop())
             if a is b or (a, b) in self._alike:
                 continue
-            if self._recipe(a) != self._recipe(b):
+            if self._signature(a) != self._signature(b):
                 return False
             self._alike.add((a, b))
             pairs += [(x, y) for x, y in zip(a.node.inputs, b.node.inputs) if x is not None and y is not None]
         return True
 
-    def _recipe(self, value: Value) -> Any:
+    def _signature(self, value: Value) -> Any:
         """All that says how a value is computed, but for its operands."""
         node = value.node
         if node.op == "Input":  # a number that Python computes is another input each time

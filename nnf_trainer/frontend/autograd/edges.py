@@ -89,12 +89,15 @@ class Edges:
         with torch.no_grad(), without_function_modes():
             return [None if x is None else self.read(x) for x in tensors]
 
-    def write(self, target: Tensor, value: Value, tracked: bool) -> None:
-        """If autograd is tracking the write, it becomes the history of the target's base."""
+    def write(self, target: Tensor, value: Value, tracked: bool, has_node: bool = False) -> None:
+        """If autograd tracks the write, it becomes the history of the target's base.
+
+        `has_node` says that it records the operator but not this write, as for batch norm's statistics.
+        """
         fake = self._captures.fake(target)
         if not tracked:
             self._memory.write(fake, value)
-            self._hidden_writes.note(fake)
+            self._hidden_writes.note(fake, has_node)
             return
         root, root_fake = root_of(target), self._root_fake(target)
         if root is not root_fake and root.grad_fn and not any(root is x for x in self.given_history):
@@ -106,12 +109,6 @@ class Edges:
         is_real = root is not root_fake
         if is_real and not root.requires_grad:
             self.given_history.append(root)
-
-    def write_unseen(self, target: Tensor, value: Value) -> None:
-        """A tracked operator's write that autograd does not see, such as batch norm's to its statistics."""
-        fake = self._captures.fake(target)
-        self._memory.write(fake, value)
-        self._hidden_writes.note(fake, by_newest_node=True)
 
     def _root_fake(self, tensor: Tensor) -> Tensor:
         root_fake = self._captures.fake(root_of(tensor))
@@ -151,7 +148,7 @@ class Edges:
         return storage, storage.writes, Layout.of(fake)
 
     def _leaf(self, tensor: Tensor) -> _Source | None:
-        """The gradient of a leaf that is trained or let out goes to its input, and any other's nowhere."""
+        """The gradient of a leaf that is differentiated by goes to its input, and any other's nowhere."""
         if id(tensor) in self._captures.trained and id(tensor) not in self._leaves:
             self._leaves[id(tensor)] = self._trained_input(tensor)
         return self._leaves.get(id(tensor))
@@ -190,7 +187,7 @@ class Edges:
         return None
 
     def _older_tensor(self, grad_fn: GradFn, position: int) -> Tensor | None:
-        """The captured tensor that a node from before the step made, if its gradient is let out."""
+        """The captured tensor that a node from before the step made, if the program differentiates by it."""
         reals = (capture.real for capture in self._captures.inputs.values() if capture.input.live)
         return next((x for x in reals if x.grad_fn is grad_fn and x.output_nr == position), None)
 

@@ -70,7 +70,7 @@ class AutogradUses:
     def backward_causes(self, loss: Tensor | None) -> Iterator[str]:
         """What eager PyTorch's backward pass would run besides the derivatives."""
         for node, line in self._exposed.items():
-            if _has_hook(node):
+            if any(hook_tables(node)):
                 yield f"a module or autograd node has a backward hook ({line})"
         if loss is None or loss.grad_fn is None:
             return
@@ -79,7 +79,7 @@ class AutogradUses:
         # From a node that it holds, the objective can reach all older ones. A weight's is always in reach.
         reachable = set(ancestors(*self._exposed)) - self._exposed.keys()
         for node in ancestors(loss.grad_fn):
-            if (node in reachable or isinstance(node, AccumulateGrad)) and _has_hook(node):
+            if (node in reachable or isinstance(node, AccumulateGrad)) and any(hook_tables(node)):
                 yield f"the autograd node {node.name()} has a backward hook"
             if any(slot.unpack_hook and not _is_checkpoints(slot.unpack_hook) for slot in slots_of(node)):
                 yield _SAVED_TENSOR_HOOKS
@@ -98,7 +98,7 @@ class AutogradUses:
         return node
 
     def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> Tensor | None:
-        """An objective may lend gradients to an optimizer, which sets each before it reads it."""
+        """Gets or sets `.grad`. Only an objective that `sets_grads` may, and it must set each first."""
         if tensor.requires_grad and any(tensor is fed.fake for fed in self._trace.fed.inputs.values()):
             self._trace.refuse("the .grad of a tensor of the batch is used inside the objective")
         if isinstance(tensor, FakeTensor) or reads_in_torch.is_converting_module(frames.caller()):
@@ -115,12 +115,8 @@ def _is_checkpoints(hook: Any) -> bool:
 
 
 def hook_tables(node: GradFn) -> Iterator[dict[int, Any]]:
-    """A node's hooks cannot be listed, but the handle of a new one leads to the dict that holds them all."""
+    """The dicts that hold a node's hooks. They are reached through the handle of a new hook."""
     for register in (node.register_hook, node.register_prehook):
         with register(lambda *gradients: None) as handle:
             table = handle.hooks_dict_ref()
         yield table
-
-
-def _has_hook(node: GradFn) -> bool:
-    return any(hook_tables(node))

@@ -40,8 +40,8 @@ class HiddenWrites:
         self._captures, self._rebindings = captures, rebindings
         self._last: dict[int, tuple[int, str]] = {}  # by storage: autograd's clock, and the source line
 
-    def note(self, fake: Tensor, by_newest_node: bool = False) -> None:
-        """An operator that has a node of its own expects that node to find what it wrote."""
+    def note(self, fake: Tensor, by_newest_node: bool) -> None:
+        """Notes a write. One `by_newest_node` is dated before that node, which expects to find it."""
         self._last[storage_id(fake)] = clock() - by_newest_node, frames.user_line()
 
     def conflicts(self, loss: Tensor) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Attention and recurrent layers, taken before torch hands them to a kernel of the device's.
+"""The function mode that takes attention and recurrent layers before torch chooses a kernel for them.
 
 Those kernels draw their own dropout masks, so dropout is always pulled out of them.
 """
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...onnx_io.torch_calls import mapped
 from ...support.private.layers import are_subclasses_heeded, overrides_functions
+from . import causal_bias
 
 _CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
@@ -70,7 +71,7 @@ class Layers(TorchFunctionMode):
             with self:
                 return _OPENED[function](*args, **kwargs)
         if function is F.scaled_dot_product_attention:
-            args, kwargs = mapped(self.as_given, Tensor, (args, kwargs))
+            args, kwargs = mapped(causal_bias.restored, Tensor, (args, kwargs))
             if (kind := _overriding_class(args, kwargs)) is None:
                 return self._attention(*args, **kwargs)
             with self:
@@ -82,10 +83,6 @@ class Layers(TorchFunctionMode):
             options += [False, batch_sizes]
             return self._recurrent(_CELLS[function], rows, *options)
         return function(*args, **kwargs)
-
-    def as_given(self, tensor: Tensor) -> Tensor:
-        """The tracer overrides this, for a fake that stands for more than numbers."""
-        return tensor
 
     def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
         """Attention without dropout. `tensors` are the queries, keys and values, and any mask."""

@@ -1,4 +1,4 @@
-"""`CausalBias`, a tensor that only describes a mask. Its module is slow to import, so we never do."""
+"""Support for `CausalBias`, a tensor that only describes a mask. Its module is too slow to import here."""
 
 import contextlib
 import sys
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...support.patches import Patch
 from ...support.private.dispatch import dispatch_modes, without_dispatch_modes
+from ..tracing.batch import real_class
 
 
 def _kind() -> Any:
@@ -15,7 +16,7 @@ def _kind() -> Any:
 
 
 def _new(kind: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """A fake tensor could not become an instance of a subclass. Nothing reads this one's elements."""
+    """Makes a bias on a real, empty tensor, since a fake one could not become an instance of a subclass."""
     if not dispatch_modes():
         return Tensor.__new__(kind, *args, **kwargs)
     with without_dispatch_modes():
@@ -29,9 +30,9 @@ def constructible() -> contextlib.AbstractContextManager[None]:
     return _NEW.on(_kind()) if _kind() else contextlib.nullcontext()
 
 
-def restored(fake: Tensor, kind: type) -> Tensor:
-    """The bias that `fake` stands for, if the argument was one. A bias has its fields as its shape."""
-    if kind is not _kind():
+def restored(fake: Tensor) -> Tensor:
+    """The `CausalBias` behind a tensor of the batch, if it was one. A bias has its fields as its shape."""
+    if (kind := real_class(fake)) is not _kind():
         return fake
     variant, queries, keys = fake.shape
     return kind(sys.modules[kind.__module__].CausalVariant(int(variant)), queries, keys)

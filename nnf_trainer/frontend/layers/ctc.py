@@ -46,7 +46,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """Stands for `F.ctc_loss`."""
+    """Replaces `F.ctc_loss`."""
     batched = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(1)
     if torch.is_autocast_enabled(batched.device.type) and batched.element_size() == 2:
         batched = batched.float()

@@ -33,7 +33,7 @@ _KEY_PADDING = 1  # torch's number for a mask of [batch, keys]
 
 @dataclass(frozen=True)
 class _Nested:
-    """What stands for a nested tensor: the rows with their padding, and which of them are padding."""
+    """A nested tensor as it is traced: the rows with their padding, and which of them are padding."""
 
     rows: Tensor
     is_padding: Tensor
@@ -62,7 +62,7 @@ class FastPaths:
             return handler(*args, **kwargs)
 
     def check_operands(self, function: Any, operands: Any) -> None:
-        """The encoder's own code only passes a nested tensor on. A hook or another layer would use it."""
+        """Refuses any use of a nested tensor but the encoder's own, which only passes it on."""
         if not self._nested or function in (kernels.ENCODER_LAYER, Tensor.to_padded_tensor):
             return
         is_question = getattr(function, "__name__", "") in ("__get__", "dim", "size")
@@ -71,7 +71,7 @@ class FastPaths:
             self._trace.refuse("a layer of a TransformerEncoder works on a nested tensor")
 
     def _is_left_aligned(self, x: Tensor, is_real: Tensor) -> bool:
-        """Both answers lead to the same kernels, so the step can choose at the end, and need not guess."""
+        """Always answers yes. Both answers lead to the same kernels, so the program selects at the end."""
         self._has_no_holes = {frames.caller(): (is_real[:, 1:] <= is_real[:, :-1]).all()}
         return True
 
@@ -112,7 +112,7 @@ def _multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """A query that may see no key gives NaN."""
+    """What the fused kernel computes. As there, a query that may see no key gives NaN."""
     projections = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
     q, k, v = (F.linear(*x).unflatten(2, (heads, width // heads)).transpose(1, 2) for x in projections)
     if mask is not None:
@@ -165,5 +165,5 @@ _QUESTION = Patch("has_torch_function", _has_torch_function_in_eager)
 
 
 def allowed() -> contextlib.AbstractContextManager[None]:
-    """Any function mode would otherwise turn the fast paths off."""
+    """Keeps the fast paths on inside our function modes. Any mode would otherwise turn them off."""
     return _QUESTION.on(torch.overrides)

@@ -1,4 +1,4 @@
-"""Torch's functions on lists of tensors, which optimizers use, as a call for each tensor."""
+"""Traces torch's `_foreach` functions, which optimizers use, as one call for each tensor of the lists."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Exports attention and recurrent layers in one piece, which autograd can still differentiate."""
+"""Exports attention and each recurrent layer as one ONNX operator, which autograd can still differentiate."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,9 +16,9 @@ from ..padding import packing
 from ..padding import sequences as padded_sequences
 from ..padding.mode import Padder
 from ..padding.padded import NeedsExactSizes
+from ..tracing.fakes import Intercepting
 from ..tracing.trace import Trace
 from . import attention_rnn
-from .kernel_choice import KernelChoice
 
 
 class _Fused(torch.autograd.Function):
@@ -63,14 +63,21 @@ class FusedLayers(attention_rnn.Layers):
         )
         if not all(x.numel() for x in tensors):
             return plain(*tensors)
+        ops: list[str] = []  # they show whether torch, going by strides, flags and more, chose a fused kernel
+
+        def run(op: Any, args: Any, kwargs: Any) -> Any:
+            ops.append(str(op))
+            return op(*args, **kwargs)
+
         with trace.recording(), without_dispatch_modes(), trace.memory.fakes.mode, torch.no_grad():
             # This raises torch's errors, and gives the strides on which a later `view` may count.
             fakes = list(map(trace.captures.fake, tensors))
-            with KernelChoice() as choice:
+            with Intercepting(run):
                 like = super().attend(*fakes, scale=scale, causal=causal)
 
         def rule(*operands: Value) -> list[Value]:
-            return [sequences.attention(*operands, scale=scale, causal=causal, fused=choice.fused)]
+            fused = any("attention" in op for op in ops)
+            return [sequences.attention(*operands, scale=scale, causal=causal, fused=fused)]
 
         return self._fused(rule, plain, tensors, like.stride())[0]
 
@@ -93,10 +100,8 @@ class FusedLayers(attention_rnn.Layers):
         self, lengths: Tensor | None, cell: str, biased: bool, training: bool, x: Tensor, *rest: Tensor
     ) -> Sequence[Tensor]:
         """Each sequence ends at its entry of `lengths`."""
-        count, layer = (
-            2 if cell == "lstm" else 1,
-            functools.partial(self._recurrent_layer, cell, biased, training),
-        )
+        count = 2 if cell == "lstm" else 1  # of states
+        layer = functools.partial(self._recurrent_layer, cell, biased, training)
         operands = x, rest[:count], rest[count:], lengths
         if self.padder and self.padder.involves(operands):
             return self.padder.run(functools.partial(padded_sequences.recur, layer), *operands)

@@ -53,7 +53,7 @@ def stopping_at_lazy_modules(trace: Trace, modules: Iterable[nn.Module]) -> Iter
 
 def _stop(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> None:
     def real(tensor: Tensor) -> Tensor:
-        numbers = trace.previewed(trace.memory.read(trace.captures.fake(tensor)))
+        numbers = trace.guesses.preview(trace.value_of(tensor))
         if numbers is None:
             raise UnsupportedError("a lazy module is first called on values that are not yet known")
         return numbers

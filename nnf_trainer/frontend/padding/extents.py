@@ -3,9 +3,9 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, Union
+from typing import Any, Union
 
 from ..dynamism import Range
 
@@ -13,32 +13,16 @@ Extent = Union[int, "Polynomial"]
 Monomial = tuple["Symbol", ...]  # in the order of their ranks
 
 
-class ShapeEnv(Protocol):
-    """Settles what bounds alone do not."""
-
-    def assume(self, relation: Callable[[int, int], bool], difference: "Polynomial") -> bool:
-        """`relation(difference, 0)` for this batch, which the step then counts on."""
-
-    def quotient(self, dividend: Extent, divisor: Extent) -> Extent:
-        """A new symbol for a division that may leave a remainder."""
-
-    def symbolic_size(self, extent: "Polynomial") -> Any:
-        """Its stand-in."""
-
-    def specialize(self, symbols: Sequence["Symbol"], cause: str) -> NoReturn:
-        """Ends the trace, for one in which these symbols are exact."""
-
-
 @dataclass(frozen=True, eq=False)
 class Symbol:
     """A size that is not a polynomial of others. It is never negative."""
 
     rank: int  # among the symbols of its trace
-    number: Any  # its stand-in
+    number: Any  # the symbolic number that has its value
     low: int
     high: int
     origins: frozenset[Range | str]  # the ranges of the batch, and the source lines, that it comes from
-    shape_env: ShapeEnv
+    shape_env: Any  # the `sizes.ShapeEnv` that made it
 
 
 def _order(monomial: Monomial) -> tuple[int, list[int]]:
@@ -80,7 +64,7 @@ def _comparison(relation: Callable[[int, int], bool]) -> Any:
 
 
 class Polynomial:
-    """It is never a constant: arithmetic gives an int for that. Comparing it makes an assumption."""
+    """A size that changes. Arithmetic whose result is constant gives an int. A comparison adds a guard."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms  # from the lowest to the leading one
@@ -166,7 +150,7 @@ def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
     return quotient
 
 
-def _floor_divided(dividend: Extent, divisor: Extent, shape_env: ShapeEnv) -> Extent:
+def _floor_divided(dividend: Extent, divisor: Extent, shape_env: Any) -> Extent:
     if divisor == 0:
         raise ZeroDivisionError("integer division or modulo by zero")
     if (quotient := exact_quotient(dividend, divisor)) is not None:

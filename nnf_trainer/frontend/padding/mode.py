@@ -1,7 +1,7 @@
-"""The function mode that carries out each call on padded tensors.
+"""The function mode that carries out each torch call on padded tensors.
 
-The call is made on wrappers, which have the extents as their sizes. Torch takes it apart into ATen operators,
-and a rule does each of those on the padded tensors, where the tracer and autograd see ordinary operators.
+The call is made on `SymbolicTensor`s, which have the extents as their sizes. Torch takes it apart into ATen
+operators, and a rule does each of those on the padded tensors, in ordinary operators that the tracer sees.
 """
 
 import contextlib
@@ -14,25 +14,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from ...support.private.autograd import base_of, is_in_custom_function
-from ...support.private.dispatch import (
-    OpOverload,
-    TorchDispatchMode,
-    new_wrapper,
-    schema,
-    without_function_modes,
-)
+from ...support.private.dispatch import OpOverload, new_wrapper, schema, without_function_modes
 from ..dynamism import Range
+from ..tracing.fakes import Intercepting
 from ..tracing.trace import Trace
 from . import extents, rules, symbolic
 from .arguments import leaves_of, mapped
 from .axes import Axis
 from .extents import Polynomial
 from .padded import NeedsExactSizes, Padded
-from .sizes import ChangingSizes
+from .sizes import ShapeEnv
 
 # Those attributes of a tensor whose values depend on its sizes. Others are read from the padded tensor.
 _SIZED_ATTRIBUTES = ("shape", "nbytes", "T", "mT", "H", "mH", "real")
-# These are about the tensor's memory or history, which a wrapper lacks. A tensor that they give is like it.
+# These concern a tensor's memory or history, so they run on the padded tensor. They keep its axes.
 _UNSIZED = (
     *(Tensor.contiguous, Tensor.is_contiguous, Tensor.requires_grad_, Tensor.retain_grad, Tensor.detach_),
     *(Tensor.dim, Tensor.is_floating_point, Tensor.is_complex, Tensor.element_size, Tensor.__hash__),
@@ -70,7 +65,7 @@ class SymbolicTensor(Tensor):
 
 
 class Padder(TorchFunctionMode):
-    def __init__(self, trace: Trace, sizes: ChangingSizes) -> None:
+    def __init__(self, trace: Trace, sizes: ShapeEnv) -> None:
         super().__init__()
         self.trace, self.sizes = trace, sizes
         self._known: dict[int, Padded] = {}  # by the `id` of the tensor that the objective holds
@@ -78,7 +73,7 @@ class Padder(TorchFunctionMode):
         trace.require_exact = self.require_exact
 
     def hold(self, padded: Padded) -> Tensor:
-        """The tensor for the objective."""
+        """Remembers the axes, and gives the tensor that the objective will hold."""
         if not padded.is_full:
             self._known[id(padded.tensor)] = padded
             self.trace.copied_views.note_other_strides(padded.tensor)
@@ -148,7 +143,7 @@ class Padder(TorchFunctionMode):
             self._is_working = was_working
 
     def _has_view_of_padded(self, tree: Any) -> bool:
-        """After a write, autograd takes such a view again from its base, though its own sizes are fixed."""
+        """Whether one of the tensors is a view of a padded one. After a write, autograd reads its base."""
         if not self._known:
             return False
         with without_function_modes():
@@ -165,7 +160,7 @@ class Padder(TorchFunctionMode):
             return wrappers[id(leaf)]
 
         args, kwargs = self._working(mapped, wrapper, (args, kwargs))
-        with _Operators(self._operator):
+        with Intercepting(self._operator):
             returned = function(*args, **kwargs)
         if _has_unknown(returned):
             self._specialize((args, kwargs), "a result that layers do not need is asked for")
@@ -216,7 +211,7 @@ class Padder(TorchFunctionMode):
     # The edges of the objective.
 
     def add_leaf(self, position: int, leaf: Any) -> Tensor:
-        """The stand-in for a tensor of the batch."""
+        """The fake for a tensor of the batch."""
         shape = [self._extents.get((position, dim), size) for dim, size in enumerate(leaf.shape)]
         if all(isinstance(size, int) for size in shape):
             return self.trace.fed.add(position, leaf)
@@ -230,7 +225,7 @@ class Padder(TorchFunctionMode):
         return {axis: symbol for each, symbol in zip(ranges, symbols) for axis in each.axes}
 
     def for_output(self, tensor: Tensor) -> tuple[Tensor, list[Any] | None]:
-        """With all its padding at the ends of its axes, and then its sizes if it has any padding."""
+        """The tensor with all its padding at the ends of its axes, and its real shape if it has padding."""
         if id(tensor) not in self._known:
             return tensor, None
         padded = self._working(self._known[id(tensor)].compacted)
@@ -243,12 +238,3 @@ def _has_unknown(tree: Any) -> bool:
 
 def _like(padded: Padded, result: Any) -> Any:
     return padded.holding(result) if isinstance(result, Tensor) else result
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handler = handler
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(op, args, kwargs or {})

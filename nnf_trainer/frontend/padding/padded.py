@@ -60,7 +60,7 @@ class Padded:
         return Padded(tensor, tuple(wanted), self.trace)
 
     def dims(self, dims: int | Iterable[int] | None) -> list[int]:
-        """As they count from the front. None stands for all."""
+        """These axes, counted from the front. None means all."""
         if dims is None or not self.rank:
             return list(range(self.rank))
         return [range(self.rank)[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
@@ -134,7 +134,7 @@ class Padded:
         return self.holding(self.masked(dims, fill))
 
     def grad_masked(self, dims: int | Iterable[int] | None = None) -> "Padded":
-        """For a result whose gradient will be read along these axes."""
+        """The same tensor, with a gradient that is zero in the padding of these axes."""
         return self.with_fill(dims) if self.needs_grad else self
 
     def taken(self, dim: int, index: Tensor, axis: Axis | Extent) -> "Padded":
@@ -174,10 +174,6 @@ class Padded:
         wanted = [Axis.of(1)] * first + list(self.axes)
         wanted = [axes[dim] if dim in lacking else axis for dim, axis in enumerate(wanted)]
         return self.result(self.tensor.expand([axis.capacity for axis in wanted]), wanted).with_fill(lacking)
-
-    def require(self, error: type[Exception], message: str) -> None:
-        """Has the step raise unless all its real elements are true."""
-        self.trace.check(self.masked(fill=True), error, message)
 
 
 def resized(tensor: Tensor, dim: int, size: int) -> Tensor:

@@ -26,12 +26,14 @@ _SPARE = 16  # the least room to spare in a selection
 _NEARLY_ALL = 0.7  # of its limit. A capacity that is past this goes all the way, and needs no guess
 
 
-class ChangingSizes:
+class ShapeEnv:
+    """Makes the symbols of one trace, and answers what their bounds alone do not."""
+
     def __init__(self, recorder: NumberRecorder, dynamism: Dynamism) -> None:
         self._recorder, self._trace, self._dynamism = recorder, recorder.trace, dynamism
         self._count = 0
         self._quotients: dict[Any, Extent] = {}
-        self._shown: dict[Any, SymbolicSize] = {}
+        self._symbolic_sizes: dict[Any, SymbolicSize] = {}
         self._assumed: dict[Any, bool] = {}
         self._sites: Counter[str] = Counter()
         self._data_sizes = dict(dynamism.data_sizes)
@@ -40,7 +42,7 @@ class ChangingSizes:
         self.origins: dict[Range | str, None] = {}  # of all the symbols so far
 
     def dynamism(self) -> Dynamism:
-        """For later traces, which learn from it which amounts vary."""
+        """What this trace leaves open. Later traces learn from it which data-dependent sizes vary."""
         pinned = {site: DataSize(x.number) for site, x in self._unpinned if x.value in self._recorder.pinned}
         return replace(self._dynamism, data_sizes=self._data_sizes | pinned)
 
@@ -55,19 +57,18 @@ class ChangingSizes:
     def of_range(self, axes: Range) -> Polynomial:
         return self._symbol(self._recorder.measured(*axes.axes[0]), SMALLEST, axes.capacity, [axes])
 
-    # What polynomials ask for.
-
     def symbolic_size(self, extent: Polynomial) -> SymbolicSize:
         key = extents.formula(extent)
-        if key not in self._shown:
+        if key not in self._symbolic_sizes:
             terms = tuple((tuple(map(extent.symbols.index, monomial)), x) for monomial, x in key)
             numbers = [symbol.number for symbol in extent.symbols]
             is_bare = terms == (((0,), 1),)
             number = numbers[0] if is_bare else self._recorder.derive(_evaluator(terms), *numbers)
-            self._shown[key] = SymbolicSize(extent, number)
-        return self._shown[key]
+            self._symbolic_sizes[key] = SymbolicSize(extent, number)
+        return self._symbolic_sizes[key]
 
     def assume(self, relation: Callable[[int, int], bool], difference: Polynomial) -> bool:
+        """`relation(difference, 0)` for this batch. The program is then guarded on that answer."""
         is_equation = relation in (operator.eq, operator.ne) and extents.hint(difference) == 0
         if is_equation and len(difference.symbols) == 1:
             self.specialize(difference.symbols, "it has to equal a fixed size")
@@ -77,6 +78,7 @@ class ChangingSizes:
         return self._assumed[key]
 
     def quotient(self, dividend: Extent, divisor: Extent) -> Extent:
+        """A new symbol for a division that may leave a remainder."""
         key = extents.formula(dividend), extents.formula(divisor)
         if key not in self._quotients:
             low = max(0, extents.lowest(dividend)) // extents.highest(divisor)
@@ -90,6 +92,7 @@ class ChangingSizes:
         return self._quotients[key]
 
     def specialize(self, symbols: Sequence[Symbol], cause: str) -> NoReturn:
+        """Ends the trace, and asks for one in which these symbols are exact."""
         origins = [origin for symbol in symbols for origin in symbol.origins]
         self._trace.start_again(self._dynamism.narrowed(origins, f"{cause} ({frames.user_line()})"))
 
@@ -112,7 +115,7 @@ class ChangingSizes:
         return self._data_size(site, number, capacity, most)
 
     def item(self, tensor: torch.Tensor) -> Any:
-        """A stand-in for `tensor.item()`, or None. Most ints are never sizes, or always the same one."""
+        """A symbolic `tensor.item()`, or None. An int gets a range only once it has been seen to change."""
         number = self._recorder.symbolic_item(tensor)
         if number is None or isinstance(number, float):
             return number
@@ -145,7 +148,7 @@ class ChangingSizes:
         size: Value = number.as_value()
         with self._trace.recording():
             claim = f"that a size is from {SMALLEST} to {capacity}"
-            self._trace.guess((size >= SMALLEST) & (size <= capacity), claim)
+            self._trace.guesses.guess((size >= SMALLEST) & (size <= capacity), claim)
         return self._symbol(number, SMALLEST, capacity, [site[0]])
 
 

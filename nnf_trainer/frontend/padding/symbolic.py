@@ -1,4 +1,4 @@
-"""Shows extents to torch's C++ code as symbolic integers, and to the objective as stand-ins for ints."""
+"""Shows extents to torch's C++ code as `SymInt`s, and to the objective as symbolic sizes."""
 
 import math
 import operator
@@ -49,7 +49,7 @@ class _Node:
 
 
 class _Truth(_Node):
-    """It is decided, and so becomes an assumption, only when torch asks."""
+    """A comparison of extents. It is decided, which may add a guard, only when torch needs the answer."""
 
     def __init__(self, decide: Callable[[], bool], certain: bool | None) -> None:
         self._decide, self._certain = decide, certain
@@ -116,7 +116,7 @@ class _Integer(_Node):
     def sym_float(self) -> float:
         return float(self.int_())
 
-    # These are asked of a `SymbolicTensor`'s sizes and strides, and a shadow is always contiguous.
+    # Torch asks these of a `SymbolicTensor`, which is always contiguous.
 
     def is_contiguous(self, sizes: Sequence[_Node], strides: Sequence[_Node]) -> _Truth:
         return self.wrap_bool(True)
@@ -173,7 +173,7 @@ class SymbolicSize(SymbolicInteger):
 
 
 def _on_extents(name: str) -> Callable[..., Any]:
-    """With integers the result is a size again. With anything else it is an ordinary stand-in."""
+    """With integers the result is a size again. With anything else it is an symbolic number."""
 
     def method(self: SymbolicSize, *others: Any) -> Any:
         if not all(type(other) in (int, SymbolicSize) for other in others):

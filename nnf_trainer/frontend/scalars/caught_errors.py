@@ -1,7 +1,7 @@
-"""Raises in the trace what an operator would raise for the batch in hand, where the objective would catch it.
+"""Errors that depend on a tensor's values, such as a bad index, inside a `try` of the objective.
 
 Elsewhere such an error ends the step, so a check is enough. Inside a `try`, whether it comes is a guess, as
-any branch on a tensor's value is.
+any branch on a tensor's value is. If it comes for the batch in hand, the trace raises it too.
 """
 
 import builtins
@@ -17,7 +17,7 @@ from ...onnx_io.values import OnnxNode, Value
 from ...support import trees
 from ...support.private.dispatch import FakeTensor, without_dispatch_modes
 from ..dynamism import WRONG_GUESS, Catching
-from ..tracing import frames
+from ..padding.arguments import mapped
 from ..tracing.function_mode import FunctionMode
 from . import host_ops, symbolic_numbers
 
@@ -55,14 +55,12 @@ class ErrorGuessingMode(FunctionMode):
     def _guess_about(self, node: OnnxNode) -> Exception | None:
         """Guesses that the node will do as it does now. Returns its error, if that is to fail."""
         if node.op == "Check" and node.attrs["message"] != WRONG_GUESS:
-            return self._guess_whether(
-                node.inputs[0], getattr(builtins, node.attrs["error"])(node.attrs["message"])
-            )
+            error = getattr(builtins, node.attrs["error"])(node.attrs["message"])
+            return self._guess_whether(node.inputs[0], error)
         if node.op == "NegativeLogLikelihoodLoss":  # the one standard operator that checks for itself
             scores, labels = filter(None, node.inputs[:2])
-            is_valid = (labels >= 0) & (labels < scores.shape[1]) | values.equal(
-                labels, node.attrs["ignore_index"]
-            )
+            is_ignored = values.equal(labels, node.attrs["ignore_index"])
+            is_valid = (labels >= 0) & (labels < scores.shape[1]) | is_ignored
             return self._guess_whether(values.every(is_valid), IndexError("a label is out of range"))
         if node.op != "Call" or not node.inputs or not TorchCall(node.attrs["description"]).fallible:
             return None
@@ -70,7 +68,7 @@ class ErrorGuessingMode(FunctionMode):
 
     def _guess_whether(self, holds: Any, error: Exception) -> Exception | None:
         does_hold = self._numbers_of(holds)
-        self.trace.guess(holds if does_hold else ~holds, _SUCCESS if does_hold else _FAILURE)
+        self.trace.guesses.guess(holds if does_hold else ~holds, _SUCCESS if does_hold else _FAILURE)
         return None if does_hold else error
 
     def _guess_about_call(self, node: OnnxNode) -> Exception | None:
@@ -84,40 +82,33 @@ class ErrorGuessingMode(FunctionMode):
         except Exception as error:
             operands = [trace.memory.new(values.stopped(x), trace.device) for x in inputs]
             raises = host_ops.raises(node.attrs["description"], operands, host_ops.kind_of(error))
-            trace.guess(trace.memory.read(raises), _FAILURE)
+            trace.guesses.guess(trace.memory.read(raises), _FAILURE)
             return error
-        trace.guesses.append(
-            f"{_SUCCESS} ({frames.user_line()})"
-        )  # any error of the step is then a wrong guess
+        trace.guesses.claim(_SUCCESS)  # no check is needed: any error of the program counts as a wrong guess
         return None
 
     def _numbers_of(self, value: Value) -> Any:
-        if (numbers := self.trace.previewed(value)) is None:
+        if (numbers := self.trace.guesses.preview(value)) is None:
             raise UnsupportedError("an operator may raise an error that the objective would catch")
         with without_dispatch_modes():
             return numbers.item() if value.size == 1 and value.dtype == torch.bool else numbers
 
     def _eagers_error(self, function: Any, args: Any, kwargs: Any) -> Exception | None:
-        """The class and the text of ours may differ. On a GPU, a bad index would end the process."""
+        """The error that eager PyTorch raises. It runs on the CPU, as a bad index would end a GPU process."""
         trace = self.trace
 
-        def real(tensor: Tensor) -> Tensor:
-            numbers = trace.previewed(trace.memory.read(trace.captures.fake(tensor)))
+        def real(x: Any) -> Any:
+            numbers = trace.guesses.preview(trace.value_of(x)) if isinstance(x, Tensor) else None
             with without_dispatch_modes():
-                return tensor if numbers is None else numbers.cpu()
+                return x if numbers is None else numbers.cpu()
 
-        args, kwargs = _with_tensors(real, symbolic_numbers.baked((args, kwargs)))
+        args, kwargs = mapped(real, symbolic_numbers.baked((args, kwargs)))
         try:
             with without_dispatch_modes():
                 function(*args, **kwargs)
         except Exception as error:
             return error
         return None
-
-
-def _with_tensors(function: Any, tree: Any) -> Any:
-    leaves, structure = trees.flatten(tree)
-    return trees.unflatten(structure, [function(x) if isinstance(x, Tensor) else x for x in leaves])
 
 
 def _writes(function: Any, kwargs: dict[str, Any]) -> bool:

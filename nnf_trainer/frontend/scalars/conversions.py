@@ -1,16 +1,14 @@
-"""Versions of Python's builtins that may give a stand-in, where Python's own would need the number itself.
+"""Versions of `len`, `min`, `max`, `int`, `float` and `type` that accept fake tensors and symbolic numbers.
 
-While a trace runs, these are globals of the user's modules, in front of the builtins.
+Python's own would need the number itself. While a trace runs, these are globals of the user's modules.
 """
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ...support.private.dispatch import FakeTensor
-from ..tracing.batch import REAL_CLASS
+from ..tracing.batch import real_class
 from .symbolic_numbers import is_symbolic
 
 
@@ -30,8 +28,8 @@ def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-class _InFront(type):
-    """Passes for its base wherever a class can."""
+class _LikeBuiltin(type):
+    """The metaclass of a replacement for a builtin class, which then compares as the builtin does."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__bases__)
@@ -46,7 +44,7 @@ class _InFront(type):
         return hash(cls.__base__)
 
 
-class _Conversion(_InFront):
+class _Conversion(_LikeBuiltin):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         builtin = cls.__base__
         if len(args) != 1 or kwargs:
@@ -57,7 +55,7 @@ class _Conversion(_InFront):
         return builtin(number)  # type: ignore[misc]
 
 
-class _Type(_InFront):
+class _Type(_LikeBuiltin):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 3:  # a new class, which belongs to the caller's module
             name, bases, members = args
@@ -68,9 +66,9 @@ class _Type(_InFront):
         if is_symbolic(args[0]):
             return args[0].__class__
         if kind is FakeTensor:
-            return vars(args[0]).get(REAL_CLASS, torch.Tensor)
-        is_in_front = kind is type and sys._getframe(1).f_globals.get("type") is cls
-        return cls if is_in_front else kind  # so that `type(x) is type` holds
+            return real_class(args[0])
+        is_replaced = kind is type and sys._getframe(1).f_globals.get("type") is cls
+        return cls if is_replaced else kind  # so that `type(x) is type` holds
 
 
 FUNCTIONS: dict[str, Any] = {"len": _len, "min": _choosing(min), "max": _choosing(max)}

@@ -1,14 +1,14 @@
-"""Python's arithmetic on a number that only the running step knows.
+"""Python's arithmetic on a data-dependent number, such as `loss.item()`, done inside the program.
 
 The graph does it where int64 and float64 give Python's own results, but for the last bit of a logarithm or
-the like, and guesses that they will go on doing so. For the rest the step calls Python.
+the like, and guesses that they will go on doing so. For the rest the program calls Python.
 """
 
 import json
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...onnx_io import values
 from ...onnx_io.values import Value
+from ..results import Computed
 from ..tracing.trace import Trace
 from . import host_ops
 
@@ -68,15 +69,8 @@ _NAMES = {function: name for name, function in host_ops.FUNCTIONS.items()}
 _NO_ERROR = "that Python's arithmetic does not raise"
 
 
-class Term(NamedTuple):
-    """A function of numbers, of scalars of the graph, and of other terms."""
-
-    function: Callable[..., Any]
-    operands: Sequence[Any]
-
-
 def may_raise(function: Any, constants: Sequence[Any]) -> bool:
-    """`constants` has None for each operand that changes."""
+    """Whether Python can raise an error here. `constants` has None for each operand that changes."""
     if function in _DIVISIONS:
         return not constants[1]
     if function is round and len(constants) == 2:
@@ -102,23 +96,23 @@ def in_graph(trace: Trace, function: Any, operands: Sequence[Value], dtype: torc
     """What `function` gives for the numbers that these scalars hold."""
     tensors = [trace.memory.new(x, trace.device) for x in operands]
     if function in _DOMAINS:
-        trace.guess(trace.memory.read(_DOMAINS[function](*tensors)), _NO_ERROR)
+        trace.guesses.guess(trace.memory.read(_DOMAINS[function](*tensors)), _NO_ERROR)
     if function in _MAY_GROW and dtype == torch.int64:
         rough = [x.double() for x in tensors]
         estimate = function(*rough) if len(rough) == 2 else rough[0]
-        trace.guess(trace.memory.read(estimate.abs() <= _LARGEST), "that an int fits in 64 bits")
+        trace.guesses.guess(trace.memory.read(estimate.abs() <= _LARGEST), "that an int fits in 64 bits")
     return values.cast(trace.memory.read(_FUNCTIONS[function](*tensors)), dtype)
 
 
-def in_python(trace: Trace, term: Term, outcome: Any, dtype: torch.dtype) -> Value:
-    """The term's value. The step guesses that its outcome is of the same type as this result or error."""
+def in_python(trace: Trace, term: Computed, outcome: Any, dtype: torch.dtype) -> Value:
+    """The term's value. The program guesses that its outcome is of the same type as this result or error."""
     scalars: list[Tensor] = []
 
     def written(part: Any) -> Any:
         if type(part) is Value:
             scalars.append(trace.memory.new(part, trace.device))
             return {"input": len(scalars) - 1}
-        if type(part) is not Term:
+        if type(part) is not Computed:
             return part
         if part.function not in _NAMES:
             name = getattr(part.function, "__name__", "a function")
@@ -129,5 +123,5 @@ def in_python(trace: Trace, term: Term, outcome: Any, dtype: torch.dtype) -> Val
 
     expression, kind = json.dumps(written(term)), host_ops.kind_of(outcome)
     result, is_as_guessed = host_ops.arithmetic(expression, scalars, dtype, kind)
-    trace.guess(trace.memory.read(is_as_guessed), f"that Python's arithmetic gives {kind}")
+    trace.guesses.guess(trace.memory.read(is_as_guessed), f"that Python's arithmetic gives {kind}")
     return trace.memory.read(result)

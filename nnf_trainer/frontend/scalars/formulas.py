@@ -1,4 +1,4 @@
-"""What Python did with the numbers that change from step to step, to be done again before each step.
+"""Formulas: what Python computed from symbolic numbers, to be done again on the host before each step.
 
 A trace that takes a number as an input still runs Python code on it: `math.cos(step / total)`, or
 `if weight > 0`. Doing the same on the host gives exactly Python's results, and tells whether the trace's

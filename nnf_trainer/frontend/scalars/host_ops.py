@@ -1,4 +1,4 @@
-"""Two operators of our own, by which a running step asks Python what only Python can say exactly."""
+"""Two operators of our own, by which a running program asks Python what only Python can say exactly."""
 
 import builtins
 import json
@@ -14,11 +14,24 @@ from torch import Tensor
 from ...onnx_io.torch_calls import TorchCall
 
 BIG_INT = "an int that no tensor can hold"
-_OPERATORS = """add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne neg pos abs
-    invert"""
+REFLECTED = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+)
+OPERATORS = (*REFLECTED, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
 # An expression may come from a file, so it can name only these.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
+    **{f"operator.{name}": getattr(operator, name) for name in OPERATORS},
     **{name: getattr(builtins, name) for name in ("bool", "int", "float", "round", "min", "max", "divmod")},
     **{f"math.{name}": x for name, x in vars(math).items() if callable(x) and not name.startswith("_")},
     **{f"numpy.{name}": x for name, x in vars(numpy).items() if isinstance(x, numpy.ufunc)},
@@ -35,7 +48,7 @@ raises = torch.ops.nnf_trainer.raises
 
 
 def kind_of(outcome: Any) -> str:
-    """Of a result, or of the exception that came in its place."""
+    """The name of the type of a result, or of the exception that came in its place."""
     return BIG_INT if type(outcome) is int and not -(2**63) <= outcome < 2**63 else type(outcome).__name__
 
 
@@ -59,10 +72,8 @@ def _arithmetic(
         outcome = error
     is_expected = kind_of(outcome) == kind
     fits = is_expected and kind != BIG_INT and isinstance(outcome, int | float | numpy.generic)
-    like = scalars[0]
-    return like.new_tensor(outcome if fits else 0, dtype=dtype), like.new_tensor(
-        is_expected, dtype=torch.bool
-    )
+    result = scalars[0].new_tensor(outcome if fits else 0, dtype=dtype)
+    return result, result.new_tensor(is_expected, dtype=torch.bool)
 
 
 @torch.library.impl(_library, "raises", "CompositeExplicitAutograd")

@@ -1,6 +1,6 @@
 """Torch functions that can be given a scalar tensor in place of a Python number, to the same effect.
 
-Each method of `NumberCall` takes a function's arguments, some of which are stand-ins for numbers. It returns
+Each method of `NumberCall` takes a function's arguments, some of which are symbolic numbers. It returns
 `NotImplemented` where the effect might differ, and the numbers are then baked in.
 """
 
@@ -26,7 +26,7 @@ def _operators(*names: str) -> list[str]:
 
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-# In a step that is exported, only these leave a float an input. Its inputs' names depend on that.
+# In an exported step, a float stays an input only through these. More would rename existing inputs.
 _ARITHMETIC = [
     *_spellings("add", "sub", "mul", "div", "true_divide", "pow", "lerp", "masked_fill", *_COMPARISONS),
     *_operators("add", "sub", "mul", "truediv", "div", "pow", *_COMPARISONS),
@@ -60,10 +60,11 @@ def _are_full(*arguments: Any) -> bool:
 
 
 class NumberCall:
-    def __init__(self, function: Any, runs: Callable[[Any], bool], trace: Trace, standalone: bool) -> None:
-        """`runs` tells the stand-ins among the arguments."""
+    def __init__(
+        self, function: Any, is_symbolic: Callable[[Any], bool], trace: Trace, standalone: bool
+    ) -> None:
         self._function, self._name = function, getattr(function, "__name__", "")
-        self._runs, self._trace, self._standalone = runs, trace, standalone
+        self._is_symbolic, self._trace, self._standalone = is_symbolic, trace, standalone
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._name not in _METHODS or (self._standalone and (kwargs or self._name not in _ARITHMETIC)):
@@ -76,8 +77,8 @@ class NumberCall:
         return method(*args, **kwargs)
 
     def _tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        """A stand-in or a plain number as a scalar tensor. Anything else stays as it is."""
-        if self._runs(number):
+        """A symbolic or a plain number as a scalar tensor. Anything else stays as it is."""
+        if self._is_symbolic(number):
             return self._trace.memory.new(values.cast(number.as_value(), dtype), device)
         if isinstance(number, int | float):
             return self._trace.memory.new(values.scalar(number, dtype), device)
@@ -106,7 +107,7 @@ class NumberCall:
             return tensor if result is row else result.squeeze(0)
         if tensor.dim() and tensor.dtype == dtype and "lerp" not in self._name:
             dtype = values.arithmetic_dtype(dtype)  # here a scalar sways no dtype, and can keep its precision
-        operands = [self._tensor(x, dtype, tensor.device) if self._runs(x) else x for x in args]
+        operands = [self._tensor(x, dtype, tensor.device) if self._is_symbolic(x) else x for x in args]
         return self._function(*operands, **({"rounding_mode": rounding_mode} if rounding_mode else {}))
 
     def _add_scaled(self, x: Any, other: Any, alpha: Any) -> Any:
@@ -129,7 +130,7 @@ class NumberCall:
         return self._function(x.mul_(beta) if self._name.endswith("_") else x * beta, a * alpha, b)
 
     def index_add(self, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
-        if self._runs(dim) or not _are_full(x, source):
+        if self._is_symbolic(dim) or not _are_full(x, source):
             return NotImplemented
         return self._function(x, dim, index, source * alpha)
 
@@ -162,14 +163,14 @@ class NumberCall:
     def fill(self, *args: Any, **options: Any) -> Any:
         """A function that makes a tensor of one number, which is its last argument."""
         *others, number = [*args, options.pop("fill_value")] if "fill_value" in options else args
-        if not self._runs(number) or options.get("requires_grad") or "out" in options:
+        if not self._is_symbolic(number) or options.get("requires_grad") or "out" in options:
             return NotImplemented
         blank = self._function(*others, type(number.number)(0), **options)
         return blank.copy_(self._tensor(number, blank.dtype, blank.device))
 
     def set_item(self, x: Tensor, key: Any, number: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
-        if not self._runs(number) or not all(type(part) in (int, slice, type(...)) for part in parts):
+        if not self._is_symbolic(number) or not all(type(part) in (int, slice, type(...)) for part in parts):
             return NotImplemented
         return self._function(x, key, self._tensor(number, x.dtype, x.device))
 
@@ -196,13 +197,13 @@ class NumberCall:
         return x * (torch.empty_like(x).bernoulli_(keep) / (1 - p))
 
     def normal(self, mean: Any, std: Any, size: Sequence[int], **options: Any) -> Any:
-        if any(map(self._runs, size)) or options.keys() - {"dtype", "device"} or not std >= 0:
+        if any(map(self._is_symbolic, size)) or options.keys() - {"dtype", "device"} or not std >= 0:
             return NotImplemented
         return torch.randn(size, **options) * std + mean
 
     def cross_entropy(self, logits: Tensor, target: Tensor, *, label_smoothing: Any, **options: Any) -> Any:
-        """The loss is linear in the smoothing."""
-        if any(map(self._runs, options.values())) or not 0 < label_smoothing < 1:
+        """Mixes the losses for a smoothing of 0 and of 1, since the loss is linear in it."""
+        if any(map(self._is_symbolic, options.values())) or not 0 < label_smoothing < 1:
             return NotImplemented
         sharp, smooth = (self._function(logits, target, label_smoothing=x, **options) for x in (0.0, 1.0))
         return sharp * (1 - label_smoothing) + smooth * label_smoothing

@@ -1,7 +1,7 @@
-"""Torch functions that need a tensor's numbers, in Python or in C++.
+"""Handlers for the torch functions that need a tensor's numbers, in Python or in C++.
 
-Where it can be done, they are traced without those numbers: a question becomes a check of the step, and a
-list of tensors becomes a stack. A scalar that Python reads becomes a stand-in.
+Where it can be done, they are traced without those numbers: a validation becomes a check in the program, a
+list of tensors becomes a stack, and a scalar that Python reads becomes a symbolic number.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...support import trees
 from ...support.private.dispatch import assert_now, without_dispatch_modes
-from ..padding.sizes import ChangingSizes
+from ..padding.sizes import ShapeEnv
 from ..padding.symbolic import SymbolicSize
 from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
@@ -24,7 +24,7 @@ _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack_
 
 
 class ValueReads:
-    def __init__(self, trace: Trace, sizes: ChangingSizes | None) -> None:
+    def __init__(self, trace: Trace, sizes: ShapeEnv | None) -> None:
         self._trace, self._sizes = trace, sizes
         # Torch's own code sometimes makes a number of a tensor only to pass it to another function. It is
         # given 1, and the tensor waits here for that function's handler.
@@ -90,7 +90,7 @@ class ValueReads:
         return bool(torch.isclose(*args, **kwargs).all())
 
     def _address(self, function: Any, tensor: Tensor) -> int:
-        """A recurrent layer whose weights seem to share an address leaves them where they are."""
+        """Tells a recurrent layer that its weights share an address, so that it does not pack them."""
         return 0 if reads_in_torch.is_flattening_weights(frames.caller()) else function(tensor)
 
     def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -100,11 +100,11 @@ class ValueReads:
             real = self._trace.real(tensor, "a tensor's values are read in Python")
         with without_dispatch_modes():
             if function is not Tensor.tolist:
-                self._trace.lent.append((real, real.clone()))
+                self._trace.numpy_copies.append((real, real.clone()))
             return function(real, *args, **kwargs)
 
     def _format(self, function: Any, tensor: Tensor, specification: str) -> str:
-        """An integer may be part of a name, as in `layers[f"expert_{i}"]`."""
+        """Formats an integer, which may be part of a name, as in `layers[f"expert_{i}"]`."""
         if tensor.dim() or tensor.is_floating_point() or tensor.is_complex():
             return self._print(function, tensor)
         return format(baked(self._item(Tensor.item, tensor)), specification)
@@ -131,7 +131,7 @@ class ValueReads:
         return self._from_data(torch.tensor, data, **options)
 
     def _batch_norm(self, function: Any, x: Tensor, *statistics: Any, **kwargs: Any) -> Tensor:
-        """With `momentum=None`, the momentum is one over a count that only the running step knows."""
+        """With `momentum=None`, the momentum is one over a count that is known only at run time."""
         count, self._deferred = self._deferred, None
         if count is None:
             return function(x, *statistics, **kwargs)

@@ -1,4 +1,4 @@
-"""Places where torch's own Python code asks for a tensor's value, and need not be told."""
+"""Places where torch's own Python code reads a tensor's value, and the trace can answer without it."""
 
 from types import FrameType
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Answer(NamedTuple):
     truth: bool
-    error: type[Exception] | None  # what the step raises should the answer be wrong, if that matters
+    error: type[Exception] | None  # what the program raises should the answer be wrong, if that matters
 
 
 _ANSWERS = {

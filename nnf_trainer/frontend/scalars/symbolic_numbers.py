@@ -1,11 +1,11 @@
-"""Stand-ins for Python numbers that are to be inputs of the step.
+"""Symbolic numbers: what the objective gets for a Python number that is to be an input of the program.
 
-A stand-in records what Python computes from it. Where Python needs the number itself, the trace assumes that
-it will be the same again.
+A symbolic number records what Python computes from it. Where Python needs the number itself, it is *baked*:
+the trace assumes that it will be the same again.
 
-Most such numbers are known on the host before each step. A late one, such as `loss.item()`, is known only to
-the running step: an assumption about it is a guess. Python's arithmetic on it is done after the step, and
-inside it too where a tensor needs the result, or where it may raise.
+Most are known on the host before each step. A data-dependent one, such as `loss.item()`, is known only while
+the program runs, so an assumption about it is a guess. Python's arithmetic on it is done after the program,
+and inside it too where a tensor needs the result, or where it may raise.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -26,6 +26,7 @@ from ...onnx_io.values import Value
 from ...support.patches import Patch
 from ...support.private.dispatch import NO_TORCH_FUNCTION, without_dispatch_modes
 from ..aten_rules import Site
+from ..results import Computed
 from ..tracing import frames
 from ..tracing.trace import Trace
 from . import device_arithmetic, host_ops, number_calls
@@ -55,7 +56,7 @@ class NumberInputs:
 
 
 def is_number(value: Any) -> bool:
-    """Whether `value` can have a stand-in. An enum member or a bool is a choice, and not an amount."""
+    """Whether `value` can be made symbolic. An enum member or a bool selects a branch, and cannot."""
     return type(value) in (int, float, numpy.float64)
 
 
@@ -63,15 +64,8 @@ def is_symbolic(value: Any) -> bool:
     return issubclass(type(value), SymbolicNumber)
 
 
-class Derivation(NamedTuple):
-    """How a late number comes about: from stand-ins and plain numbers, or as the item of a `Value`."""
-
-    function: Callable[..., Any]
-    operands: Sequence[Any]
-
-
 class NumberRecorder:
-    """All that one trace has done with its running numbers.
+    """All that one trace has done with its symbolic numbers.
 
     With `standalone`, no Python will run beside the program. Then a number stays an input only for as long
     as the graph can do all that is done to it.
@@ -86,7 +80,7 @@ class NumberRecorder:
         self._thread = threading.get_ident()
 
     def is_recording(self) -> bool:
-        """For another thread, which may find one in the user's objects, a stand-in is a plain number."""
+        """False on other threads. One that finds a symbolic number in the user's objects sees a plain one."""
         return threading.get_ident() == self._thread
 
     def symbolic(self, position: int) -> "SymbolicNumber":
@@ -97,53 +91,52 @@ class NumberRecorder:
         return number
 
     def symbolic_item(self, tensor: torch.Tensor) -> "SymbolicNumber | None":
-        """A stand-in for `tensor.item()`, if that is a number which only the running step knows."""
+        """A symbolic `tensor.item()`, if that is a data-dependent number."""
         trace = self.trace
         if trace.dynamism is None or tensor.dtype == torch.bool or tensor.is_complex() or tensor.numel() != 1:
             return None
         if not trace.dynamism.symbolic_buffers and trace.is_known_early(tensor):
             return None
         with trace.recording():
-            value = values.stopped(trace.memory.read(trace.captures.fake(tensor)))
+            value = values.stopped(trace.value_of(tensor))
             value = values.cast(
                 values.reshape(value, ()), _dtype_of(0.0 if tensor.is_floating_point() else 0)
             )
-            if (numbers := trace.previewed(value)) is None:
+            if (numbers := trace.guesses.preview(value)) is None:
                 return None
             with without_dispatch_modes():
                 number = self._data_dependent(
-                    numbers.item(), Derivation(torch.Tensor.item, [value]), frozenset()
+                    numbers.item(), Computed(torch.Tensor.item, (value,)), frozenset()
                 )
         number.value = value
         return number
 
-    def _data_dependent(self, number: Any, recipe: Derivation, sources: frozenset[int]) -> "SymbolicNumber":
-        return (SymbolicInteger if type(number) is int else SymbolicNumber)(number, recipe, sources, self)
+    def _data_dependent(self, number: Any, origin: Computed, sources: frozenset[int]) -> "SymbolicNumber":
+        return (SymbolicInteger if type(number) is int else SymbolicNumber)(number, origin, sources, self)
 
     def measured(self, position: int, axis: int) -> "SymbolicNumber":
-        """A stand-in for the size of an axis of the batch. The host has each tensor's shape in its place."""
+        """The size of an axis of the batch. Formulas find each tensor's shape at the tensor's position."""
         recorded = self._record(operator.itemgetter(axis), [position])
         return SymbolicNumber(self._leaves[position].shape[axis], recorded, frozenset([position]), self)
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """`function` of stand-ins and plain numbers. The result is a stand-in too, if it is a number."""
+        """`function` of symbolic and plain numbers. The result is symbolic too, if it is a number."""
         symbolic = list(filter(is_symbolic, operands))
-        if not self.is_recording() or (
-            self.standalone and function not in _IN_GRAPH and function is not type
-        ):
+        needs_python = function not in _IN_GRAPH and function is not type
+        if not self.is_recording() or (self.standalone and needs_python):
             return function(*baked(operands))
         is_data_dependent = any(x.is_data_dependent for x in symbolic)
         try:
             result = function(*_numbers_of(operands))
         except Exception as error:  # the objective may catch it, and go another way
             if is_data_dependent and not isinstance(error, TypeError):
-                self._ask_python(Derivation(function, operands), error)
+                self._ask_python(Computed(function, operands), error)
             else:
                 baked(symbolic)
             raise
         sources = frozenset().union(*(x.sources for x in symbolic))
         if is_data_dependent:
-            return self._data_dependent_result(result, Derivation(function, operands), sources)
+            return self._data_dependent_result(result, Computed(function, operands), sources)
         position = self._record(function, [self._position(x) for x in operands])
         if not is_number(result):
             self.script.append(Assumption(position, result, sources, frames.user_line()))
@@ -153,37 +146,37 @@ class NumberRecorder:
             number.value = self._in_graph(_IN_GRAPH[function], operands)
         return number
 
-    def _data_dependent_result(self, result: Any, recipe: Derivation, sources: frozenset[int]) -> Any:
-        """An error has to come before the step writes anything, even if only Python needs the result."""
-        number = self._data_dependent(result, recipe, sources)
+    def _data_dependent_result(self, result: Any, origin: Computed, sources: frozenset[int]) -> Any:
+        """Arithmetic that may raise is also done in the program, so that its error precedes all writes."""
+        number = self._data_dependent(result, origin, sources)
         if not is_number(result):
             return number.plain()
         if device_arithmetic.may_raise(
-            recipe.function, [None if is_symbolic(x) else x for x in recipe.operands]
+            origin.function, [None if is_symbolic(x) else x for x in origin.operands]
         ):
-            number.value = self._computed(recipe, result)
+            number.value = self._computed(origin, result)
         return number
 
-    def _computed(self, recipe: Derivation, result: Any) -> Value:
-        function, operands = recipe
+    def _computed(self, origin: Computed, result: Any) -> Value:
+        function, operands = origin.function, origin.operands
         if not device_arithmetic.is_for_the_graph(function, _numbers_of(operands), result):
-            return self._ask_python(recipe, result)
+            return self._ask_python(origin, result)
         scalars = [x.as_value() if is_symbolic(x) else values.scalar(x, _dtype_of(x)) for x in operands]
         with self.trace.recording():
             return device_arithmetic.in_graph(self.trace, function, scalars, _dtype_of(result))
 
-    def _ask_python(self, recipe: Derivation, outcome: Any) -> Value:
+    def _ask_python(self, origin: Computed, outcome: Any) -> Value:
         def term(x: Any) -> Any:
             if not is_symbolic(x):
                 return x
             is_arithmetic = x.is_data_dependent and x.origin.function in host_ops.FUNCTIONS.values()
             return (
-                device_arithmetic.Term(x.origin.function, [*map(term, x.origin.operands)])
+                Computed(x.origin.function, tuple(map(term, x.origin.operands)))
                 if is_arithmetic
                 else x.as_value()
             )
 
-        whole = device_arithmetic.Term(recipe.function, [*map(term, recipe.operands)])
+        whole = Computed(origin.function, tuple(map(term, origin.operands)))
         with self.trace.recording():
             return device_arithmetic.in_python(self.trace, whole, outcome, _dtype_of(outcome))
 
@@ -204,8 +197,8 @@ class NumberRecorder:
         return values.apply(op, *wide)
 
     def feed(self, number: "SymbolicNumber") -> Value:
-        """Makes a number that the host knows an input of the step, and has the step compute a late one."""
-        if isinstance(number.origin, Derivation):
+        """The number in the graph: an input if the host knows it, and otherwise computed there."""
+        if isinstance(number.origin, Computed):
             return self._computed(number.origin, number.number)
         dtype = self.derive(_dtype_of, number) if not self.standalone else torch.float64
         given = self.inputs[number.origin] = values.placeholder((), dtype)
@@ -216,7 +209,7 @@ class NumberRecorder:
         """Assumes that the number will be the same at every step."""
         if not self.is_recording():
             return
-        if isinstance(number.origin, Derivation):
+        if isinstance(number.origin, Computed):
             self._guess(number)
             return
         assumed = {number.origin: number.number}
@@ -234,7 +227,7 @@ class NumberRecorder:
         with contextlib.suppress(UnsupportedError):  # the cause has been noted, and tracing goes on
             value = number.as_value()
             with self.trace.recording():
-                self.trace.guess_exactly(value, int(number.number))
+                self.trace.guesses.guess_exactly(value, int(number.number))
         if type(number.number) is int:
             self.pinned.update(_scalars_behind(number))
 
@@ -247,7 +240,7 @@ class NumberRecorder:
 
 
 def _scalars_behind(number: "SymbolicNumber") -> Iterator[Value]:
-    for operand in number.origin.operands if isinstance(number.origin, Derivation) else ():
+    for operand in number.origin.operands if isinstance(number.origin, Computed) else ():
         if is_symbolic(operand):
             yield from _scalars_behind(operand)
         elif isinstance(operand, Value):
@@ -265,18 +258,18 @@ def _dtype_of(number: int | float) -> torch.dtype:
 
 
 class SymbolicNumber:
-    """Stands for an int or a float. It is a subclass of neither, whose number C code would read unseen."""
+    """Acts as an int or a float. It is a subclass of neither, since C code would then read it unseen."""
 
     def __init__(
-        self, number: Any, origin: int | Derivation, sources: frozenset[int], recorder: NumberRecorder
+        self, number: Any, origin: int | Computed, sources: frozenset[int], recorder: NumberRecorder
     ) -> None:
-        """`origin` is its position among the host's numbers, unless it is late."""
+        """`origin` is its position among the host's numbers, or how it is computed from tensors."""
         self.number, self.origin, self.sources, self.recorder = number, origin, sources, recorder
         self.value: Value | None = None
 
     @property
     def is_data_dependent(self) -> bool:
-        return isinstance(self.origin, Derivation)
+        return isinstance(self.origin, Computed)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -339,7 +332,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def baked(tree: Any, keep: type | None = None) -> Any:
-    """The arguments of a call, with plain numbers. Stand-ins of the type to `keep` stay."""
+    """The arguments of a call, with plain numbers. Symbolic ones of the type `keep` stay."""
     if is_symbolic(tree):
         return tree if type(tree) is keep else tree.plain()
     if type(tree) in (list, tuple, torch.Size):
@@ -350,7 +343,7 @@ def baked(tree: Any, keep: type | None = None) -> Any:
 
 
 def call_with_inputs(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    """Calls a torch function so that stand-ins among its arguments stay inputs, or is `NotImplemented`."""
+    """Calls a torch function so that its symbolic numbers stay inputs, or returns `NotImplemented`."""
     for argument in (*args, *kwargs.values()):
         if is_symbolic(argument) and argument.recorder.is_recording():
             recorder = argument.recorder
@@ -375,24 +368,10 @@ def _baking(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.plain(), name)(*args)
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
-    setattr(SymbolicNumber, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-    setattr(SymbolicNumber, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
-    setattr(SymbolicNumber, f"__{_name}__", _operator(getattr(operator, _name)))
+for _name in host_ops.OPERATORS:
+    setattr(SymbolicNumber, f"__{_name.rstrip('_')}__", _operator(getattr(operator, _name)))
+for _name in host_ops.REFLECTED:
+    setattr(SymbolicNumber, f"__r{_name.rstrip('_')}__", _operator(getattr(operator, _name), reflected=True))
 for _function in (bool, round, divmod, math.floor, math.ceil, math.trunc):
     setattr(SymbolicNumber, f"__{_function.__name__}__", _operator(_function))
 setattr(SymbolicNumber, "__rdivmod__", _operator(divmod, reflected=True))  # noqa: B010
@@ -411,7 +390,7 @@ def _accepting_symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-# The functions of `math` are written in C, and would ask a stand-in for its number.
+# The functions of `math` are written in C, and would bake a symbolic number.
 MATH = {
     function: _accepting_symbolic(function)
     for name, function in vars(math).items()

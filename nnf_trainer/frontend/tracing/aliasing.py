@@ -14,7 +14,15 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...graph.ops import Type, inverse
 from ...onnx_io.values import Value, iota, reshape
-from ...support.private.dispatch import RESHAPE_ALIAS, UNSAFE_VIEW, OpOverload, storage_id
+from ...support import trees
+from ...support.private.dispatch import (
+    RESHAPE_ALIAS,
+    UNSAFE_VIEW,
+    FakeTensor,
+    OpOverload,
+    storage_id,
+    without_function_modes,
+)
 from .fakes import Fakes, Layout, intersect, memory_order, unseen
 
 aten = torch.ops.aten
@@ -78,7 +86,7 @@ class Storage:
     seen: dict[Layout, Value] = field(default_factory=dict)  # the views read since the last write
     writes: int = 0
     has_equal_views: bool = False  # whether different steps led to one layout, and so count as one view
-    # Where views of it are copies, or it is one: all that in PyTorch are this memory. They share the list.
+    # The storages that are one memory in PyTorch, where a view was traced as a copy. They share this list.
     mirrors: list["Storage"] = field(default_factory=list)
     outdated: bool = False  # whether one of the mirrors was written
 
@@ -100,7 +108,7 @@ class Location(NamedTuple):
 
 
 class Memory:
-    """The values of fake tensors. They may carry gradients: which edges keep them is for `Edges` to say."""
+    """The ONNX value that each fake tensor holds. `Edges` decides whether a read passes a gradient on."""
 
     def __init__(self, apply: Apply) -> None:
         self.fakes = Fakes()
@@ -130,6 +138,12 @@ class Memory:
 
     def find(self, tensor: Tensor) -> Storage | None:
         return self._storages.get(storage_id(tensor))
+
+    def storages_in(self, tree: Any, fake_of: Callable[[Tensor], Tensor] = lambda x: x) -> list[Storage]:
+        """Those of the fake tensors in `tree`, which may be wrapped by `vmap` and its like."""
+        with without_function_modes():
+            tensors = [fake_of(torch.func.debug_unwrap(x)) for x in trees.tensors_in(tree)]
+            return [storage for x in tensors if isinstance(x, FakeTensor) and (storage := self.find(x))]
 
     def storage(self, tensor: Tensor) -> Storage:
         """The storage of a tensor that is to be read or written."""

@@ -1,4 +1,4 @@
-"""The tensors of a batch, and the fakes that stand in for them."""
+"""The tensors of a batch, and the fake tensors that the objective gets in their place."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .captures import require_plain
 from .fakes import Layout
 from .strides import StrideUses
 
-REAL_CLASS = "nnf_trainer_class"  # the attribute in which a fake has the class of what it stands for
+_REAL_CLASS = "nnf_trainer_class"  # an attribute of the fake of each tensor of the batch
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,11 @@ class FedTensor:
     fake: Tensor
     storage: Storage  # the one that `fake` began with
     strides: tuple[int, ...]  # those of the real tensor
-    kind: type  # its class
+
+
+def real_class(fake: Tensor) -> type:
+    """The class that the tensor has in eager PyTorch."""
+    return vars(fake).get(_REAL_CLASS, Tensor)
 
 
 def padded(tensor: Tensor, capacities: Sequence[int]) -> Tensor:
@@ -43,7 +47,7 @@ class FedTensors:
         self._memory, self._strides, self._preview, self._device = memory, strides, preview, device
 
     def add(self, position: int, leaf: Tensor | numpy.ndarray, capacities: Sequence[int] = ()) -> Tensor:
-        """A fake with the strides that eager PyTorch would see, once the leaf is on the step's device.
+        """A fake with the strides that eager PyTorch would see, once the leaf is on the program's device.
 
         With `capacities`, it stands for the leaf padded to that shape.
         """
@@ -58,11 +62,11 @@ class FedTensors:
         given = values.placeholder(leaf.shape, leaf.dtype)
         self._preview.give(given, leaf.detach)
         fake = self._memory.new(given, self._device, moved.stride())
-        vars(fake)[REAL_CLASS] = kind
+        vars(fake)[_REAL_CLASS] = kind
         if issubclass(kind, torch.nn.Parameter):
             pass_for_parameter(fake)
         storage = self._memory.storage(fake)
-        self.inputs[position] = FedTensor(given, fake, storage, real.stride(), type(real))
+        self.inputs[position] = FedTensor(given, fake, storage, real.stride())
         self._strides.add_leaf(position, storage)
         if real.is_leaf or Layout.of(fake).may_overlap:
             return fake.requires_grad_(real.requires_grad)

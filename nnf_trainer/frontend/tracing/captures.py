@@ -1,4 +1,4 @@
-"""The real tensors that an objective uses, and the fake fakes that stand in for them."""
+"""The real tensors that an objective uses, such as weights and buffers, and the fake tensor for each."""
 
 import collections
 import itertools
@@ -95,7 +95,7 @@ class Captures:
             self._owners[storage_id(tensor)].append(tensor)
 
     def fake(self, tensor: Tensor) -> Tensor:
-        """The tensor itself if it is fake, and otherwise its fake, which is made on first use."""
+        """The tensor itself if it is fake, and otherwise the fake for it, which is made on first use."""
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._fakes:
@@ -144,7 +144,7 @@ class Captures:
         return next((x for x in candidates if x is not None and _contains(x, tensor)), tensor)
 
     def _passes_gradient_on(self, tensor: Tensor) -> bool:
-        """Whether the step must hand the tensor's gradient to autograd, for a history older than the step."""
+        """Whether the tensor's gradient must be handed to autograd, for a history older than the step."""
         return self.differentiates_inputs and tensor.grad_fn is not None
 
     def _capture(self, tensor: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class Captures:
         return fake is not capture.fake and self._memory.place(fake) != self._memory.place(capture.fake)
 
     def is_written(self, capture: Capture) -> bool:
-        """Whether the step must give the tensor new numbers."""
+        """Whether the program must give the tensor new numbers."""
         return capture.storage.writes > 0 or self.is_rebound(capture)
 
     def updates(self) -> dict[str, Value]:
@@ -195,7 +195,7 @@ class Captures:
         return names
 
     def conflicts(self) -> Iterator[str]:
-        """Why the step could not change its inputs in place, each by itself."""
+        """Why the program could not change its inputs in place, each by itself."""
         for capture in self.inputs.values():
             if capture.storage.outdated:
                 yield f"{capture.name} is written through {UNFOLLOWED_VIEW}"

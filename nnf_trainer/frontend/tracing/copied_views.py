@@ -1,6 +1,6 @@
-"""Views whose place only the running step knows, such as `x[i]` for a tensor `i`, or `x[-1]` under ranges.
+"""Views whose place is known only at run time, such as `x[i]` for a tensor `i`, or `x[-1]` under ranges.
 
-Such a view is traced as a copy. Around each torch call, ordinary operators keep the two in step. A write to
+Such a view is traced as a copy. Around each torch call, ordinary operators keep the two in sync. A write to
 the copy is pushed to its original, and after a write to the original the copy is pulled again when needed.
 """
 
@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...support import trees
 from ...support.private.autograd import is_in_custom_function, root_of
-from ...support.private.dispatch import FakeTensor, without_function_modes
+from ...support.private.dispatch import without_function_modes
 from .aliasing import Memory, Storage
 from .captures import Captures
 from .fakes import Layout
@@ -28,7 +27,7 @@ class _Link:
     pull: Callable[[], object]
     push: Callable[[], object]
     has_history: bool  # whether autograd was on when the view was taken
-    writes: int = 0  # to the copy's storage, when the two were last in step
+    writes: int = 0  # to the copy's storage, when the two were last in sync
     grad_fn: Any = None  # of the copy, then
 
 
@@ -50,7 +49,7 @@ class CopiedViews:
             storage = self._memory.storage(copy)
             link = _Link(copy, self._memory.storage(fake), pull, push, torch.is_grad_enabled())
             self._links[storage].append(link)
-        self._note_in_step(storage)
+        self._note_synced(storage)
 
     def note_other_strides(self, tensor: Tensor) -> None:
         """Notes a tensor that has other strides in eager PyTorch, as all views of its memory then may."""
@@ -84,7 +83,7 @@ class CopiedViews:
                 self._pull(storage)
 
     def push_writes(self) -> None:
-        """Follows each torch call."""
+        """Passes the writes of the last torch call on from copies to their originals."""
         while written := self._memory.written_mirrors:
             storage = written.pop()
             if storage in self._links and storage.writes != self._links[storage][0].writes:
@@ -99,7 +98,7 @@ class CopiedViews:
         for link in self._links[storage]:
             with _keeping_current(current), torch.set_grad_enabled(link.has_history):
                 link.pull()
-        self._note_in_step(storage)
+        self._note_synced(storage)
 
     def _push(self, storage: Storage) -> None:
         """Leaves all the storages current from this one to the root."""
@@ -111,18 +110,14 @@ class CopiedViews:
                 is_tracked = _grad_fn(link.copy) is not link.grad_fn
                 with _keeping_current(current), torch.set_grad_enabled(is_tracked):
                     link.push()
-            self._note_in_step(written)
+            self._note_synced(written)
 
-    def _note_in_step(self, storage: Storage) -> None:
+    def _note_synced(self, storage: Storage) -> None:
         for link in self._links.get(storage, ()):
             link.writes, link.grad_fn = storage.writes, _grad_fn(link.copy)
 
     def _storages(self, tree: Any) -> list[Storage]:
-        with without_function_modes():
-            tensors = map(torch.func.debug_unwrap, trees.tensors_in(tree))
-            fakes = map(self._captures.fake_if_any, tensors)
-            found = [self._memory.find(x) for x in fakes if isinstance(x, FakeTensor)]
-        return [storage for storage in found if storage is not None]
+        return self._memory.storages_in(tree, self._captures.fake_if_any)
 
 
 def _grad_fn(tensor: Tensor) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from ...support.private.dispatch import (
     NO_FAKE_KERNEL,
     FakeTensor,
     OpOverload,
+    TorchDispatchMode,
     fake_log,
     fake_mode,
     schema,
@@ -102,6 +103,17 @@ def unseen() -> Iterator[None]:
         yield
 
 
+class Intercepting(TorchDispatchMode):
+    """Calls `handler(op, args, kwargs)` in place of each operator."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(op, args, kwargs or {})
+
+
 class Fakes:
     """Makes fake tensors, and asks torch what an operator would return."""
 
@@ -142,7 +154,7 @@ class Fakes:
             fake_log.removeFilter(quiet)
 
     def _ask(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """Some fake kernels are missing or wrong, or reject what the real one takes. That runs on zeros."""
+        """Runs the fake kernel, or the real one on zeros if the fake one is missing, wrong or too strict."""
         if schema(op).name in _WRONG_FAKES:
             return _run_on_zeros(op, args, kwargs)
         try:

@@ -1,4 +1,4 @@
-"""The function mode, for torch functions that must be seen whole or that work outside the dispatcher."""
+"""The tracer's function mode, for torch functions that must be seen whole or that bypass the dispatcher."""
 
 import contextlib
 from collections.abc import Iterator
@@ -57,14 +57,10 @@ class FunctionMode(FusedLayers):
 
     @contextlib.contextmanager
     def following(self, objective: Objective) -> Iterator[None]:
-        """Enters the mode, with what it needs where torch decides without calling a function."""
+        """Enters the mode, and patches the places where torch decides without calling a torch function."""
         stopping = lazy.stopping_at_lazy_modules(self.trace, objective.modules.values())
         with stopping, fast_paths.allowed(), causal_bias.constructible(), self:
             yield
-
-    def refresh(self, tree: Any) -> None:
-        """For tensors that are about to be read other than by a torch function."""
-        self.trace.copied_views.refresh(tree)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._fast_paths.check_operands(function, (args, kwargs))
@@ -92,15 +88,11 @@ class FunctionMode(FusedLayers):
         result = super().__torch_function__(function, types, args, kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
         if name in SHOWS_STRIDES:
-            self.trace.rebindings.note_strides_shown()
+            self.trace.rebindings.are_strides_shown = True
         elif views_or_copies(name, kwargs) and args and isinstance(result, Tensor):
             result = self.trace.copied_views.viewed_or_copied(result, args[0], name == "contiguous")
-        self.trace.strides.note_call(function, args, kwargs, result)
+        self.trace.strides.note_call(name, args, kwargs, result)
         return result
-
-    def as_given(self, tensor: Any) -> Any:
-        kinds = (fed.kind for fed in self.trace.fed.inputs.values() if fed.fake is tensor)
-        return causal_bias.restored(tensor, next(kinds, Tensor))
 
     def _exchange(self, exchange: collectives.Exchange, tensor: Tensor) -> Tensor:
         """Records a collective. Each takes the one before as an input, so that all ranks keep one order."""

@@ -1,6 +1,6 @@
 """Assignment to `.data`, which points a tensor at other memory and writes nothing.
 
-While tracing we do just that, so older views keep the old numbers. A compiled step cannot: it copies the last
+While tracing we do just that, so older views keep the old numbers. A program cannot: it copies the last
 numbers of a weight or buffer into the memory that it had. That comes to the same unless memory is shared.
 """
 
@@ -24,9 +24,8 @@ from .fakes import Layout
 class _History:
     tensor: Tensor
     line: str = ""  # of the last assignment
-    left: list[tuple[int, Location]] = field(
-        default_factory=list
-    )  # autograd's clock at each, and the old place
+    # For each assignment: autograd's clock, and the place that the tensor left.
+    left: list[tuple[int, Location]] = field(default_factory=list)
 
     @property
     def first_place(self) -> Location:
@@ -51,7 +50,7 @@ class Rebindings:
         self._memory, self._captures, self._fed = memory, captures, fed
         self._histories: dict[int, _History] = {}  # by the `id` of the tensor
         self._copies: dict[Storage, _Copy] = {}
-        self._are_strides_shown = False
+        self.are_strides_shown = False  # whether the objective asks for any tensor's strides
 
     def __bool__(self) -> bool:
         return bool(self._histories)
@@ -61,10 +60,6 @@ class Rebindings:
         history = self._histories.setdefault(id(tensor), _History(tensor))
         history.line = frames.user_line()
         history.left.append((clock(), self._place(tensor)))
-
-    def note_strides_shown(self) -> None:
-        """Notes that the objective asks for some tensor's strides, or reads by them."""
-        self._are_strides_shown = True
 
     def rebind_real(self, tensor: Tensor, data: Tensor) -> None:
         """Gives a real tensor a fake over the memory of the fake `data`.
@@ -104,7 +99,7 @@ class Rebindings:
 
     def conflicts(self) -> Iterator[str]:
         """Why copying numbers would not have the effect of the assignments."""
-        if self._copies and self._are_strides_shown:
+        if self._copies and self.are_strides_shown:
             yield "a tensor's .data is replaced by one with other strides, and the objective reads strides"
         if any(copy.is_outdated for copy in self._copies.values()):
             yield "a tensor's .data is replaced by one with other strides, and is then written"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...support import trees
-from ...support.private.dispatch import FakeTensor, OpOverload, without_function_modes
+from ...support.private.dispatch import OpOverload, without_function_modes
 from .aliasing import Memory, Storage
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ class StrideUses:
         self._batch: dict[int, Storage] = {}
         self._origins: dict[Storage, Positions] = {}  # the leaves whose strides may have shaped its layout
         self._shown: set[int] = set()  # the leaves whose strides Python has seen
-        self.offsets_shown: set[int] = set()  # the leaves of whose storage offsets that is true too
+        self.offsets_shown: set[int] = set()  # the leaves whose storage offsets Python has seen
         self._sides: list[_Side] = []
 
     def add_leaf(self, position: int, storage: Storage) -> None:
@@ -55,11 +55,10 @@ class StrideUses:
         if not with_order or (op is not None and op.overloadpacket in _FIXED_LAYOUT):
             return
         if positions := self._origins_of(operands):
-            self._origins.update(dict.fromkeys(self._storages(with_order), positions))
+            self._origins.update(dict.fromkeys(self._memory.storages_in(with_order), positions))
 
-    def note_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    def note_call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         """Looks at a call that the objective has made to a torch function."""
-        name = getattr(function, "__name__", "").partition(".")[0]
         shows, chooses = name in SHOWS_STRIDES, views_or_copies(name, kwargs)
         if not (shows or chooses):
             return
@@ -69,10 +68,12 @@ class StrideUses:
             if shows:
                 self._shown |= positions
                 if _shows_offset(name, args, kwargs):
-                    storages = self._storages(operand)
+                    storages = self._memory.storages_in(operand)
                     self.offsets_shown |= {i for i, storage in self._batch.items() if storage in storages}
             elif positions:
-                self._sides += [_Side(positions, x, x.writes) for x in self._storages((operand, result))]
+                self._sides += [
+                    _Side(positions, x, x.writes) for x in self._memory.storages_in((operand, result))
+                ]
 
     def depended_on(self) -> set[int]:
         """The leaves that must have the same strides again for the trace to hold."""
@@ -86,12 +87,9 @@ class StrideUses:
         return positions
 
     def _origins_of(self, tree: Any) -> Positions:
-        return frozenset().union(*(self._origins.get(storage, ()) for storage in self._storages(tree)))
-
-    def _storages(self, tree: Any) -> list[Storage]:
-        tensors = map(torch.func.debug_unwrap, trees.tensors_in(tree))  # from inside `vmap` and its like
-        found = [self._memory.find(x) for x in tensors if isinstance(x, FakeTensor)]
-        return [storage for storage in found if storage is not None]
+        return frozenset().union(
+            *(self._origins.get(storage, ()) for storage in self._memory.storages_in(tree))
+        )
 
 
 def _shows_offset(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -20,7 +20,7 @@ class Subscripts:
         return {Tensor.__getitem__: self._get_item, Tensor.__setitem__: self._set_item}
 
     def _is_position(self, item: Any) -> bool:
-        """Whether this part of a subscript is an integer that only the running step knows."""
+        """Whether this part of a subscript is an integer that is known only at run time."""
         if not isinstance(item, Tensor) or item.dim() or item.dtype not in (torch.int32, torch.int64):
             return False
         with self._trace.recording():

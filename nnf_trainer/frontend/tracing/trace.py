@@ -1,4 +1,4 @@
-"""All that one trace has found out so far."""
+"""The state of one trace, which all parts of the tracer share."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,9 +18,9 @@ from ..aten_rules import Site
 from ..autograd.custom_gradients import CustomGradients
 from ..autograd.edges import Edges
 from ..autograd.saved_tensors import HiddenWrites
-from ..dynamism import WRONG_GUESS, Catching, Dynamism, RetraceError
+from ..dynamism import Catching, Dynamism, RetraceError
 from ..objective import Objective
-from ..scalars import guesses
+from ..scalars.guesses import Guesses
 from ..scalars.preview import Preview
 from . import frames
 from .aliasing import Apply, Memory, Storage
@@ -34,7 +34,6 @@ from .strides import StrideUses
 Handlers = dict[Any, Callable[..., Any]]
 
 _MOST_REFUSALS = 200  # a loop that waits for a tensor's value might never end
-_MOST_PREVIEWS = 1000  # and `tolist` reads each element by itself
 
 
 class NotByRules(Exception):
@@ -60,22 +59,20 @@ class Trace:
         if (dynamism := self.dynamism) is not None:
             self.preview.give(self.seed, lambda: dynamism.seed)
         self.draws = 0  # how many random operators have run
-        # While one runs on padded tensors: where each element would be without the padding, and their count.
+        # During a draw for a padded tensor: where each element would be without padding, and their count.
         self.unpadded_order: tuple[Value, Value] | None = None
-        self.checks: list[OnnxNode] = []
         self.exchanged: Value | None = None  # true once the latest collective has finished
         self.causes: list[str] = []
-        self.readings: list[guesses.Reading] = []
-        self.guesses: list[str] = []  # what Python took to be true of tensors' values, and where
+        self.guesses = Guesses(self.captures, self.preview, self.gradients, self._can_guess)
+        self.checks = self.guesses.checks
         self.retrace: RetraceError | None = None  # kept here, since the objective may catch it
-        # Is given the tensors that something is about to use as they are, and why. Padded ones will not do.
+        # Takes tensors and a cause. If any of them is padded, it starts the trace again with exact sizes.
         self.require_exact: Callable[[Any, str], None] = lambda tensors, cause: None
         self.decomposing: list[object] = []  # the operators whose decompositions are running
         self.catching: Callable[[], Catching] = lambda: Catching.NO
         self.borrowed: dict[int, Storage] = {}  # the constants that share memory with an array, by address
-        self.lent: list[tuple[Tensor, Tensor]] = []  # the copies that Python has as arrays, and their numbers
+        self.numpy_copies: list[tuple[Tensor, Tensor]] = []  # what `numpy()` gave out, and its first numbers
         self.exits = contextlib.ExitStack()  # which is closed when the trace ends
-        self._previews = 0
         self._paths = {id(module): path for path, module in reversed(list(objective.modules.items()))}
 
     @contextlib.contextmanager
@@ -104,7 +101,7 @@ class Trace:
             self.draws = next_stream
 
     def refuse(self, cause: str) -> None:
-        """Notes why the step cannot be compiled. Tracing goes on, to find the other causes."""
+        """Notes why the program cannot be compiled. Tracing goes on, to find the other causes."""
         if self.decomposing:
             raise NotByRules
         if not self.causes:  # from here on, the objective may be warning of values that we made up
@@ -132,48 +129,23 @@ class Trace:
             self.borrowed[real.data_ptr()] = self.memory.storage(fake)
         return fake
 
+    def value_of(self, tensor: Tensor) -> Value:
+        """What a fake or a real tensor holds now."""
+        return self.memory.read(self.captures.fake(tensor))
+
+    def _can_guess(self) -> bool:
+        return not (self.dynamism is None or self.decomposing or self.causes)
+
     def is_known_early(self, tensor: Tensor) -> bool:
-        """Whether the tensor's numbers come only from tensors that the step has not changed."""
         with self.recording():
-            value = self.memory.read(self.captures.fake(tensor))
-            sources = guesses.sources_of(value, self.captures)
-            return sources is not None and not any(map(self.captures.is_written, sources))
-
-    def previewed(self, value: Value) -> Tensor | None:
-        """The numbers of `value` for this batch, if the step could check a guess about them."""
-        if self.dynamism is None or self.decomposing or self.gradients.backward_of or self.causes:
-            return None
-        self._previews += 1
-        return self.preview.of(value) if self._previews <= _MOST_PREVIEWS else None
-
-    def guess(self, holds: Value, claim: str) -> None:
-        """Goes on as if `holds` were true. Where it is not, the step writes nothing, and another one runs."""
-        if self.gradients.backward_of:
-            raise UnsupportedError("a custom backward reads a tensor's value in Python")
-        Site((), self.checks).check(holds, AssertionError, WRONG_GUESS)
-        self.guesses.append(f"{claim} ({frames.user_line()})")
-
-    def guess_exactly(self, value: Value, number: int) -> None:
-        shown = bool(number) if value.dtype == torch.bool else number
-        self.guess(values.equal(values.cast(value, torch.int64), int(number)), f"that a value is {shown}")
+            return self.guesses.is_known_early(self.value_of(tensor))
 
     def real(self, tensor: Tensor, cause: str) -> Tensor:
-        """The tensor's numbers, of which one truth value or integer may be a guess.
-
-        If they cannot be known the step is refused, and ones stand in.
-        """
-        if self.decomposing:
-            raise NotByRules
+        """The tensor's numbers, as a guess. Failing that, it refuses for `cause` and goes on with ones."""
         self.require_exact(tensor, "Python reads a whole tensor")
-        value = self.memory.read(self.captures.fake(tensor))
+        value = self.value_of(tensor)
         with without_dispatch_modes():
-            reading = guesses.read(value, self.captures, frames.user_line())
-            if reading is not None:
-                self.readings.append(reading)
-                return reading.numbers.to(tensor.device, copy=True)
-            is_discrete = value.size == 1 and not values.is_inexact(value.dtype)
-            if is_discrete and (numbers := self.previewed(value)) is not None:
-                self.guess_exactly(value, int(numbers))
-                return numbers.to(tensor.device, copy=True)
-            self.refuse(cause)
-            return torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            if self.decomposing or (numbers := self.guesses.read(value)) is None:
+                self.refuse(cause)
+                return torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            return numbers.to(tensor.device, copy=True)

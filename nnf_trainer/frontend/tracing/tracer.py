@@ -117,10 +117,8 @@ class Tracer(TorchDispatchMode):
 
     def _hold(self, fakes: Sequence[Tensor], results: Sequence[Value], tracked: bool) -> None:
         for fake, value in zip(fakes, results, strict=True):
-            if self.trace.decomposing:
-                onnx_dtype(
-                    fake.dtype
-                )  # a decomposition that chooses a dtype which we lack gives way to a call
+            if self.trace.decomposing:  # this raises for a dtype that we lack, and an opaque call is made
+                onnx_dtype(fake.dtype)
             self._memory.hold(fake, value)
             if tracked:
                 self._edges.expect(fake, value)
@@ -184,10 +182,9 @@ class Tracer(TorchDispatchMode):
                 if not was_empty_fake:
                     raise UnsupportedError(f"{op} resizes a tensor")
                 self._memory.hold(fake, value)
-            elif tracked and not any(target is x for x in trees.tensors_in(args[:1])):
-                self._edges.write_unseen(target, value)  # autograd follows writes to the first argument only
-            else:
-                self._edges.write(target, value, tracked)
+            else:  # autograd follows writes to the first argument only
+                is_first = any(target is x for x in trees.tensors_in(args[:1]))
+                self._edges.write(target, value, tracked and is_first, has_node=tracked)
         originals = {id(fake): target for fake, target in zip(written, targets)}
         leaves, structure = trees.flatten(returned)
         return trees.unflatten(structure, [originals.get(id(x), x) for x in leaves])
@@ -204,7 +201,7 @@ class Tracer(TorchDispatchMode):
         return self._translator.results(pure, args, kwargs, trees.tensors_in(self._faked(pure, args, kwargs)))
 
     def _on_values(self, op: OpOverload, args: Args, kwargs: Kwargs, cause: str) -> Any:
-        """Runs an operator on real numbers. If they cannot be known, the step is refused for `cause`."""
+        """Runs an operator on real numbers. If they cannot be known, the program is refused for `cause`."""
         trace = self.trace
         if op is aten.masked_select.default and args[0].shape == args[1].shape:
             op, args = aten.index.Tensor, [args[0], [args[1]]]

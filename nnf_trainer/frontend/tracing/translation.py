@@ -1,11 +1,13 @@
-"""The three ways to export an operator.
+"""Translates one ATen operator to ONNX, in the first of three ways that works.
 
-It takes its direct rule; else torch's decomposition, if that ends wholly in direct rules; else it is an
-opaque call. In the last two cases its gradient is torch's own derivative, traced.
+1. By its direct rule in `aten_rules`.
+2. By torch's decomposition, if that ends wholly in direct rules.
+3. As an opaque call of torch's kernel.
+
+In the last two ways its gradient is torch's own derivative, traced.
 """
 
 import functools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +16,13 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...graph.ops import Type
-from ...onnx_io import domain, torch_calls, values
-from ...onnx_io.element_types import onnx_dtype
+from ...onnx_io import torch_calls, values
 from ...onnx_io.torch_calls import Args, Kwargs, mapped
 from ...onnx_io.values import OnnxNode, Value
 from ...support import trees
 from ...support.private.dispatch import DECOMPOSITIONS, OpOverload, TorchDispatchMode, schema
 from .. import aten_rules
-from ..aten_rules import AtenRule, Site
+from ..aten_rules import AtenRule, Site, opaque_call
 from . import draws
 from .trace import NotByRules, Trace
 
@@ -86,7 +87,7 @@ class Translator:
                 return results
             if self._trace.decomposing:
                 raise NotByRules
-            return _opaque(op, args, kwargs, site)
+            return opaque_call(op, args, kwargs, site)
 
         return self._with_torch_gradient(op, args, kwargs, emit, strides)
 
@@ -150,7 +151,7 @@ class Translator:
             return [values.cast(x, fake.dtype) for x, fake in zip(drawn, fakes, strict=True)]
         if (seedable := torch_calls.seedable(op)) is None:
             raise UnsupportedError(f"{op} draws random numbers in a way that cannot be seeded")
-        return _opaque(seedable, args, kwargs, Site(types_of(fakes), trace.checks), uniform((2,)))
+        return opaque_call(seedable, args, kwargs, Site(types_of(fakes), trace.checks), uniform((2,)))
 
     def _with_torch_gradient(
         self,
@@ -208,7 +209,10 @@ class Translator:
 
 
 def _counters(shape: Sequence[int], order: Value, count: Value) -> Value:
-    """Which draws of its stream a padded tensor takes. A sampler may ask for several, along a first axis."""
+    """For each element of a padded tensor, the number of the draw that it would get without padding.
+
+    A sampler that needs several draws for each element asks for them along a first axis.
+    """
     if len(shape) == order.rank:
         return order
     return values.stack([order + count * i for i in range(shape[0])])
@@ -242,21 +246,6 @@ def _by_rule(rule: AtenRule, op: OpOverload, args: Args, kwargs: Kwargs, site: S
     results = [emitted] if isinstance(emitted, Value) else emitted
     if None in results:
         args, kwargs = mapped(values.stopped, Value, (args, kwargs))
-        results = [x or other for x, other in zip(results, _opaque(op, args, kwargs, site), strict=True)]
+        results = [x or other for x, other in zip(results, opaque_call(op, args, kwargs, site), strict=True)]
     pairs = zip(results, site.types, strict=True)
     return [values.cast(values.reshape(x, shape), dtype) for x, (shape, dtype) in pairs]
-
-
-def _opaque(
-    op: OpOverload, args: Args, kwargs: Kwargs, site: Site, draws: Value | None = None
-) -> list[Value]:
-    """The results of calling `op` itself. One without results is called for the error that it may raise."""
-    description, inputs = torch_calls.describe(op, args, kwargs, draws, site.strides)
-    types: Sequence[Type] = site.types or [((), torch.bool)]
-    shapes, dtypes = zip(*map(domain.as_real, types))
-    codes = [onnx_dtype(dtype) for dtype in dtypes]
-    call = OnnxNode("Call", inputs, types, description=description, shapes=json.dumps(shapes), dtypes=codes)
-    if site.types:
-        return call.outputs
-    site.check(call.outputs[0], RuntimeError, f"{op} failed")  # a check keeps the call in the graph
-    return []

@@ -1,6 +1,6 @@
-"""Operators that read or write at given positions. In its padding, an index is given a harmless one."""
+"""Rules for operators that read or write at given positions. An index's padding is given a harmless one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,14 +73,17 @@ def gather(operation: Operation, x: Padded, dim: int, index: Padded, sparse_grad
     return index.holding(operation(x, dim, positions_in(x, dim, index, error=RuntimeError))).grad_masked()
 
 
-def _aside(x: Padded, dim: int, index: Padded, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` with one more element along `dim`, and positions by which the padding of `index` goes there."""
+def _write_at(
+    x: Padded, dim: int, index: Padded, positions: Tensor, write: Callable[[Tensor, Tensor], Tensor]
+) -> Padded:
+    """`write(x, positions)`, where the padding of `index` writes to a spare element that is then dropped."""
     spare, is_real = x.axes[dim].capacity, index.is_real()
     if is_real is None:
-        return x.tensor, positions
+        return x.holding(write(x.tensor, positions))
     if x.axes[dim].is_full:
         x.trace.check(positions < spare, IndexError, f"index out of range along dimension {dim}")
-    return resized(x.tensor, dim, spare + 1), torch.where(is_real, positions, spare)
+    written = write(resized(x.tensor, dim, spare + 1), torch.where(is_real, positions, spare))
+    return x.holding(resized(written, dim, spare))
 
 
 @rule("scatter", "scatter_add", "scatter_reduce")
@@ -102,10 +105,7 @@ def scatter(
     positions = positions_in(x, dim, index, error=RuntimeError)
     if operation.name == "scatter_add":
         return x.holding(operation(x, dim, positions, source))
-    target, positions = _aside(x, dim, index, positions)
-    return x.holding(
-        resized(operation(target, dim, positions, source, *args, **kwargs), dim, x.axes[dim].capacity)
-    )
+    return _write_at(x, dim, index, positions, lambda y, at: operation(y, dim, at, source, *args, **kwargs))
 
 
 @rule("index_add", "index_copy", "index_reduce", "index_fill.int_Scalar")
@@ -124,14 +124,11 @@ def index_write(
         return x.holding(operation(x, dim, positions, source, **kwargs))
     if operation.name == "index_fill":
         positions = positions.where(positions >= 0, positions + x.axes[dim].capacity)
-    target, positions = _aside(x, dim, index, positions)
-    return x.holding(
-        resized(operation(target, dim, positions, source, *args, **kwargs), dim, x.axes[dim].capacity)
-    )
+    return _write_at(x, dim, index, positions, lambda y, at: operation(y, dim, at, source, *args, **kwargs))
 
 
 class _Subscript:
-    """The tensors in `x[a, :, b]`."""
+    """The index tensors of `x[a, :, b]`, broadcast together, and the axes of what they select."""
 
     def __init__(self, operation: Operation, x: Padded, indices: Sequence[Padded | None]) -> None:
         indices = [y for index in indices for y in selections.without_mask(operation, x, index, indices)]
@@ -173,7 +170,9 @@ def index_put(
         return operation.other(aten.masked_fill.Tensor, x, mask, values)
     subscript = _Subscript(operation, x, indices)
     while values.rank > len(subscript.axes):
-        values = operation.other(aten.squeeze.dim, values, 0) if values.axes[0].is_one else _too_many(values)
+        if not values.axes[0].is_one:
+            raise RuntimeError(f"values of shape {values.shape} do not fit the elements that are indexed")
+        values = operation.other(aten.squeeze.dim, values, 0)
     written = values.aligned(subscript.axes).tensor.expand([axis.capacity for axis in subscript.axes])
     written = x.result(written, subscript.axes).masked(subscript.shared_dims)
     if accumulate:
@@ -183,9 +182,7 @@ def index_put(
     first = first.where(first >= 0, first + x.axes[dim].capacity)
     everywhere = x.result(first.expand([axis.capacity for axis in subscript.shared]), subscript.shared)
     x.trace.check(first >= 0, IndexError, f"index out of range along dimension {dim}")
-    target, positions[dim] = _aside(x, dim, everywhere, everywhere.tensor)
-    return x.holding(resized(operation(target, positions, written), dim, x.axes[dim].capacity))
-
-
-def _too_many(values: Padded) -> Padded:
-    raise RuntimeError(f"values of shape {values.shape} do not fit the elements that are indexed")
+    before, after = positions[:dim], positions[dim + 1 :]
+    return _write_at(
+        x, dim, everywhere, everywhere.tensor, lambda y, at: operation(y, [*before, at, *after], written)
+    )

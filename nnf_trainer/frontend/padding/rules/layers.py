@@ -1,4 +1,4 @@
-"""Products, norms and losses."""
+"""Rules for matrix products, norms and losses."""
 
 import math
 from collections.abc import Sequence

@@ -1,7 +1,6 @@
-"""Operators that treat each element by itself, and those that make tensors."""
+"""Rules for operators that treat each element by itself, for factories, and for random draws."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ....onnx_io import torch_calls, values
+from ...aten_rules.logic import result_type
 from ...tracing import draws
-from ...tracing.fakes import unseen
 from .. import symbolic
 from ..axes import Axis
 from ..extents import Extent, Polynomial, highest
@@ -29,7 +28,7 @@ _INTEGER_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # which check
 def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
     operands = padded_in((args, kwargs))
     axes = broadcast_axes(x.axes for x in operands)
-    like, dtype = operands[0], _promoted(operands)
+    like, dtype = operands[0], result_type((x.tensor.dtype, x.rank) for x in operands)
     # These kernels do not round a scalar to half precision.
     scalars_dtype = values.arithmetic_dtype(dtype) if operation.name in ("mul", "div") else dtype
     are_all_scalars = not any(x.rank for x in operands)
@@ -54,18 +53,6 @@ def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
         is_widened = scalars_dtype != dtype and results.dtype == scalars_dtype
         return like.result(results.to(dtype) if is_widened else results, axes)
     return tuple(like.result(x, axes) if x.numel() else operation.whole(x) for x in results)
-
-
-def _promoted(operands: Sequence[Padded]) -> torch.dtype:
-    """`torch.result_type`, for any number of tensors."""
-    probes = []
-    for rank in (0, 1):
-        if dtypes := [x.tensor.dtype for x in operands if min(x.rank, 1) == rank]:
-            with unseen():
-                dtype = functools.reduce(torch.promote_types, dtypes)
-                probes.append(torch.empty([1] * rank, dtype=dtype, device="meta"))
-    with unseen():
-        return torch.result_type(probes[0], probes[-1])
 
 
 @rule("copy_")

@@ -1,4 +1,4 @@
-"""Operators that read along some axes. Each is first given a value there that does not change its result."""
+"""Rules for operators that read along some axes. Padding is filled with a value that changes no result."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -144,8 +144,8 @@ def spread(
     if math.prod(x.shape[dim] for dim in dims) <= math.ceil(correction):
         raise NeedsExactSizes
     mean, deviations = centred(x.holding(x.tensor.double()), dims)  # as torch does
-    amount = deviations.square().sum(dims, keepdim=True) / (x.count(dims) - correction)
+    variation = deviations.square().sum(dims, keepdim=True) / (x.count(dims) - correction)
     if operation.name.startswith("std"):  # where it is zero, so is torch's gradient
-        amount = amount.masked_fill(amount == 0, 1).sqrt().masked_fill(amount == 0, 0)
-    result = _finished(x, amount, dims, keepdim)
+        variation = variation.masked_fill(variation == 0, 1).sqrt().masked_fill(variation == 0, 0)
+    result = _finished(x, variation, dims, keepdim)
     return (result, _finished(x, mean.tensor, dims, keepdim)) if with_mean else result

@@ -1,4 +1,4 @@
-"""Operators whose results have a size that depends on their operands' values."""
+"""Rules for operators whose results have a size that depends on their operands' values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ....onnx_io.torch_calls import Args, Kwargs
 from ..axes import Axis
 from ..extents import Extent, highest
 from ..padded import NeedsExactSizes, Padded, broadcast_axes
-from ..sizes import ChangingSizes
+from ..sizes import ShapeEnv
 from .table import Operation, rule
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ def may_size_by_values(function: Any, args: Args, kwargs: Kwargs) -> bool:
     return function in _SELECTING
 
 
-def with_sizes_read(sizes: ChangingSizes, function: Any, args: Args) -> Args:
+def with_sizes_read(sizes: ShapeEnv, function: Any, args: Args) -> Args:
     """Torch takes a scalar tensor for a size, as in `torch.zeros(index.max() + 1)`."""
 
     def read(x: Any) -> Any:
@@ -55,8 +55,8 @@ def with_sizes_read(sizes: ChangingSizes, function: Any, args: Args) -> Args:
     return (args[0], *read(args[1:])) if function in _FACTORY_METHODS else args
 
 
-def _is_settled(operation: Operation, x: Padded) -> bool:
-    """Whether the tracer can do without us, since it knows the values before each step."""
+def _is_known_early(operation: Operation, x: Padded) -> bool:
+    """Whether the values are known before the program runs, so that the size that they give can be exact."""
     return x.is_full and operation.trace.is_known_early(x.tensor)
 
 
@@ -64,16 +64,14 @@ def _chosen(operation: Operation, mask: Padded) -> list[Padded]:
     """For each axis of a mask, the positions of its true elements."""
     if not mask.tensor.numel():
         return operation.whole([mask.positions(0)] * mask.rank)
-    if _is_settled(operation, mask):
+    if _is_known_early(operation, mask):
         return operation.whole(list(mask.tensor.nonzero().unbind(1)))
     flat, is_chosen = Axis.joined(mask.axes), mask.masked(fill=False).flatten()
     count = operation.sizes.counted(is_chosen.sum(), flat.extent)
     room = highest(count)
     places = (is_chosen.cumsum(0) - 1).clamp(0, max(room - 1, 0))
-    found = places.new_zeros(max(room, 1)).scatter_add(0, places, mask.positions(flat.capacity) * is_chosen)[
-        :room
-    ]
-    found = found.clamp(max=flat.capacity - 1)  # they add up where a guess is wrong
+    found = places.new_zeros(max(room, 1)).scatter_add(0, places, mask.positions(flat.capacity) * is_chosen)
+    found = found[:room].clamp(max=flat.capacity - 1)  # positions add up if the count outgrows its capacity
     coordinates = []
     for axis in reversed(mask.axes):
         position, found = found % axis.capacity, found // axis.capacity
@@ -84,7 +82,7 @@ def _chosen(operation: Operation, mask: Padded) -> list[Padded]:
 def _positions(operation: Operation, mask: Padded) -> list[Padded]:
     """A mask that is used again gives the same extent again."""
     trace = operation.trace
-    key = trace.memory.read(trace.captures.fake(mask.tensor)), *(axis.key for axis in mask.axes)
+    key = trace.value_of(mask.tensor), *(axis.key for axis in mask.axes)
     if key not in operation.sizes.selections:
         operation.sizes.selections[key] = _chosen(operation, mask.holding(mask.tensor.detach().bool()))
     return operation.sizes.selections[key]
@@ -128,7 +126,7 @@ def masked_select(operation: Operation, x: Padded, mask: Padded) -> Padded:
 @rule("bincount", always=True)
 def bincount(operation: Operation, x: Padded, weights: Padded | None = None, least: Extent = 0) -> Padded:
     is_plain = x.rank == 1 and x.tensor.numel() and not x.tensor.is_floating_point()
-    if not is_plain or (_is_settled(operation, x) and weights is None and isinstance(least, int)):
+    if not is_plain or (_is_known_early(operation, x) and weights is None and isinstance(least, int)):
         x.require_full(None)
         return operation.whole(operation(x, weights, least))
     bins = x.masked().long()
@@ -145,8 +143,8 @@ def bincount(operation: Operation, x: Padded, weights: Padded | None = None, lea
 
 @rule("repeat_interleave.Tensor", always=True)
 def repeat_interleave(operation: Operation, repeats: Padded, output_size: Extent | None = None) -> Padded:
-    """Gives the position of the element that each of the result's repeats."""
-    if repeats.is_full and (isinstance(output_size, int) or _is_settled(operation, repeats)):
+    """For each element of the result, the position of the element that it repeats."""
+    if repeats.is_full and (isinstance(output_size, int) or _is_known_early(operation, repeats)):
         return operation.whole(operation(repeats, output_size=output_size))
     repeats, check = repeats.compacted(), operation.trace.check
     counts = repeats.masked()

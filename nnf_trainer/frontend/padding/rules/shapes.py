@@ -1,4 +1,4 @@
-"""Operators that move elements about."""
+"""Rules for views, and for other operators that only move elements about."""
 
 import functools
 import itertools

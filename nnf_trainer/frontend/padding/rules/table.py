@@ -1,4 +1,4 @@
-"""The table of rules, and what holds for all of them: writes, views and fresh results."""
+"""The table of padding rules, and what holds for all of them: writes, views and fresh results."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from ...tracing.trace import Trace
 from ..arguments import leaves_of, mapped
 from ..extents import Polynomial
 from ..padded import NeedsExactSizes, Padded
-from ..sizes import ChangingSizes
+from ..sizes import ShapeEnv
 
 # A rule takes the operation and then its arguments, with `Padded` for tensors and extents for sizes.
 PaddingRule = Callable[..., Any]
@@ -41,9 +41,11 @@ def rule(*names: str, always: bool = False) -> Callable[[PaddingRule], PaddingRu
 
 @dataclass(frozen=True)
 class Operation:
+    """The operator that a rule is applied to, and the trace in which that happens."""
+
     op: OpOverload
     trace: Trace
-    sizes: ChangingSizes
+    sizes: ShapeEnv
     working: Callable[..., Any]  # calls a function that works on padded tensors, outside any rule
 
     @property
@@ -123,7 +125,7 @@ def _in_place(operation: Operation, args: Args, kwargs: Kwargs) -> Padded:
 
 
 def written(target: Padded, values: Padded) -> Padded:
-    """The padding of a view may be real in its base, so it stays as it is."""
+    """Writes `values` to the real elements of `target`. The padding of a view may be real in its base."""
     new, is_real = values.aligned(target.axes).tensor, target.is_real()
     if is_real is not None:
         new = torch.where(is_real, new.to(target.tensor.device, target.tensor.dtype), target.tensor)
@@ -137,13 +139,13 @@ def _share_memory(a: Padded, b: Padded) -> bool:
 
 
 def _with_own_memory(result: Any, operands: list[Padded]) -> Any:
-    """A rule may give an operand back."""
+    """Copies a result that shares memory with an operand, since torch's would not."""
     is_shared = type(result) is Padded and any(_share_memory(result, x) for x in operands)
     return result.holding(result.tensor.clone()) if is_shared else result
 
 
 def _as_view(operation: Operation, result: Padded, base: Padded, view: Callable[[Tensor], Padded]) -> Padded:
-    """A rule may copy where torch makes a view. `view` applies the same rule to a tensor like the base."""
+    """Makes the result act as a view, even if the rule copied. `view` applies the rule to another base."""
     if result.tensor is base.tensor:
         return result.holding(result.tensor.view_as(result.tensor))
     if _share_memory(result, base):

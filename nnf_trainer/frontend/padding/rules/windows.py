@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing. The padding is given what the operator sees past an edge."""
+"""Rules for convolution, pooling and resizing. Padding is filled with what the operator sees past an edge."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...aten_rules.layers import per_axis
 from ..axes import Axis
 from ..extents import Extent, highest
 from ..padded import NeedsExactSizes, Padded, least, resized
@@ -15,12 +16,6 @@ from .reductions import widened
 from .table import REWRITTEN, UNKNOWN, Operation, rule
 
 aten = torch.ops.aten
-
-
-def _each(option: int | Sequence[int], rank: int) -> list[int]:
-    """One entry for each spatial axis."""
-    options = [option] if isinstance(option, int) else list(option)
-    return options * rank if len(options) == 1 else options
 
 
 def _window_count(size: Extent, span: int, stride: int, padding: int, ceil_mode: bool = False) -> Extent:
@@ -40,7 +35,7 @@ def convolution(
     x.require_full(1)
     weight.require_full(None)
     x, rank = x.compacted(range(2, x.rank)), x.rank - 2
-    options = [_each(option, rank) for option in (strides, paddings, dilations, extras)]
+    options = [per_axis(option, rank) for option in (strides, paddings, dilations, extras)]
     sizes = []
     for size, width, stride, padding, dilation, extra in zip(x.shape[2:], weight.shape[2:], *options):
         span = dilation * (width - 1) + 1
@@ -56,7 +51,9 @@ def _pooled_sizes(x: Padded, rank: int, ceil_mode: bool, *options: Any) -> list[
     """`options` are the kernel's size, the stride, the padding and the dilation."""
     return [
         _window_count(size, dilation * (width - 1) + 1, stride, padding, ceil_mode)
-        for size, width, stride, padding, dilation in zip(x.shape[-rank:], *(_each(y, rank) for y in options))
+        for size, width, stride, padding, dilation in zip(
+            x.shape[-rank:], *(per_axis(y, rank) for y in options)
+        )
     ]
 
 
@@ -97,7 +94,7 @@ def average_pool(
 ) -> Padded:
     x, dims = _spatial(operation, x)
     sizes = _pooled_sizes(x, len(dims), ceil_mode, kernel, stride or kernel, padding, 1)
-    is_padded = any(_each(padding, 1))
+    is_padded = any(per_axis(padding, 1))
     has_one_divisor = divisor is not None or not (ceil_mode or (is_padded and not counts_padding))
     y = operation(widened(x).masked(dims), kernel, stride, padding, ceil_mode, counts_padding, divisor)
     if not has_one_divisor and (is_real := x.is_real(dims)) is not None:
@@ -125,11 +122,8 @@ def adaptive_pool(operation: Operation, x: Padded, sizes: Sequence[Extent]) -> A
 
 
 def _pooled_along(x: Padded, dim: int, count: Any, is_max: bool) -> Padded:
-    size, cells, positions = (
-        x.scalar(x.shape[dim]),
-        x.positions(count)[:, None],
-        x.positions(x.axes[dim].capacity),
-    )
+    size, cells = x.scalar(x.shape[dim]), x.positions(count)[:, None]
+    positions = x.positions(x.axes[dim].capacity)
     is_inside = (positions >= cells * size // count) & (positions < ((cells + 1) * size + count - 1) // count)
     rows = x.tensor.movedim(dim, -1).unsqueeze(-2)
     if is_max:
@@ -139,13 +133,8 @@ def _pooled_along(x: Padded, dim: int, count: Any, is_max: bool) -> Padded:
     return x.result(pooled.movedim(-1, dim), x.axes_with(dim, count))
 
 
-@rule(
-    *(
-        f"{kind}{rank}d.default"
-        for kind in ("upsample_nearest", "_upsample_nearest_exact")
-        for rank in (1, 2, 3)
-    )
-)
+@rule(*(f"upsample_nearest{rank}d.default" for rank in (1, 2, 3)))
+@rule(*(f"_upsample_nearest_exact{rank}d.default" for rank in (1, 2, 3)))
 @rule("upsample_linear1d.default", "upsample_bilinear2d.default", "upsample_trilinear3d.default")
 def upsample(operation: Operation, x: Padded, sizes: Sequence[Extent], *options: Any) -> Padded:
     """A changing axis may grow by a whole factor. Its last element is repeated, as it is at an edge."""
@@ -213,7 +202,7 @@ def _with_a_second_axis(function: Callable[..., Tensor], **neutral: int) -> Call
         options = dict(zip(neutral, args)) | kwargs
         for name in neutral.keys() & options.keys():
             if options[name] is not None and options[name] != []:
-                options[name] = [neutral[name], *_each(from_torch(options[name]), 1)]
+                options[name] = [neutral[name], *per_axis(from_torch(options[name]), 1)]
         leading = [options.pop(name) for name in list(neutral)[: len(args)]]
         y = function(x.unsqueeze(-2), *leading, *args[len(neutral) :], **options)
         return y.squeeze(-2) if isinstance(y, Tensor) else tuple(z.squeeze(-2) for z in y)
