@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import costs, jobs, libraries, peak_memory, speed, startup, threads
+from . import costs, jobs, libraries, peak_memory, speed, startup, threads, whole_jobs
 from .field import FIELD, MODELS
 from .workloads import WORKLOADS
 
@@ -16,6 +16,7 @@ RANGED = ("encoder", "tagger", "molecules", "experts")  # the jobs whose steps t
 
 def main() -> None:
     parts = {
+        "whole-jobs": lambda: whole_jobs.against_eager(args.only or list(whole_jobs.JOBS)),
         "race": lambda: speed.workloads(
             args.only or list(MODELS), args.rounds, args.chart, not args.no_peers
         ),
@@ -39,7 +40,8 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--only", nargs="+", choices=[*MODELS, *jobs.JOBS], help="the workloads to run")
+    workloads = [*MODELS, *jobs.JOBS, *whole_jobs.JOBS]
+    parser.add_argument("--only", nargs="+", choices=workloads, help="the workloads to run")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--chart", type=Path, default=Path("speed.png"), help="where to draw the race")
     parser.add_argument("--no-peers", action="store_true", help="race only eager PyTorch, and draw no chart")

@@ -5,19 +5,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from .field import MODELS
-from .timing import print_table
+from .timing import peak_resident_bytes, print_table
 from .torch_steps import eager
 from .workloads import Workload
 
 STEPS = 8
-
-
-def peak_resident_bytes() -> int:
-    """Of this process alone: `getrusage` would count its parent's peak too."""
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def _train_eagerly(w: Workload) -> None:

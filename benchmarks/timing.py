@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 Step = Callable[[], object]
 _SETTLING_SECONDS = 0.02  # for the last contender's threads to stop spinning
@@ -40,6 +41,11 @@ def race(contenders: Mapping[str, Step], rounds: int, seconds: float = 0.15) -> 
                 count += 1
             times[name].append(elapsed / count)
     return Race(times)
+
+
+def peak_resident_bytes() -> int:
+    """Of this process alone: `getrusage` would count its parent's peak too."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def duration(seconds: float) -> str:
