@@ -1,9 +1,10 @@
-"""Each recipe of docs/libraries.md learns what its library learns alone."""
+"""Each recipe of docs/libraries.md and docs/migrating.md learns what its library learns alone."""
 
 import warnings
 
 import pytest
 import torch
+from test_docs import ROOT, samples
 
 from benchmarks import libraries
 from nnf_trainer import FallbackWarning
@@ -26,3 +27,48 @@ def test_a_recipe_learns_what_the_library_does(job, way, caplog):
         ours, expected = (job(each, 12).state_dict() for each in (way, "eager"))
     assert any(record.msg.startswith("compiled") for record in caplog.records)
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=2e-5)
+
+
+def after_running(source, *replacements):
+    """The variables of a sample from the docs, with each pair's first text replaced by its second."""
+    for old, new in replacements:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    variables = {"__name__": "sample"}
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        exec(source, variables)
+    return variables
+
+
+SCALED_BY_TRAINER = "loss = trainer.backward(x, y, loss_scale=scaler.scale(torch.ones((), device=device)))"
+SCALED_BY_TORCH = SCALED_BY_TRAINER, "loss = F.cross_entropy(model(x), y)\n    scaler.scale(loss).backward()"
+BACK_END = "trainer = Trainer(model, F.cross_entropy, optimizer=optimizer)", "model.compile(backend='nnf')"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [[], [SCALED_BY_TORCH, BACK_END]], ids=["trainer", "backend"])
+def test_the_recipe_for_a_scaler_skips_and_takes_the_steps_that_eager_does(way, caplog):
+    (recipe,) = samples(ROOT / "docs/libraries.md")
+    overflowing = "GradScaler(device)", "GradScaler(device, init_scale=2.0**20, growth_interval=3)"
+    with caplog.at_level("INFO", "nnf_trainer"):
+        ours = after_running(recipe, overflowing, *way)
+    eager = after_running(recipe, overflowing, SCALED_BY_TORCH)
+    assert any(record.msg.startswith("compiled") for record in caplog.records)
+    assert eager["optimizer"].state and eager["scaler"].get_scale() < 2**20  # it did both
+    assert ours["scaler"].state_dict() == eager["scaler"].state_dict()
+    torch.testing.assert_close(ours["loss"], eager["loss"], rtol=1e-3, atol=0)
+    torch.testing.assert_close(ours["model"].state_dict(), eager["model"].state_dict(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_the_recipe_in_place_of_ortmodule_learns_what_eager_does(caplog):
+    recipe = "".join(samples(ROOT / "docs/migrating.md")[1:])
+    imports = "import torch, torch.nn.functional as F\nfrom torch import nn\n"
+    with caplog.at_level("INFO", "nnf_trainer"):
+        ours = after_running(imports + recipe)["model"]
+    eager = after_running(imports + recipe, ('model.compile(backend="nnf")', ""))["model"]
+    assert any(record.msg.startswith("compiled") for record in caplog.records)
+    assert type(ours) is type(eager)
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict())
