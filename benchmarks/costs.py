@@ -135,7 +135,7 @@ def memory(names: Sequence[str]) -> None:
         w.optimizer.zero_grad()
         trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True)
         trainer(*w.batch)
-        executable = trainer._main.finder.steps()[0].executable
+        executable = trainer._main.programs()[0].executable
         ours = executable.held_bytes + _peak_allocation(lambda: trainer(*w.batch))
         return [name, *map(_megabytes, (tensors, eager, ours))]
 
@@ -150,7 +150,7 @@ def memory_of_jobs(names: Sequence[str]) -> None:
     """A Trainer's steps share one block of memory, which is as large as the largest of them needs."""
 
     def held(trainer: Trainer) -> int:
-        return max(step.executable.held_bytes for step in trainer._main.finder.steps())
+        return max(step.executable.held_bytes for step in trainer._main.programs())
 
     def row(name: str) -> list[str]:
         model, optimizer, draw = varying.JOBS[name]()

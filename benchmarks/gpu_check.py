@@ -36,14 +36,14 @@ FIRST_TESTS = {
     "random graphs": ["tests/backends/cuda/test_cuda_kernels.py", "-k", "not real_chips and random"],
     "runtime": ["tests/backends/cuda/test_cuda_runtime.py"],
     "small workloads": ["tests/backends/cuda/test_cuda_workloads.py"],
-    "hazards": ["tests/step/test_hazards.py", "-k", "cuda"],
+    "hazards": ["tests/training/test_hazards.py", "-k", "cuda"],
 }
 SECOND_TESTS = {
-    "changing sizes": ["tests/step/test_changing_sizes.py", "tests/step/test_guesses.py", "-k", "cuda"],
+    "changing sizes": ["tests/jit/test_changing_sizes.py", "tests/jit/test_guesses.py", "-k", "cuda"],
     "torch.compile back end": ["tests/dynamo/test_on_a_device.py"],
     "one NCCL rank": ["tests/distributed/test_distributed.py", "-k", "nccl"],
     "small field models and jobs": ["tests/backends/cuda/test_cuda_field.py"],
-    "traced optimizers": ["tests/step/test_traced_optimizers.py", "-k", "cuda"],
+    "traced optimizers": ["tests/training/test_traced_optimizers.py", "-k", "cuda"],
 }
 ROUNDS = {"1": (FIRST_TESTS, list(WORKLOADS)), "2": (SECOND_TESTS, list(FIELD))}  # the most valuable first
 PREPARATION_SECONDS = (200, 180)  # for our side, and then for the peers

@@ -26,7 +26,7 @@ def _train_compiled(w: Workload) -> None:
     trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True)
     for done in range(STEPS):
         if done == STEPS // 2:  # a longer job would have a spot check, beside the optimizer's state
-            trainer._main.finder.steps()[0].next_check = done
+            trainer._main.programs()[0].next_check = done
         trainer(*w.batch)
 
 

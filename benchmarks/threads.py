@@ -46,7 +46,7 @@ def by_counting(names: Sequence[str]) -> None:
         w = MODELS[name]()
         trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True, verify=False)
         trainer(*w.batch)
-        program = trainer._main.finder.steps()[0].executable.program
+        program = trainer._main.programs()[0].executable.program
         return [name, *(cell for most in TEAMS for cell in _counts(program, most))]
 
     header = ["model", *(cell for most in TEAMS for cell in (f"of {most}: speed-up", "serial work"))]

@@ -1,7 +1,5 @@
 """A training compiler for PyTorch: each whole step runs as generated code."""
 
-import sys
-
 from .api import released
 from .api.onnx_module import load_onnx
 from .errors import FallbackWarning, UnsupportedError
@@ -9,6 +7,6 @@ from .trainer import Trainer
 from .version import __version__
 
 PTTrainer = Trainer
-released.install(sys.modules[__name__])
+released.install(__name__)
 
 __all__ = ["FallbackWarning", "PTTrainer", "Trainer", "UnsupportedError", "__version__", "load_onnx"]

@@ -1,12 +1,11 @@
 """The order of the stages, from an objective to a program. Nothing here knows of a Trainer or runs a step."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -19,7 +18,6 @@ from .backends.base import Executable, Options
 from .codegen_flags import Flags
 from .errors import UnsupportedError
 from .frontend.exporter import Exported, Output
-from .frontend.objective import Objective
 from .frontend.tracing.captures import in_memory_order
 from .graph import autodiff, ops, optimizers
 from .graph.checkpoints import Checkpoint
@@ -30,13 +28,12 @@ from .graph.outline import Outline
 from .graph.tables import AddedRows, sparse_parts
 from .graph.text import format_graph
 from .graph.verify import verify_graph
-from .guards.retrace import Arguments, Traced, trace
+from .guards.retrace import Traced
 from .onnx_io.files import write_traced_model
 from .onnx_io.importer import to_graph
 from .support.files import write_file
 from .support.fingerprint import FINGERPRINT
-from .support.interrupts import collector_paused
-from .support.process import forks_held, has_other_threads
+from .support.process import compiling
 
 ENGINES = ("native", "reference", "onnxruntime")
 # The back end of the native engine for each type of device. tests/emulator.py points "cpu" at "cuda".
@@ -90,20 +87,6 @@ def positions_name(weight: str) -> str:
     return f"{weight}.grad.positions"
 
 
-def trace_objective(
-    objective: Objective,
-    arguments: Arguments,
-    moving: Collection[Any] = (),
-    on_module: Callable[[torch.nn.Module], None] = lambda module: None,
-) -> Traced:
-    """The trace, whose facts say for how long its outcome stands.
-
-    `moving` lists the numbers to take as inputs, and `on_module` is told of each module that is reached.
-    """
-    with _compiling():
-        return trace(objective, arguments, on_module, moving)
-
-
 def compile_trace(
     traced: Traced, device: torch.device, goal: Goal, toolchain: Toolchain
 ) -> Compiled | Exception:
@@ -111,30 +94,10 @@ def compile_trace(
     if isinstance(traced.outcome, Exception):
         return traced.outcome
     try:
-        with _compiling(), torch.autocast(device.type, enabled=False):
+        with compiling(), torch.autocast(device.type, enabled=False):
             return _compile(traced.outcome, device, goal, toolchain, bool(traced.effects))
     except Exception as error:
         return error
-
-
-def compile_objective(
-    objective: Objective, arguments: Arguments, goal: Goal, toolchain: Toolchain
-) -> tuple[Traced, Compiled | Exception]:
-    """Both stages."""
-    traced = trace_objective(objective, arguments)
-    return traced, compile_trace(traced, objective.device, goal, toolchain)
-
-
-@contextlib.contextmanager
-def _compiling() -> Iterator[None]:
-    # Compiling makes many small objects, and each full collection that they set off walks all of torch. But
-    # the garbage of other threads cannot wait that long.
-    with (
-        forks_held(),
-        contextlib.nullcontext() if has_other_threads() else collector_paused(),
-        torch.inference_mode(False),
-    ):
-        yield
 
 
 def _compile(

@@ -1,4 +1,4 @@
-"""A compiled step: a program, the guards that say when it applies, and the work around each run."""
+"""A program at run time: the guards that say which calls it serves, and the work around each run."""
 
 from bisect import bisect
 from collections.abc import Callable, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from .binding.batches import Batch
-from .binding.config import Config, Mode
+from .binding.fused_update import PlainCounts, plainly_counted
 from .binding.gradients import Gradients
-from .binding.numbers import changed_integers
-from .binding.optimizer import PlainCounts, plainly_counted
+from .binding.optimizers import Optimizers
 from .binding.state import State, address
+from .binding.target import JitTarget
 from .binding.variants import Variant
 from .frontend.dynamism import WRONG_GUESS
 from .frontend.results import Output, Resolver, cropped
@@ -29,20 +29,25 @@ from .support import trees
 from .support.interrupts import Uninterrupted
 from .support.private.autograd import is_profiling, mark_written
 
-MOST_VARIANTS = 8  # of one step. Past this, the one that was used longest ago is dropped
-REHEARSAL_SEED = torch.tensor([0x2545F491, 0x4F6CDD1D], dtype=torch.int32, device="cpu")
+MOST_VARIANTS = 8  # of one program. Past this, the one that was used longest ago is dropped
+DRY_RUN_SEED = torch.tensor([0x2545F491, 0x4F6CDD1D], dtype=torch.int32, device="cpu")
+
+
+def draw_seed(generator: torch.Generator | None = None) -> torch.Tensor:
+    """The seed of all the random numbers of one run."""
+    return torch.empty_like(DRY_RUN_SEED).random_(generator=generator)
 
 
 def next_seed() -> torch.Tensor:
-    """The seed that a step would draw now. Torch's generator stays as it is."""
-    return torch.empty_like(REHEARSAL_SEED).random_(generator=torch.default_generator.clone_state())
+    """The seed that a program would draw now. Torch's generator stays as it is."""
+    return draw_seed(torch.default_generator.clone_state())
 
 
 class WrongGuessError(Exception):
-    """A step that makes guesses has failed, and has changed nothing. Its cause says how."""
+    """A program that makes guesses has failed, and has changed nothing. Its cause says how."""
 
-    def __init__(self, step: "Step") -> None:
-        self.step = step
+    def __init__(self, program: "BoundProgram") -> None:
+        self.program = program
 
     @property
     def may_be_users(self) -> bool:
@@ -50,20 +55,20 @@ class WrongGuessError(Exception):
         return WRONG_GUESS not in str(self.__cause__)
 
 
-class Step:
-    """`takes_again` and `run` are the hot path, which costs a few microseconds for a small model.
+class BoundProgram:
+    """A compiled program, bound to the user's tensors and guarded by what its traces read.
 
-    A step has memory of its own, so callers on several threads must take turns.
+    `takes_again` and `run` are the hot path, which costs a few microseconds for a small model. A program has
+    memory of its own, so callers on several threads must take turns.
     """
 
-    def __init__(
-        self, config: Config, mode: Mode, grads: Gradients, variant: Variant, compiled: Compiled
-    ) -> None:
-        self.config, self.mode, self._grads = config, mode, grads
+    def __init__(self, target: JitTarget, variant: Variant, compiled: Compiled) -> None:
+        self.target = target
+        self._grads = target.gradients or Gradients(Optimizers())
         self._graph_of = compiled.graph_of
         self.outline, self.executable, self.plan = compiled.outline, compiled.executable, compiled.plan
         self.options, self.device = compiled.options, compiled.options.device
-        self.state = State(config, mode, compiled, variant)
+        self.state = State(target, self._grads.optimizers, compiled, variant)
         self._variants = [variant]  # the one that was used last comes first
         self._use(variant)
         self.ranges = self.exported.dynamism.ranges if self.exported.dynamism else ()
@@ -71,13 +76,14 @@ class Step:
         inputs = compiled.outline.inputs
         self._capacities = {i: inputs[name].shape for name, i in self.exported.fed.items() if i in ranged}
         self._settings = Settings(self.device)
-        self._seed = torch.zeros_like(REHEARSAL_SEED) if self.exported.seed else None
-        self._counts = PlainCounts(config, self.plan) if self.plan and plainly_counted(self.plan) else None
+        self._seed = torch.zeros_like(DRY_RUN_SEED) if self.exported.seed else None
+        plan, optimizers = self.plan, self._grads.optimizers
+        self._counts = PlainCounts(optimizers, plan) if plan and plainly_counted(plan) else None
         self._needs_shield = self.executable.interruptible or self._settings.autocasts or bool(self._counts)
         self.runs = 0
 
     def _use(self, variant: Variant) -> None:
-        """The hot path reads the variant's parts from attributes of the step."""
+        """The hot path reads the variant's parts from attributes of the program."""
         self.variant, self.exported, traced = variant, variant.exported, variant.traced
         self.facts, self.effects, self.carried = traced.facts, traced.effects, traced.carried
         self.guesses, self._guard, self._numbers = self.exported.guesses, variant.guard, variant.numbers
@@ -103,13 +109,13 @@ class Step:
 
     @property
     def graph(self) -> Graph:
-        """For a step from the cache this builds it, so prefer `outline`."""
+        """For a program from the disk cache this builds it, so prefer `outline`."""
         return self._graph_of()
 
     @property
     def trains_nothing(self) -> bool:
         trained = self.gradients or self.outline.updates.keys() & self.exported.trained
-        return self.mode.differentiates and not trained
+        return self.target.differentiates and not trained
 
     # Whether it applies
 
@@ -120,7 +126,7 @@ class Step:
         state = self.state
         try:
             for tensor in args:  # torch's check of layouts aborts on a nested tensor
-                if tensor.is_nested or bisect(state.extents, address(tensor)) & 1:
+                if tensor.is_nested or bisect(state.written_memory, address(tensor)) & 1:
                     return False
         except (AttributeError, RuntimeError):  # no tensor, or a sparse one
             return False
@@ -132,61 +138,54 @@ class Step:
             and (not self._numbers.exist or self._numbers.are_current())
         )
 
-    def obstacle(self, batch: Batch) -> str | None:
-        """Why this step cannot serve a batch of its signature. If it can, it is now ready to."""
-        obstacle = self._obstacle(batch)
-        if obstacle is None or len(self._variants) == 1:
-            return obstacle
-        is_served = any(self._switch(x, lambda: self._obstacle(batch)) for x in self._variants[1:])
-        return None if is_served else obstacle
+    def mismatch(self, batch: Batch) -> str | None:
+        """Why this program cannot serve a batch of its signature. If it can, it is now ready to."""
+        mismatch = self._mismatch(batch)
+        if mismatch is None or len(self._variants) == 1:
+            return mismatch
+        is_served = any(self._switch(x, lambda: self._mismatch(batch)) for x in self._variants[1:])
+        return None if is_served else mismatch
 
     def can_adopt(self) -> bool:
         """Whether a new trace might be found to have this program. Frozen weights are not in its model."""
-        return self.config.flags.training_mode and self._settings.mismatch() is None
+        return self.target.options.flags.training_mode and self._settings.mismatch() is None
 
     def adopt(self, variant: Variant) -> bool:
         """Serves a new trace too, if that has the same program."""
-        return variant.has_the_program_of(self.variant) and self._switch(variant, self.state.obstacle)
+        return variant.has_the_program_of(self.variant) and self._switch(variant, self.state.mismatch)
 
-    def _switch(self, variant: Variant, obstacle: Callable[[], str | None]) -> bool:
-        """Goes over to `variant`, unless there is then an obstacle."""
+    def _switch(self, variant: Variant, mismatch: Callable[[], str | None]) -> bool:
+        """Goes over to `variant`, unless there is then a mismatch."""
         try:
             self._use(variant)
-            if obstacle() is None:
+            if mismatch() is None:
                 self._variants = [variant, *(x for x in self._variants if x is not variant)][:MOST_VARIANTS]
         finally:
             if self._variants[0] is not variant:
                 self._use(self._variants[0])
         return self.variant is variant
 
-    def _obstacle(self, batch: Batch) -> str | None:
+    def _mismatch(self, batch: Batch) -> str | None:
         if fact := self._guard.broken(self.state.replace):
             return fact.change()
         for position, strides in self.exported.strides.items():
             if batch.leaves[position].stride() != strides:
                 return f"the strides of argument {position} changed, and the objective depends on them"
         return (
-            (self._numbers.refresh(batch) if self._numbers.exist else None)
+            (self._numbers.refresh(batch.leaves) if self._numbers.exist else None)
             or self._settings.mismatch()
-            or self.state.obstacle()
+            or self.state.mismatch()
         )
 
-    def moved_numbers(self, batch: Batch) -> list[Any]:
-        """After an obstacle: the places and argument positions of the baked numbers that have changed."""
-        return [*self._guard.moved_numbers(), *changed_integers(self._numbers.baked, batch)]
+    def changed_numbers(self, batch: Batch) -> list[Any]:
+        """After a mismatch: the places and argument positions of the baked numbers that have changed."""
+        return [*self._guard.moved_numbers(), *self._numbers.baked.changed(batch.leaves)]
 
     def takes_directly(self, args: Sequence[torch.Tensor]) -> bool:
         """Whether `run` can be given these arguments as they are. If so, it remembers their layouts."""
         tensors = len(self.exported.fed) - len(self._numbers.inputs)
-        if (
-            self.state.staged
-            or self.written_leaves
-            or self.ranges
-            or self.argument_guard
-            or tensors != len(args)
-        ):
-            return False
-        if any(self._as_fed(x) is not x for x in args):
+        needs_python = self.state.staged or self.written_leaves or self.ranges or self.argument_guard
+        if needs_python or tensors != len(args) or any(self._as_fed(x) is not x for x in args):
             return False
         self._argument_count, self._same_layouts = len(args), layout_guard(args)
         return True
@@ -209,7 +208,7 @@ class Step:
         return outputs[0] if self._lone_result else self.result(outputs)
 
     def apply(self, batch: Batch, scale: Any = 1.0) -> Any:
-        """Runs on any batch to which there is no obstacle."""
+        """Runs on any batch to which there is no mismatch."""
         fed = self._feed(batch, scale)
         return self._delivering(fed, batch.leaves) if self._delivers else self.result(self._execute(fed))
 
@@ -251,13 +250,13 @@ class Step:
         ours = self._numbers.inputs | {i: padded(batch.leaves[i], x) for i, x in self._capacities.items()}
         fed = [ours[i] if i in ours else batch.leaves[i] for i in self.exported.fed.values()]
         fed += [in_memory_order(self.state.captured[name]) for name in self.state.staged]
-        if self.mode is Mode.BACKWARD:
+        if self.target.scales_loss:
             fed.append(torch.as_tensor(scale, dtype=torch.float64, device=_device_of(scale)).reshape(()))
         return [self._apart(self._as_fed(tensor)) for tensor in fed]
 
     def _apart(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy, if the step would overwrite its own input."""
-        return tensor.clone() if bisect(self.state.extents, address(tensor)) & 1 else tensor
+        """A copy, if the program would overwrite its own input."""
+        return tensor.clone() if bisect(self.state.written_memory, address(tensor)) & 1 else tensor
 
     def _as_fed(self, given: torch.Tensor) -> torch.Tensor:
         tensor = given.detach() if given.requires_grad else given
@@ -312,7 +311,7 @@ class Step:
 
     def _shielded(self, function: Callable[..., list[torch.Tensor]], *arguments: Any) -> list[torch.Tensor]:
         """Keeps Ctrl-C and autocast from the executable, and shows it to the profiler."""
-        name = f"nnf_trainer.{self.mode.value}"
+        name = f"nnf_trainer.{self.target.name}"
         profiled = torch.profiler.record_function(name) if is_profiling() else nullcontext()
         uncast = (
             torch.autocast(self.device.type, enabled=False) if self._settings.autocasts else nullcontext()
@@ -335,12 +334,12 @@ class Step:
         for effect in self.effects:
             effect.make(evaluate)
         if self.autograd_inputs:
-            self._let_out(leaves, outputs)
+            self._hand_to_autograd(leaves, outputs)
         for name in self.gradients:
             if name not in self.autograd_inputs:
                 _accumulate(captured[name], self.gradient(name, leaves, outputs))
 
-    def _let_out(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+    def _hand_to_autograd(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         """Has autograd take the gradients of the inputs on, through their histories."""
         tensors = [self.tensor(name, leaves) for name in self.autograd_inputs]
         gradients = [
@@ -350,7 +349,7 @@ class Step:
         try:
             with torch.autocast(self.device.type, enabled=False):
                 torch.autograd.backward(tensors, gradients)
-        finally:  # only now: a batch norm in those histories has saved statistics that the step may share
+        finally:  # only now: a batch norm in those histories has saved statistics that the program may share
             mark_written(self.state.written)
 
     def tensor(self, name: str, leaves: Sequence[Any]) -> torch.Tensor:
@@ -372,18 +371,18 @@ class Step:
         is_laid_out = values.shape == tensor.shape and values.stride() == tensor.stride()
         return values if is_laid_out else values.as_strided(tensor.shape, tensor.stride())
 
-    # Rehearsing
+    # Dry runs
 
-    def rehearsal_seed(self) -> torch.Tensor:
-        """It leaves torch's generator alone. Guesses need the draws that the next real run will make."""
-        return next_seed() if self.guesses else REHEARSAL_SEED
+    def dry_run_seed(self) -> torch.Tensor:
+        """A seed that leaves torch's generator alone. Guesses need the draws of the next real run."""
+        return next_seed() if self.guesses else DRY_RUN_SEED
 
-    def rehearsal_inputs(self, batch: Batch) -> list[torch.Tensor]:
-        return [*self._feed(batch), *([self.rehearsal_seed()] if self.exported.seed else [])]
+    def dry_run_inputs(self, batch: Batch) -> list[torch.Tensor]:
+        return [*self._feed(batch), *([self.dry_run_seed()] if self.exported.seed else [])]
 
     def alone(self) -> AbstractContextManager[None]:
-        """Inside, neither this step nor its eager twin needs another rank."""
-        communicates = self.exported.communicates or self.config.is_replicated
+        """Inside, neither this program nor the function in eager PyTorch needs another rank."""
+        communicates = self.exported.communicates or self.target.averager is not None
         return collectives.alone() if communicates else nullcontext()
 
 

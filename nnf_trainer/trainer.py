@@ -1,12 +1,13 @@
-"""The public face of the package."""
+"""`Trainer`: a model, a loss and an optimizer, with each whole step compiled."""
 
 import math
 import numbers
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,26 @@ from torch import nn
 
 from .api.explanation import Explanation, explain
 from .api.fitting import FitLoop, History, fit
+from .api.released import upgraded
 from .binding.batches import Batch
-from .binding.config import Config, Mode, Optimizers
 from .binding.gradients import Gradients
+from .binding.optimizers import OneOrMoreOptimizers, Optimizers
+from .binding.target import JitOptions, JitTarget
 from .codegen_flags import make_optimizer, parse_flags
-from .distributed.replicas import ReplicatedCases, refuse_sharding
+from .distributed.replicas import ReplicatedAccumulation, ReplicatedStep, refuse_sharding
 from .export import export_step
+from .jit.fallback import Fallback, Record
+from .jit.function import JitFunction
+from .jit.verification.comparison import Parity, compare
+from .jit.verification.restoring import Rollback
 from .pipeline import ENGINES, backend
-from .runtime import Step
-from .step import eager
-from .step.cases import Cases
-from .step.finding import Record
-from .step.verification import Parity, compare
+from .training.model import ModelAndLoss
+from .training.optimizer_step import needs_closure
+from .training.steps import Accumulation, Evaluation, TrainingStep
+
+# The attributes that a copy makes anew. Any others are a subclass's, or the user's.
+_OWN = {"_optimizers", "_model", "_options", "_gradients", "_record", "_turn"}
+_OWN |= {"_train", "_backward", "_evaluate", "_predict", "_main"}
 
 
 class Trainer:
@@ -58,7 +67,7 @@ class Trainer:
         device: str | int | torch.device | None = None,
         codegen_flags: Mapping[str, Any] | None = None,
         *,
-        optimizer: Optimizers | None = None,
+        optimizer: OneOrMoreOptimizers | None = None,
         max_grad_norm: float | None = None,
         engine: str = "native",
         strict: bool = False,
@@ -81,43 +90,79 @@ class Trainer:
                 "a model that is not an nn.Module needs an optimizer, which names its parameters"
             )
         folder = None if workdir is None else Path(workdir).absolute()
-        self._config = config = Config(
-            model, loss_func, _resolve(device), flags, None, None, engine, strict, verify, folder
+        self._assemble(
+            model=model,
+            loss_func=loss_func,
+            device=_resolve(device),
+            options={"flags": flags, "engine": engine, "strict": strict, "verify": verify, "workdir": folder},
         )
         self.max_grad_norm = max_grad_norm
+        modules = self._model.modules()
         if optimizer is None and flags.autodiff:
-            parameters = list(config.modules().parameters())
-            if not parameters:
+            if not (parameters := list(modules.parameters())):
                 raise ValueError("the model has no parameters to train")
             optimizer = make_optimizer(flags, parameters)
         if optimizer is not None:
             self.optimizer = optimizer
-        refuse_sharding(config)
-        if config.device is not None and isinstance(model, nn.Module):
-            config.modules().to(config.device)
-        self._start_afresh(Record(Gradients(config)))
+        refuse_sharding(modules, self._optimizers)
+        if self._model.device is not None and isinstance(model, nn.Module):
+            modules.to(self._model.device)
+        self._forget_programs()
 
-    def _start_afresh(self, record: Record) -> None:
-        self._record = record
+    def _assemble(
+        self,
+        *,
+        model: Any,
+        loss_func: Any,
+        device: torch.device | None,
+        options: Mapping[str, Any],
+        optimizer: OneOrMoreOptimizers | None = None,
+        max_grad_norm: float | None = None,
+        grad_norm: torch.Tensor | None = None,
+        accumulated: bool = False,
+        compilations: Sequence[str] = (),
+        fallbacks: Sequence[str] = (),
+    ) -> None:
+        """These arguments are what `torch.save` stores of a Trainer, so their names must stay."""
+        self._optimizers = Optimizers(optimizer, max_grad_norm)
+        self._model = ModelAndLoss(model, loss_func, device, self._optimizers)
+        self._options = JitOptions(**options)
+        self._gradients = Gradients(self._optimizers, accumulated, grad_norm)
+        self._record = Record(list(compilations), list(fallbacks))
         self._turn = threading.RLock()  # threads that share a Trainer take turns
         _trainers.add(self)
-        self._forget_steps()
 
-    def _forget_steps(self) -> None:
-        self._cases = {mode: _cases_for(self._config, mode, self._record) for mode in Mode}
-        self._main = self._cases[Mode.TRAIN if self._config.flags.autodiff else Mode.EVALUATE]
+    def _forget_programs(self) -> None:
+        model, record = self._model, self._record
+        evaluate = JitTarget("evaluate", model, self._options)
+        backward = replace(evaluate, name="backward", gradients=self._gradients)
+        train = replace(backward, name="train", updates=True)
+        self._evaluate = Evaluation(evaluate, record)
+        self._predict = JitFunction(
+            JitTarget("predict", replace(model, applies_loss=False), self._options), record
+        )
+        self._backward = (ReplicatedAccumulation if model.is_replicated else Accumulation)(backward, record)
+        self._train = (ReplicatedStep if model.is_replicated else TrainingStep)(train, record)
+        self._main = self._train if self._options.flags.autodiff else self._evaluate
 
     def close(self) -> None:
-        """Frees the compiled steps, with their device graphs and memory. A later call compiles again.
+        """Frees the compiled programs, with their device graphs and memory. A later call compiles again.
 
         It raises any failure that the device has yet to report, and frees them even then.
         """
         with self._turn, ExitStack() as closing:
-            closing.callback(self._forget_steps)
-            for cases in self._cases.values():
-                for step in (*cases.finder.steps(), *cases.updater.steps()):
-                    closing.callback(step.executable.close)
-                closing.callback(cases.wait)
+            closing.callback(self._forget_programs)
+            functions = (
+                self._train,
+                self._backward,
+                self._evaluate,
+                self._predict,
+                self._train.updater.compiled,
+            )
+            for function in filter(None, functions):
+                for program in function.programs():
+                    closing.callback(program.executable.close)
+                closing.callback(function.wait)
 
     def __enter__(self) -> "Trainer":
         return self
@@ -127,56 +172,62 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles for itself."""
-        record, passing = self._record, ("_record", "_turn", "_cases", "_main")
-        state = {name: value for name, value in vars(self).items() if name not in passing}
-        past = record.gradients.accumulated, record.compilations, record.fallbacks
-        return state | {"_past": past, "_norm": self.grad_norm}
+        stored = {
+            "model": self.model,
+            "loss_func": self.loss_func,
+            "device": self._model.device,
+            "options": vars(self._options),
+            "optimizer": self.optimizer,
+            "max_grad_norm": self.max_grad_norm,
+            "grad_norm": self.grad_norm,
+            "accumulated": self._gradients.accumulated,
+            "compilations": self._record.compilations,
+            "fallbacks": self._record.fallbacks,
+        }
+        return {name: x for name, x in vars(self).items() if name not in _OWN} | {"_stored": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgraded(state)
+        self._assemble(**state.pop("_stored"))
+        self._forget_programs()
         vars(self).update(state)
-        past = vars(self).pop("_past", None)
-        if past is None:  # version 0.1 kept these in the config
-            past = [vars(self._config).pop(name) for name in ("accumulated", "compilations", "fallbacks")]
-        accumulated, compilations, fallbacks = past
-        gradients = Gradients(self._config, accumulated, vars(self).pop("_norm", None))
-        self._start_afresh(Record(gradients, compilations, fallbacks))
 
     @property
     def model(self) -> Any:
-        return self._config.model
+        return self._model.model
 
     @property
     def loss_func(self) -> Any:
-        return self._config.loss_func
+        return self._model.loss_func
 
     @property
     def device(self) -> torch.device:
-        return self._config.current_device()
+        return self._model.current_device()
 
     @property
     def optimizer(self) -> Any:
-        return self._config.optimizer
+        return self._optimizers.given
 
     @optimizer.setter
-    def optimizer(self, optimizer: Optimizers) -> None:
+    def optimizer(self, optimizer: OneOrMoreOptimizers) -> None:
         _require_optimizers(optimizer)
-        self._config.optimizer = optimizer
+        self._optimizers.given = optimizer
 
     @property
     def max_grad_norm(self) -> float | None:
-        return self._config.max_grad_norm
+        return self._optimizers.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, norm: float | None) -> None:
         if norm is not None and (not isinstance(norm, numbers.Real) or math.isnan(norm) or norm <= 0):
             raise ValueError(f"max_grad_norm must be a positive number or None, not {norm!r}")
-        self._config.max_grad_norm = None if norm is None else float(norm)
+        self._optimizers.max_grad_norm = None if norm is None else float(norm)
 
     @property
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's norm before clipping, as `clip_grad_norm_` returns it. None if it did not clip."""
         with self._turn:
-            norm = self._record.gradients.norm
+            norm = self._gradients.norm
             return None if norm is None or self.max_grad_norm is None else norm.clone()
 
     def __call__(self, /, *batch: Any, **kwargs: Any) -> Any:
@@ -189,54 +240,54 @@ class Trainer:
     def evaluate(self, /, *batch: Any, **kwargs: Any) -> Any:
         """The objective, with no update, in the module's current mode."""
         with self._turn:
-            return self._cases[Mode.EVALUATE].call(batch, kwargs)
+            return self._evaluate.call(batch, kwargs)
 
     def predict(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """The model's output, in the module's current mode."""
         with self._turn:
-            return self._cases[Mode.PREDICT].call(inputs, kwargs)
+            return self._predict.call(inputs, kwargs)
 
     def backward(self, /, *batch: Any, loss_scale: float | torch.Tensor = 1.0, **kwargs: Any) -> Any:
         """Adds `loss_scale` times the gradient to each `.grad`, and returns the unscaled result."""
         self._require_autodiff("backward")
         with self._turn:
-            cases = self._cases[Mode.BACKWARD]
-            with cases.preparing():
+            with self._backward.preparing():
                 if not _is_one_number(loss_scale):
                     raise ValueError(
                         f"loss_scale must be a number or a tensor with one element, not {loss_scale!r}"
                     )
                 arguments = Batch(batch, kwargs)
-            result = cases.run(arguments, loss_scale)
-            self._record.gradients.accumulated = True
+            result = self._backward.run(arguments, loss_scale)
+            self._gradients.accumulated = True
         return result
 
     def step(self) -> None:
         """Clips, updates the weights from `.grad`, and clears it."""
         self._require_autodiff("step")
         with self._turn:
-            self._cases[Mode.BACKWARD].apply_gradients()
+            self._backward.apply_gradients()
 
     def _require_autodiff(self, method: str) -> None:
-        if not self._config.flags.autodiff:
+        if not self._options.flags.autodiff:
             raise ValueError(f"{method}() needs gradients, but the autodiff flag is false")
 
     def run_by_pytorch(self, /, *batch: Any, **kwargs: Any) -> Any:
         """The eager result, with its autograd graph. Buffers and the random generator stay as they were."""
-        with self._turn, eager.scratch_buffers(self._config):
-            arguments = Batch(batch, kwargs).arguments(self.device, copy=True)
-            return eager.forward(self._config, Mode.EVALUATE, arguments)
+        with self._turn, Rollback() as rollback:
+            rollback.keep_generators([self.device])
+            rollback.copy_buffers(self._model)
+            return self._model.run_eagerly(Batch(batch, kwargs).arguments(self.device, copy=True))
 
     def check(self, /, *batch: Any, **kwargs: Any) -> Parity:
         """Compares the results and every gradient with eager PyTorch's. Changes nothing."""
         arguments = Batch(batch, kwargs)
         with self._turn:
-            case = self._main.finder.lookup(arguments)
-            if isinstance(case, Step):
-                return compare(case, arguments).parity
-        if case.parity is None:
-            raise case.refuse()
-        return case.parity
+            found = self._main.specializer.unverified(arguments)
+            if not isinstance(found, Fallback):
+                return compare(found, arguments).parity
+        if found.parity is None:
+            raise found.refuse()
+        return found.parity
 
     def explain(self, /, *batch: Any, **kwargs: Any) -> Explanation:
         """Kernels, memory and time of the step, and why anything recompiled or fell back. Changes nothing."""
@@ -258,7 +309,7 @@ class Trainer:
         A loader's tuples are arguments and its mappings are keywords. Tensors are shuffled by one
         `torch.randperm` an epoch. `validation`, of either kind, is evaluated after each epoch in eval mode.
         """
-        loop = FitLoop(self._main, self._cases[Mode.EVALUATE], self._turn)
+        loop = FitLoop(self._model, self._main, self._evaluate, self._turn)
         return fit(loop, data, epochs, batch_size, shuffle, validation, progress)
 
     def export(
@@ -266,7 +317,7 @@ class Trainer:
     ) -> None:
         """Writes the whole step as standard ONNX, or with `format="c"` as the source of a library."""
         with self._turn:
-            export_step(self._config, self._main.mode, Path(path), Batch(batch, kwargs), format)
+            export_step(self._main.target, Path(path), Batch(batch, kwargs), format)
 
 
 _trainers: weakref.WeakSet[Trainer] = weakref.WeakSet()
@@ -281,11 +332,6 @@ def _end_all_turns() -> None:
 os.register_at_fork(after_in_child=_end_all_turns)
 
 
-def _cases_for(config: Config, mode: Mode, record: Record) -> Cases:
-    kind = ReplicatedCases if config.is_replicated and mode.differentiates else Cases
-    return kind(config, mode, record)
-
-
 def _require_optimizers(given: Any) -> None:
     optimizers = given if isinstance(given, list | tuple) else [given]
     if not optimizers or not all(isinstance(x, torch.optim.Optimizer) for x in optimizers):
@@ -294,7 +340,7 @@ def _require_optimizers(given: Any) -> None:
         )
     owners: dict[int, int] = {}
     for position, optimizer in enumerate(optimizers):
-        if len(optimizers) > 1 and eager.needs_closure(optimizer):
+        if len(optimizers) > 1 and needs_closure(optimizer):
             raise ValueError(f"{type(optimizer).__name__} needs a closure, so it must be the only optimizer")
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if (first := owners.setdefault(id(parameter), position)) != position:

@@ -10,7 +10,18 @@ PACKAGE = Path(__file__).parent.parent / "nnf_trainer"
 LAYERS = [
     *("version", "errors", "support", "codegen_flags"),
     *("graph", "schedule", "backends", "onnx_io", "frontend"),
-    *("guards", "pipeline", "binding", "runtime", "step", "distributed", "api", "export", "trainer"),
+    *(
+        "guards",
+        "pipeline",
+        "binding",
+        "runtime",
+        "jit",
+        "training",
+        "distributed",
+        "api",
+        "export",
+        "trainer",
+    ),
     "dynamo",
 ]
 
@@ -50,6 +61,12 @@ def test_lower_layers_know_nothing_of_higher_ones():
 
 def test_few_modules_lie_at_the_top():
     assert len([path for path in PACKAGE.glob("*.py") if path.name != "__init__.py"]) <= 8
+
+
+def test_no_folder_of_the_front_end_the_guards_or_the_engine_is_crowded():
+    files = collections.Counter(path.parent for path in MODULES.values())
+    parts = [PACKAGE / name for name in ("frontend", "guards", "binding", "jit")]
+    assert {x: n for x, n in files.items() if n > 16 and any(map(x.is_relative_to, parts))} == {}
 
 
 def type_names(path):

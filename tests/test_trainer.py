@@ -300,7 +300,9 @@ def test_closing_frees_the_steps_and_a_later_call_compiles_again():
         pair.step(*batch)
         trainer.evaluate(*batch)
         programs = [
-            weakref.ref(x.executable) for cases in trainer._cases.values() for x in cases.finder.steps()
+            weakref.ref(x.executable)
+            for f in (trainer._train, trainer._backward, trainer._evaluate, trainer._predict)
+            for x in f.programs()
         ]
     assert [program() for program in programs] == [None, None]
     pair.step(*batch)

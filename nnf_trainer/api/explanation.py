@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from ..backends.base import Report, StepReport
 from ..binding.batches import Batch
 from ..frontend.dynamism import SMALLEST, LeafAxis
-from ..runtime import Step
-from ..step.cases import Cases
-from ..step.fallback import Fallback
-from ..step.rehearsal import on_scratch
+from ..jit.fallback import Fallback
+from ..jit.function import JitFunction
+from ..jit.verification.dry_runs import on_scratch
+from ..runtime import BoundProgram
 from ..support.reports import Printable, table
+from ..training.steps import TrainingStep
 
-SHOWN = 20  # steps, so that the text fits one screen
+SHOWN = 20  # kernels, so that the text fits one screen
 GUESSES_SHOWN = 4
 TIMINGS = 3
 
@@ -39,52 +40,52 @@ class Explanation(Printable):
         return "\n\n".join(parts)
 
 
-def explain(cases: Cases, batch: Batch) -> Explanation:
-    record, case = cases.record, cases.finder.verified(batch)
-    if isinstance(case, Fallback):
-        causes = tuple(dict.fromkeys([*record.fallbacks, case.cause]))
+def explain(function: JitFunction, batch: Batch) -> Explanation:
+    record, found = function.record, function.specializer.verified(batch)
+    if isinstance(found, Fallback):
+        causes = tuple(dict.fromkeys([*record.fallbacks, found.cause]))
         return Explanation("This step runs in eager PyTorch.", (), tuple(record.compilations), causes)
-    report = min((_timed(case, batch) for _ in range(TIMINGS)), key=lambda report: _seconds(report.steps))
+    report = min((_timed(found, batch) for _ in range(TIMINGS)), key=lambda report: _seconds(report.steps))
     return Explanation(
-        _summary(case, report, cases.updater.describe()),
+        _summary(found, report, function),
         report.steps,
         tuple(record.compilations),
         tuple(record.fallbacks),
     )
 
 
-def _timed(step: Step, batch: Batch) -> Report:
-    """From the present state, which may be the only one for which the step's guesses hold."""
-    with on_scratch(step, {}):
-        return step.executable.report(step.rehearsal_inputs(batch))
+def _timed(program: BoundProgram, batch: Batch) -> Report:
+    """From the present state, which may be the only one for which the program's guesses hold."""
+    with on_scratch(program, {}):
+        return program.executable.report(program.dry_run_inputs(batch))
 
 
 def _seconds(steps: Sequence[StepReport]) -> float:
     return sum(step.seconds or 0.0 for step in steps)
 
 
-def _summary(step: Step, report: Report, own_update: str) -> str:
-    config, kinds = step.config, [x.kind for x in report.steps]
+def _summary(program: BoundProgram, report: Report, function: JitFunction) -> str:
+    options, kinds = program.target.options, [x.kind for x in report.steps]
     counts = ", ".join(f"{kinds.count(x)} {x}{'s' * (kinds.count(x) > 1)}" for x in dict.fromkeys(kinds))
-    state = sum(x.nbytes for x in step.state.bound.values())
+    state = sum(x.nbytes for x in program.state.bound.values())
     lines = [
-        f"The step is compiled for {step.device} by the {config.engine} engine: {counts or 'no work'}.",
+        f"The step is compiled for {program.device} by the {options.engine} engine: {counts or 'no work'}.",
         f"Memory: {_bytes(report.arena_bytes)} for temporaries, {_bytes(state)} of weights and state.",
     ]
-    if step.mode.differentiates:
-        where = "is part of the compiled step" if step.plan else own_update
-        lines.append(f"{config.optimizer_names()} {where}.")
-    if step.autograd_inputs:
-        lines.append(f"Autograd takes on the gradient of {', '.join(step.autograd_inputs)}.")
-    lines += _dynamism(step)
+    if isinstance(function, TrainingStep):
+        where = "is part of the compiled step" if program.plan else function.updater.describe()
+        lines.append(f"{function.optimizers} {where}.")
+    if program.autograd_inputs:
+        lines.append(f"Autograd takes on the gradient of {', '.join(program.autograd_inputs)}.")
+    lines += _dynamism(program)
     if total := _seconds(report.steps):
         lines.append(f"Time: {_duration(total)}, with each part timed alone.")
     return "\n".join(lines)
 
 
-def _dynamism(step: Step) -> list[str]:
-    """Which other batches the step can take."""
-    dynamism = step.exported.dynamism
+def _dynamism(program: BoundProgram) -> list[str]:
+    """Which other batches the program can take."""
+    dynamism = program.exported.dynamism
     if dynamism is None:
         return []
     lines = [
@@ -94,7 +95,7 @@ def _dynamism(step: Step) -> list[str]:
         axes = [axis for axis, why in dynamism.exact_axes.items() if why == cause]
         lines.append(f"It takes one size along {_axes(axes)}, because {cause}.")
     lines += [f"It takes one size from {line}, because {why}." for line, why in dynamism.exact_lines.items()]
-    guesses = list(dict.fromkeys(step.guesses))
+    guesses = list(dict.fromkeys(program.guesses))
     lines += [f"It guesses {guess}." for guess in guesses[:GUESSES_SHOWN]]
     if rest := guesses[GUESSES_SHOWN:]:
         lines.append(f"It makes {len(rest)} more guesses.")
@@ -106,7 +107,7 @@ def _axes(axes: Sequence[LeafAxis]) -> str:
 
 
 def _step_table(steps: Sequence[StepReport]) -> str:
-    """The slowest steps, in the order in which they run."""
+    """The slowest kernels, in the order in which they run."""
     total = _seconds(steps)
     ranked = sorted(range(len(steps)), key=lambda i: -(steps[i].seconds or 0.0))
 

@@ -13,9 +13,10 @@ import torch
 from tqdm.auto import tqdm
 
 from ..binding.batches import Batch
-from ..step.cases import Cases
 from ..support import trees
 from ..support.files import replacing
+from ..training.model import ModelAndLoss
+from ..training.steps import Evaluation
 
 BURST_SECONDS = 0.05  # how long one return to Python may take, so that Ctrl-C is prompt
 _READING_SECONDS = 0.2  # between two readings of the losses
@@ -129,8 +130,9 @@ def _source(name: str, data: Any, epochs: int, batch_size: int | None, shuffle: 
 class FitLoop:
     """Runs the steps of `fit`. Other threads get their turn between them."""
 
-    training: Cases
-    evaluation: Cases
+    model: ModelAndLoss
+    training: Evaluation
+    evaluation: Evaluation
     turn: AbstractContextManager[Any]
 
     def epoch(self, source: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -156,7 +158,7 @@ class FitLoop:
             return self.training.loss_in(self.training.run(batch)).reshape(1).clone()
 
     def _in_bursts(self, rows: TensorsInMemory) -> Iterator[torch.Tensor]:
-        """How long a burst is depends on the clock, so nothing else may."""
+        """A burst is several steps in one native call. Its length follows the clock."""
         wanted = 1
         for stacks in rows.bursts(lambda: wanted):  # noqa: B023
             count, done, start = len(stacks[0]), 0, time.monotonic()
@@ -171,16 +173,16 @@ class FitLoop:
         """Runs one or more of the batches. No user code comes between, so one check of the guards serves."""
         first, count = rows.batch(stacks, 0), len(stacks[0])
         with self.turn:
-            step = self.training.repeatable(first) if count > 1 else None
-            if step is None:
+            program = self.training.repeatable(first) if count > 1 else None
+            if program is None:
                 return self._step(first)
-            count = int(min(count, step.next_check - step.runs))
-            return step.repeat([stack[:count] for stack in stacks])
+            count = int(min(count, program.next_check - program.runs))
+            return program.repeat([stack[:count] for stack in stacks])
 
     def validate(self, source: Iterable[Any]) -> float:
         """The mean loss in eval mode, with each batch weighted by its rows."""
         losses, weights = [], []
-        with self.turn, self.training.config.in_eval_mode(list(self.training.finder.modules)):
+        with self.turn, self.model.in_eval_mode(list(self.training.specializer.modules)):
             for batch in map(_as_batch, source):
                 losses.append(self.training.loss_in(self.evaluation.run(batch)).reshape(()).clone())
                 weights.append(_rows_in(batch))

@@ -8,42 +8,45 @@ import torch
 from torch import nn
 
 from ..binding.batches import Batch
-from ..binding.config import Config, Mode
 from ..binding.gradients import Gradients
 from ..binding.names import escaped, unescaped
+from ..binding.target import JitTarget
 from ..errors import UnsupportedError
 from ..frontend.tracing.captures import in_memory_order
 from ..graph import ops, optimizers
 from ..graph.ir import Check, Graph, apply, substitute, toposort
-from ..runtime import Step
-from ..step.fallback import Fallback
-from ..step.finding import Finder, Record
-from .discovery import Holdings
+from ..jit.fallback import Fallback, Record
+from ..jit.specializer import Specializer
+from ..runtime import BoundProgram
+from ..training.model import ModelAndLoss
+from .weight_names import Holdings
 
 Tensors = dict[str, torch.Tensor]
 _Value = TypeVar("_Value")
 
 
-def interpreted(config: Config, mode: Mode, batch: Batch) -> tuple[Step, list[nn.Module]]:
-    """A verified step that leaves no mark on the Trainer, and the modules that it calls."""
-    private = replace(config, engine="reference", workdir=None, standalone=True)
-    finder = Finder(private, mode, Record(Gradients(private)), None)
-    case = finder.verified(batch)
-    if isinstance(case, Fallback):
-        raise case.refuse()
-    if case.carried:
-        raise UnsupportedError(f"the step cannot be exported: it carries {case.carried[0]} by assignment")
-    return case, list(finder.modules)
+def interpreted(target: JitTarget, batch: Batch) -> tuple[BoundProgram, list[nn.Module]]:
+    """A verified program that leaves no mark on the Trainer, and the modules that it calls."""
+    options = replace(target.options, engine="reference", workdir=None)
+    gradients = target.gradients and Gradients(target.gradients.optimizers)
+    target = replace(target, options=options, gradients=gradients, averager=None, standalone=True)
+    specializer = Specializer(target, Record())
+    found = specializer.verified(batch)
+    if isinstance(found, Fallback):
+        raise found.refuse()
+    if found.carried:
+        raise UnsupportedError(f"the step cannot be exported: it carries {found.carried[0]} by assignment")
+    return found, list(specializer.modules)
 
 
-def holdings_of(step: Step, called: Iterable[nn.Module]) -> Holdings:
+def holdings_of(program: BoundProgram, called: Iterable[nn.Module]) -> Holdings:
     """What the model and the loss use, where those are plain callables."""
-    named = set(map(id, step.config.named_tensors().values()))
-    unnamed = [x for x in step.state.captured.values() if id(x) not in named]
-    roots = step.config.roots.values()
-    inside = set(step.config.modules().modules())
+    function = program.target.function
+    named = set(map(id, function.named_tensors().values()))
+    unnamed = [x for x in program.state.captured.values() if id(x) not in named]
+    inside = set(function.modules().modules())
     outside = sorted((x for x in called if x not in inside), key=lambda x: _first_use(x, unnamed))
-    return Holdings([x for x in roots if not isinstance(x, nn.Module)], outside, unnamed)
+    return Holdings([x for x in function.roots.values() if not isinstance(x, nn.Module)], outside, unnamed)
 
 
 def _first_use(module: nn.Module, tensors: Sequence[torch.Tensor]) -> int:
@@ -51,34 +54,34 @@ def _first_use(module: nn.Module, tensors: Sequence[torch.Tensor]) -> int:
     return next((i for i, x in enumerate(tensors) if id(x) in own), len(tensors))
 
 
-def found_names(step: Step, holdings: Holdings, tensors: Collection[str]) -> dict[str, str]:
+def found_names(program: BoundProgram, holdings: Holdings, tensors: Collection[str]) -> dict[str, str]:
     """New names for the `tensors` that the tracer could only number, and for their optimizer state."""
-    found = holdings.names(prefixed=isinstance(step.config.model, nn.Module))
-    named = step.config.named_tensors()
+    found = holdings.names(prefixed=program.target.function.is_module)
+    named = program.target.function.named_tensors()
     new: dict[str, str] = {}
     taken = set(tensors)
-    for name, tensor in step.state.captured.items():
+    for name, tensor in program.state.captured.items():
         if name not in named and id(tensor) in found and (wanted := escaped(found[id(tensor)])) not in taken:
             new[name] = wanted
             taken.add(wanted)
     return _with_optimizer_state(new, tensors)
 
 
-def step_graph(step: Step) -> tuple[Graph, Tensors]:
+def step_graph(program: BoundProgram) -> tuple[Graph, Tensors]:
     """The step's graph, and the current value of each input that is not part of the batch."""
-    return _with_running_seed(*_with_state_inputs(step, step))
+    return _with_running_seed(*_with_state_inputs(program, program))
 
 
-def _checking_premises(step: Step, training: Step) -> Graph:
+def _checking_early_guesses(program: BoundProgram, training: BoundProgram) -> Graph:
     """The step's graph, which checks what Python read of tensors, since whoever runs it may load others.
 
     It has only the branch that Python took. So it is refused if `training` changes one of those tensors.
     """
-    graph, premises, captured = step.graph, step.exported.early_guesses, step.state.captured
-    if premises is None:
+    graph, guesses, captured = program.graph, program.exported.early_guesses, program.state.captured
+    if guesses is None:
         return graph
     changed = {id(x) for name, x in training.state.captured.items() if name in training.graph.updates}
-    for name in premises.graph.inputs:
+    for name in guesses.graph.inputs:
         if id(captured[name]) in changed:
             raise UnsupportedError(
                 f"the step cannot be exported: Python branches on the value of {unescaped(name)}, which the "
@@ -86,11 +89,11 @@ def _checking_premises(step: Step, training: Step) -> Graph:
             )
     frozen = {
         x: ops.constant(in_memory_order(captured[name].detach()))
-        for name, x in premises.graph.inputs.items()
+        for name, x in guesses.graph.inputs.items()
         if name not in graph.inputs
     }
     checks = []
-    for value, expected in zip(premises.graph.outputs.values(), premises.expected):
+    for value, expected in zip(guesses.graph.outputs.values(), guesses.expected):
         names = ", ".join(unescaped(x.attrs["name"]) for x in toposort([value]) if x.op == "input")
         differs = ~apply("eq", substitute([value], frozen)[0], ops.constant(expected))
         holds = apply("eq", ops.reduce("sum", ops.cast(differs, torch.int32), keepdims=False), 0)
@@ -98,13 +101,13 @@ def _checking_premises(step: Step, training: Step) -> Graph:
     return replace(graph, checks=(*checks, *graph.checks))
 
 
-def _with_state_inputs(step: Step, training: Step) -> tuple[Graph, Tensors]:
+def _with_state_inputs(program: BoundProgram, training: BoundProgram) -> tuple[Graph, Tensors]:
     """The graph with all state as inputs, in `state_dict` layout, and the current value of each."""
-    graph = _checking_premises(step, training)
-    tensors = {name: x.detach() for name, x in (step.state.bound | step.state.held).items()}
-    if step.config.flags.training_mode:
-        named = step.config.named_tensors()
-        used = set(map(id, step.state.captured.values()))
+    graph = _checking_early_guesses(program, training)
+    tensors = {name: x.detach() for name, x in (program.state.bound | program.state.held).items()}
+    if program.target.options.flags.training_mode:
+        named = program.target.function.named_tensors()
+        used = set(map(id, program.state.captured.values()))
         tensors |= {name: x.detach() for name, x in named.items() if id(x) not in used}
     inputs, updates, views = dict(graph.inputs), dict(graph.updates), {}
     for name, tensor in tensors.items():
@@ -118,15 +121,16 @@ def _with_state_inputs(step: Step, training: Step) -> tuple[Graph, Tensors]:
     return graph.with_roots(substitute(graph.roots, views)), {k: x.contiguous() for k, x in tensors.items()}
 
 
-def prediction_graph(step: Step, holdings: Holdings, batch: Batch) -> tuple[Graph, Tensors]:
-    """The model in eval mode, with the names that `step` has for the tensors that both use."""
-    config, (args, kwargs) = step.config, batch.arguments()
-    with config.in_eval_mode(holdings.modules):
-        prediction, _ = interpreted(
-            config, Mode.PREDICT, Batch(args[:-1] if config.loss_func is not None else args, kwargs)
-        )
-    graph, tensors = _with_state_inputs(prediction, step)
-    shared = {id(x): name for name, x in (config.named_tensors() | step.state.captured).items()}
+def prediction_graph(
+    program: BoundProgram, model: ModelAndLoss, holdings: Holdings, batch: Batch
+) -> tuple[Graph, Tensors]:
+    """The model in eval mode, with the names that `program` has for the tensors that both use."""
+    args, kwargs = batch.arguments()
+    target = JitTarget("predict", replace(model, applies_loss=False), program.target.options)
+    with model.in_eval_mode(holdings.modules):
+        prediction, _ = interpreted(target, Batch(args[:-1] if model.loss_func is not None else args, kwargs))
+    graph, tensors = _with_state_inputs(prediction, program)
+    shared = {id(x): name for name, x in (model.named_tensors() | program.state.captured).items()}
     names = {name: shared.get(id(x), f"predict.{name}") for name, x in prediction.state.captured.items()}
     return _with_running_seed(renamed_graph(graph, names), renamed(tensors, names))
 

@@ -55,7 +55,7 @@ class Executable(abc.ABC):
         """Runs and times each statement. That writes state, so bind scratch copies first."""
 
     @contextmanager
-    def rehearsing(
+    def dry_running(
         self, scratch: Mapping[str, torch.Tensor], bound: Mapping[str, torch.Tensor]
     ) -> Iterator[None]:
         """Inside it is bound to `scratch`, and afterwards to `bound` again."""

@@ -1,1 +1,1 @@
-"""What a Trainer was given, and how its batches, weights and optimizer become a program's inputs."""
+"""How a call's arguments, and the tensors, numbers and optimizers around it, become a program's inputs."""

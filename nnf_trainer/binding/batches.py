@@ -1,6 +1,6 @@
-"""The arguments of one call."""
+"""The arguments of one call, flattened into leaves."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,15 @@ class Identity:
 
 
 class Batch:
+    """NumPy arrays count as tensors. It lasts for one call, and notes what has been tried for that call."""
+
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._given = tuple(args), dict(kwargs)
         self._given_leaves, self.structure = trees.flatten(self._given)
         self.leaves = _mapped(_from_numpy, (np.ndarray, np.floating), self._given_leaves)
         self._signatures: dict[bool, tuple[Hashable, ...]] = {}
-        self.missed: list[Any] = []  # the steps that have guessed wrong about it
-        self.compiled: Any = None  # the step that was compiled for it
+        self.missed: list[Any] = []  # the programs that have guessed wrong about it
+        self.compiled: Any = None  # the program that was compiled for it
 
     def plain_arguments(self) -> Sequence[torch.Tensor] | None:
         """The positional arguments, if the batch is nothing but those and each is a tensor."""
@@ -64,15 +66,14 @@ class Batch:
         tensors = {id(x): (i, x) for i, x in reversed(list(enumerate(self.leaves))) if _is_dense(x)}
         return {(i, dim): size for i, x in reversed(tensors.values()) for dim, size in enumerate(x.shape)}
 
-    def integers(self) -> dict[int, int]:
-        """The leaves that are ints, by position."""
-        return {position: leaf for position, leaf in enumerate(self.leaves) if type(leaf) is int}
+    def has_integer_at(self, position: int) -> bool:
+        return position < len(self.leaves) and type(self.leaves[position]) is int
 
     def lacks_memory(self) -> bool:
         return any(isinstance(leaf, torch.Tensor) and not has_memory(leaf) for leaf in self.leaves)
 
     def describe(self) -> str:
-        return ", ".join(map(_leaf_text, self.leaves))
+        return ", ".join(map(leaf_text, self.leaves))
 
     def objects(self) -> dict[str, Any]:
         """The leaves whose attributes the objective might read."""
@@ -126,18 +127,6 @@ def _mapped(function: Callable[[Any], Any], kinds: Any, leaves: list[Any]) -> li
     return [done.get(id(leaf), leaf) for leaf in leaves] if done else leaves
 
 
-def history(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
-    """The nodes of the autograd graph behind `tensors`."""
-    stack: list[Any] = [x.grad_fn for x in tensors]
-    seen = {None}
-    while stack:
-        node = stack.pop()
-        if node not in seen:
-            seen.add(node)
-            stack.extend(source for source, _ in node.next_functions)
-            yield node
-
-
 def _from_numpy(array: np.ndarray | np.floating) -> torch.Tensor | float:
     if not isinstance(array, np.ndarray):
         return float(array)
@@ -158,7 +147,7 @@ def _leaf_key(leaf: Any) -> Any:
 
 
 def _role(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """In autograd's graph."""
+    """What the tensor is to autograd."""
     return tensor.requires_grad, tensor.is_leaf
 
 
@@ -170,7 +159,7 @@ def _key_without_sizes(leaf: Any) -> Any:
     return (type(leaf), leaf.dim(), leaf.dtype, _role(leaf)) if _is_dense(leaf) else _leaf_key(leaf)
 
 
-def _leaf_text(leaf: Any) -> str:
+def leaf_text(leaf: Any) -> str:
     if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
         return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return repr(leaf) if is_atom(leaf) else f"a {type(leaf).__name__}"

@@ -6,8 +6,8 @@ from torch import nn
 from ..support.notices import warn
 from ..support.private.autograd import version_of
 from . import wrappers
-from .config import Config
-from .optimizer import has_stock_method
+from .fused_update import has_stock_method
+from .optimizers import Optimizers
 
 
 class Gradients:
@@ -17,10 +17,12 @@ class Gradients:
     until the last of them. What its `zero_grad` left after one step therefore belongs to the next.
     """
 
-    def __init__(self, config: Config, accumulated: bool = False, norm: torch.Tensor | None = None) -> None:
-        self._config = config
-        self.norm = norm  # of the last step, before clipping. The next compiled step may write to it
-        self.accumulated = accumulated  # whether `Trainer.backward` has left gradients that no step has used
+    def __init__(
+        self, optimizers: Optimizers, accumulated: bool = False, norm: torch.Tensor | None = None
+    ) -> None:
+        self.optimizers = optimizers
+        self.norm = norm  # of the last step, before clipping. The next run of a program may write to it
+        self.accumulated = accumulated  # whether `backward` has left gradients that no step has used
         self._kept: list[tuple[int, int]] = []  # `_marks` of what `zero_grad` left after the last step
 
     def before_step(self) -> None:
@@ -30,16 +32,16 @@ class Gradients:
 
     def clip(self) -> None:
         """Clips `.grad`, unless a wrapper is still accumulating it."""
-        config = self._config
-        if config.max_grad_norm is None:
+        optimizers = self.optimizers
+        if optimizers.max_grad_norm is None:
             self.norm = None
-        elif not any(map(wrappers.is_accumulating, config.optimizers)):
-            for optimizer in config.optimizers:
+        elif not any(map(wrappers.is_accumulating, optimizers)):
+            for optimizer in optimizers:
                 wrappers.unscale(optimizer)
-            self.norm = nn.utils.clip_grad_norm_(config.parameters(), config.max_grad_norm)
+            self.norm = nn.utils.clip_grad_norm_(optimizers.parameters(), optimizers.max_grad_norm)
 
     def discard(self) -> None:
-        """Clears `.grad`, with a warning if that loses the work of `Trainer.backward`."""
+        """Clears `.grad`, with a warning if that loses the work of `backward`."""
         if self._present():
             self._clear()
             if self.accumulated and not self._present():
@@ -57,15 +59,15 @@ class Gradients:
             self._clear()
 
     def _present(self) -> list[torch.Tensor]:
-        return [parameter for parameter in self._config.parameters() if parameter.grad is not None]
+        return [parameter for parameter in self.optimizers.parameters() if parameter.grad is not None]
 
     def _marks(self) -> list[tuple[int, int]]:
         """These change when a gradient is written or replaced."""
-        return [(id(x.grad), version_of(x.grad)) for x in self._config.parameters() if x.grad is not None]
+        return [(id(x.grad), version_of(x.grad)) for x in self.optimizers.parameters() if x.grad is not None]
 
     def _clear(self) -> bool:
         """Says whether the gradients are surely gone."""
-        return all([*map(_zero_grad, self._config.optimizers)])
+        return all([*map(_zero_grad, self.optimizers)])
 
 
 def _zero_grad(optimizer: torch.optim.Optimizer) -> bool:

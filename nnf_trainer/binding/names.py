@@ -1,4 +1,4 @@
-"""Keeps the names of the user's tensors apart from those of a step's own inputs and outputs."""
+"""Keeps the names of the user's tensors apart from those of a program's own inputs and outputs."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The Python numbers that a step takes as inputs, and those that it has baked in."""
+"""The Python numbers that a program takes as inputs, and those that it has baked in."""
 
 import operator
 from collections.abc import Sequence
@@ -9,64 +9,88 @@ import torch
 from ..frontend.exporter import Exported
 from ..frontend.scalars.formulas import Assumption, AssumptionError, with_formulas
 from ..guards.python.places import Place
-from .batches import Batch
 
 
-def changed_integers(baked: dict[int, int], batch: Batch) -> list[int]:
-    return [position for position, value in baked.items() if batch.leaves[position] != value]
+class BakedIntegers:
+    """The ints among a call's leaves that a trace took as constants. `inputs` are the positions of others."""
+
+    def __init__(self, leaves: Sequence[Any], inputs: frozenset[int] = frozenset()) -> None:
+        self.values = {i: x for i, x in enumerate(leaves) if isinstance(x, int) and i not in inputs}
+
+    def changed(self, leaves: Sequence[Any]) -> list[int]:
+        return [position for position, value in self.values.items() if leaves[position] != value]
+
+    def mismatch(self, leaves: Sequence[Any]) -> str | None:
+        for position in self.changed(leaves):
+            return f"argument {position} changed from {self.values[position]} to {leaves[position]}"
+        return None
 
 
 class Numbers:
-    """Numbers come from the batch's leaves, then from `places`, and then from the formulas of the trace."""
+    """Works out a program's numbers. They come from the leaves, then `places`, then the trace's formulas."""
 
-    def __init__(self, exported: Exported, places: Sequence[Place], batch: Batch) -> None:
-        self._script, self._places, self._batch_size = exported.script, places, len(batch.leaves)
-        running = {source for line in self._script if isinstance(line, Assumption) for source in line.sources}
-        self.baked = {position: x for position, x in batch.integers().items() if position not in running}
-        tensors = {i for i, leaf in enumerate(batch.leaves) if isinstance(leaf, torch.Tensor)}
+    def __init__(self, exported: Exported, places: Sequence[Place], leaves: Sequence[Any]) -> None:
+        self._script, self._places, self._leaf_count = exported.script, places, len(leaves)
+        assumptions = [line for line in self._script if isinstance(line, Assumption)]
+        self.baked = BakedIntegers(leaves, frozenset().union(*(x.sources for x in assumptions)))
+        tensors = {i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         self._fed = [position for position in exported.fed.values() if position not in tensors]
-        self.exist = bool(self._script or self.baked)
-        # As of the last `refresh`:
-        self._held: list[Any] = []
-        self.values: list[Any] = []  # at every position. A tensor's has its shape
-        self.inputs: dict[int, torch.Tensor] = {}  # by position
+        self.exist = bool(self._script or self.baked.values)
 
-    def are_current(self) -> bool:
-        """The quick check, for a batch that has no numbers of its own. It follows those that have moved."""
-        is_same = all(map(operator.is_, self._read(), self._held))
-        return is_same or self._work_out(self.values[: self._batch_size]) is None
-
-    def refresh(self, batch: Batch) -> str | None:
-        """Works out the inputs for this batch, or says why its numbers need another trace."""
-        for position in changed_integers(self.baked, batch):
-            return f"argument {position} changed from {self.baked[position]} to {batch.leaves[position]}"
-        return self._work_out(batch.leaves)
-
-    def _work_out(self, leaves: Sequence[Any]) -> str | None:
-        held = self._read()
+    def values_for(self, leaves: Sequence[Any]) -> list[Any] | str:
+        """The value at every position, with a tensor's shape in its place, or else the mismatch."""
+        if mismatch := self.baked.mismatch(leaves):
+            return mismatch
+        given = [*leaves, *self._read()]
         try:
-            values = with_formulas([*leaves, *held], self._script)
-            inputs = {position: self._input(position, values[position]) for position in self._fed}
+            return with_formulas(given, self._script)
         except AssumptionError as error:
-            return self._describe(error.assumption, with_formulas([*leaves, *held], ()))
+            return self._describe(error.assumption, with_formulas(given, ()))
         except Exception as error:  # the objective will raise it too, and may catch it
             return f"Python's arithmetic raised {type(error).__name__}"
-        self._held, self.values, self.inputs = held, values, inputs
-        return None
 
-    def _input(self, position: int, number: int | float) -> torch.Tensor:
-        """Making a tensor takes longer than all else here, and most numbers are as they were."""
-        if position in self.inputs and number and self.values[position] == number:  # a zero has two signs
-            return self.inputs[position]
-        return _scalar(number)
+    def inputs_for(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        return [_scalar(values[position]) for position in self._fed]
 
     def _read(self) -> list[Any]:
         return [place.read() for place in self._places]
 
     def _describe(self, assumption: Assumption, given: Sequence[Any]) -> str:
-        names = [f"argument {i}" for i in range(self._batch_size)] + [place.path for place in self._places]
+        names = [f"argument {i}" for i in range(self._leaf_count)] + [place.path for place in self._places]
         changes = ", ".join(f"{names[i]} changed to {given[i]}" for i in sorted(assumption.sources))
         return f"{changes}, and Python code depends on it ({assumption.line})"
+
+
+class LatestNumbers(Numbers):
+    """Keeps those of the last call. Most stay the same, and making a tensor takes longer than all else."""
+
+    def __init__(self, exported: Exported, places: Sequence[Place], leaves: Sequence[Any]) -> None:
+        super().__init__(exported, places, leaves)
+        self._held: list[Any] = []  # what the places held
+        self.values: list[Any] = []
+        self.inputs: dict[int, torch.Tensor] = {}  # by position
+        self.refresh(leaves)
+
+    def are_current(self) -> bool:
+        """The quick check, for a call that has no numbers of its own. It follows those that have changed."""
+        is_same = all(map(operator.is_, self._read(), self._held))
+        return is_same or self.refresh(self.values[: self._leaf_count]) is None
+
+    def refresh(self, leaves: Sequence[Any]) -> str | None:
+        """Works out the inputs for this call, or says why its numbers need another trace."""
+        if isinstance(values := self.values_for(leaves), str):
+            return values
+        try:
+            inputs = {position: self._input(position, values[position]) for position in self._fed}
+        except Exception as error:
+            return f"Python's arithmetic raised {type(error).__name__}"
+        self._held, self.values, self.inputs = self._read(), values, inputs
+        return None
+
+    def _input(self, position: int, number: int | float) -> torch.Tensor:
+        if position in self.inputs and number and self.values[position] == number:  # a zero has two signs
+            return self.inputs[position]
+        return _scalar(number)
 
 
 def _scalar(number: int | float) -> torch.Tensor:

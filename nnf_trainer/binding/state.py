@@ -1,4 +1,4 @@
-"""The tensors that a step uses in place: weights, buffers, captured tensors and optimizer state."""
+"""The tensors that a program uses in place: weights, buffers, captured tensors and optimizer state."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,8 +14,9 @@ from ..guards.python.introspection import are_identical
 from ..pipeline import Compiled
 from ..support.private.objects import mark_stepped, storage_users
 from .batches import has_memory
-from .config import Config, Mode
-from .optimizer import Hyperparameters, Moments, parameter_facts, plan_update, trained_among
+from .fused_update import Hyperparameters, Moments, parameter_facts, plan_update, trained_among
+from .optimizers import Optimizers
+from .target import JitTarget
 from .variants import Variant
 
 address = torch.Tensor.data_ptr
@@ -30,13 +31,16 @@ class NoMemoryError(UnsupportedError):
 class State:
     """Keeps an executable pointed at the user's own tensors, wherever they move."""
 
-    def __init__(self, config: Config, mode: Mode, compiled: Compiled, variant: Variant) -> None:
-        self._config, self._mode = config, mode
+    def __init__(
+        self, target: JitTarget, optimizers: Optimizers, compiled: Compiled, variant: Variant
+    ) -> None:
+        self._target, self._optimizers = target, optimizers
         self._outline, self._executable, self.staged = compiled.outline, compiled.executable, compiled.staged
         self.captured = variant.captured
-        self._aliases, self._premises = compiled.exported.aliases, compiled.exported.early_guesses
+        self._aliases, self._early_guesses = compiled.exported.aliases, compiled.exported.early_guesses
         self.rebound = compiled.exported.rebound
-        self._sharers: list[int] | None = None  # of each of those tensors' memory, while only we hold it
+        # How many users the storage of each rebound tensor has while nobody else holds it.
+        self._sharers: list[int] | None = None
         self._differentiated = [
             *compiled.exported.trained,
             *self.captured.keys() & compiled.exported.autograd_inputs,
@@ -47,9 +51,9 @@ class State:
         self.bound: dict[str, torch.Tensor] = {}  # contiguous views of those, and the hyperparameters
         self._bound_addresses: list[int] | None = None
         plan = compiled.plan
-        self._hyperparameters = Hyperparameters(config, plan, compiled.options.device) if plan else None
-        self._moments = Moments(config, plan, compiled.outline) if plan else None
-        self.norm: torch.Tensor | None = None  # where a step that clips leaves the gradients' norm
+        self._hyperparameters = Hyperparameters(optimizers, plan, compiled.options.device) if plan else None
+        self._moments = Moments(optimizers, plan, compiled.outline) if plan else None
+        self.norm: torch.Tensor | None = None  # where a program that clips leaves the gradients' norm
         if plan and plan.clips:
             dtype = compiled.outline.inputs[NORM].dtype if NORM in compiled.outline.inputs else None
             with torch.inference_mode(False):
@@ -69,8 +73,8 @@ class State:
 
     def _current_training(self) -> tuple[list[str], UpdatePlan | None]:
         """The names of the tensors that are trained, and how a graph would update them."""
-        trained = trained_among(self._config, self.captured) if self._mode.differentiates else {}
-        return list(trained), plan_update(self._config, trained) if self._mode is Mode.TRAIN else None
+        trained = trained_among(self._optimizers, self.captured)
+        return list(trained), plan_update(self._optimizers, trained) if self._target.updates else None
 
     def _bind(self) -> None:
         """Binds the tensors as they are now, and then arms the quick check that they stay so."""
@@ -94,8 +98,8 @@ class State:
             self._executable.bind(bound)
         self.held, self.bound, self._bound_addresses = held, bound, list(map(address, bound.values()))
         self.written = [x for name, x in self.captured.items() if name in outline.updates]
-        self.extents = _extents([bound[name] for name in outline.updates])
-        self.cleared = self._config.parameters() if self._moments else []  # of their `.grad`, by a step
+        self.written_memory = _storage_edges([bound[name] for name in outline.updates])
+        self.cleared = self._optimizers.parameters() if self._moments else []  # a step clears their `.grad`
         self.is_new = self._moments is not None  # whether the optimizer has yet to hear of a step
         self._guard = Guard(self._facts())
         self._used, self._placed = (*self.captured.values(), *aliases), [*held.values(), *aliases]
@@ -110,8 +114,8 @@ class State:
 
     def _facts(self) -> Iterator[Fact]:
         yield from (Unhooked(name, self.captured[name]) for name in self._differentiated)
-        if self._mode.differentiates:
-            yield from parameter_facts(self._config)
+        if self._target.differentiates:
+            yield from parameter_facts(self._optimizers)
         if self._moments:
             yield from self._moments.facts()
 
@@ -122,17 +126,17 @@ class State:
             and self._same_layouts(*self._used)
             and [*map(address, self._placed)] == self._addresses
             and (self._hyperparameters is None or self._hyperparameters.refresh())
-            and (self._premises is None or self._premises.hold(self.captured))
+            and (self._early_guesses is None or self._early_guesses.hold(self.captured))
         )
 
-    def obstacle(self) -> str | None:
-        """Why the step no longer fits the tensors. If it does, it follows whatever has moved."""
+    def mismatch(self) -> str | None:
+        """Why the program no longer fits the tensors. If it does, it follows whatever has moved."""
         if self.is_current():
             return None
         for name, layout in self._current_layouts().items():
             if layout != self._layouts[name]:
                 return f"{name} changed its shape, strides, dtype, device or requires_grad"
-        if self._premises and not self._premises.hold(self.captured):
+        if self._early_guesses and not self._early_guesses.hold(self.captured):
             return "the value of a tensor that Python code reads changed"
         if self._alias_offsets() != self._offsets:
             return "a view of a weight or buffer no longer shares its memory"
@@ -148,10 +152,10 @@ class State:
         return fact.change() if fact else None
 
     def follow(self, variant: Variant) -> None:
-        """Takes the tensors of another trace of the program. `obstacle` then says whether they fit."""
+        """Takes the tensors of another trace of the program. `mismatch` then says whether they fit."""
         if not are_identical(self.captured.values(), variant.captured.values()):
             self._addresses = None
-        self.captured, self._premises = variant.captured, variant.exported.early_guesses
+        self.captured, self._early_guesses = variant.captured, variant.exported.early_guesses
 
     def replace(self, old: torch.Tensor, new: torch.Tensor) -> bool:
         """Takes `new` for `old`, unless that would change which tensors share memory."""
@@ -165,7 +169,7 @@ class State:
     def unshare_rebound(self) -> None:
         """In eager PyTorch, assigning `.data` leaves the old memory to whoever else holds it.
 
-        A step writes in place, so such a tensor first moves to memory of its own.
+        A program writes in place, so such a tensor first moves to memory of its own.
         """
         tensors = [self.captured[name] for name in self.rebound]
         if list(map(storage_users, tensors)) != self._sharers:
@@ -179,7 +183,7 @@ class State:
         """Tells the optimizers that a step has succeeded, and hands them any new moments."""
         if self._moments and self.is_new:
             self._moments.publish()
-            for optimizer in self._config.optimizers:
+            for optimizer in self._optimizers:
                 mark_stepped(optimizer)
             self.is_new = False
 
@@ -188,7 +192,7 @@ def _shares(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
-def _extents(tensors: Sequence[torch.Tensor]) -> list[int]:
+def _storage_edges(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Where the storages begin and end, in order. An address is inside one if an odd number are below it.
 
     An input may lie neither in these nor in freed memory, so one search rules out both.

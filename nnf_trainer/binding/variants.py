@@ -1,4 +1,4 @@
-"""The traces that share one program."""
+"""Variants: traces that read different Python values, but give the same program and so share it."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,21 +10,20 @@ from ..guards.guard import Guard
 from ..guards.python.introspection import are_identical
 from ..guards.retrace import Traced
 from .batches import Batch
-from .numbers import Numbers
+from .numbers import LatestNumbers
 
 
 class Variant:
     """What one trace says of the Python around a program: when it applies, and what it then does."""
 
-    def __init__(self, traced: Traced, batch: Batch, moving: Collection[Any]) -> None:
-        """`moving` lists the numbers that the trace was asked to take as inputs."""
+    def __init__(self, traced: Traced, batch: Batch, number_inputs: Collection[Any]) -> None:
+        """`number_inputs` lists the numbers that the trace was asked to take as inputs."""
         assert isinstance(traced.outcome, Exported)
         self.exported = replace(traced.outcome, captured={})
         self.traced = replace(traced, outcome=self.exported)
-        self.captured = dict(traced.outcome.captured)  # the step's state follows replacements in here
-        self.guard, self.moving = Guard(traced.facts), moving
-        self.numbers = Numbers(self.exported, traced.places, batch)
-        self.numbers.refresh(batch)
+        self.captured = dict(traced.outcome.captured)  # `State` replaces tensors in here
+        self.guard, self.number_inputs = Guard(traced.facts), number_inputs
+        self.numbers = LatestNumbers(self.exported, traced.places, batch.leaves)
 
     def has_the_program_of(self, other: "Variant") -> bool:
         ours, theirs = self.exported, other.exported

@@ -2,9 +2,9 @@
 
 Every step makes the same all-reduces, whether it is compiled, runs eagerly or fails: one for each bucket,
 in an order that depends on the parameters alone. Each bucket ends with a spare element. The last then has a
-status: how many ranks met a bad index, how many failed otherwise, how many will update outside a compiled
-step, and how many have each gradient, first in any form and then as a dense tensor. Sparse tables are in no
-bucket. They follow once the status has shown that no rank failed.
+status: how many ranks met a bad index, how many failed otherwise, how many will update outside a
+program, and how many have each gradient, first in any form and then as a dense tensor. Sparse tables are in
+no bucket. They follow once the status has shown that no rank failed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +51,7 @@ def _failure_kind(error: type[BaseException]) -> int:
     return 0 if issubclass(error, IndexError) else 1
 
 
-class _OnItsWay:
+class _AsyncCopy:
     """A copy to the host that does not wait for the device, so that a step need not stop for it."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -70,7 +70,7 @@ class Averaging:
         self._size = module.process_group.size()
         self._pending: list[tuple[torch.Tensor, Any]] = []
         self._tables = sparse_tables(module.module)
-        self._header: _OnItsWay | None = None  # of the last status, until it is asked for
+        self._header: _AsyncCopy | None = None  # of the last status, until it is asked for
         self.owed = False  # whether other ranks still expect buckets of this step
 
     def take_need_to_reconcile(self) -> bool:
@@ -120,7 +120,7 @@ class Averaging:
                 work.wait()
         sums = [bucket for bucket, _ in pending]
         if not collectives.is_alone():
-            self._header = _OnItsWay(sums[-1][-status_size:][:_HEADER])
+            self._header = _AsyncCopy(sums[-1][-status_size:][:_HEADER])
         return sums
 
     def average(self, buckets: Buckets, then_updates: bool) -> None:

@@ -1,4 +1,4 @@
-"""Compares how the ranks' updates went, where an optimizer ran outside the step, and makes them equal."""
+"""Compares how the ranks' updates went, where an optimizer ran outside the program, and makes them equal."""
 
 import enum
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..binding.config import Config
+from ..binding.optimizers import Optimizers
 from ..frontend.tracing.captures import in_memory_order
 from ..support import trees
 from ..support.private.distributed import reduced_parameters
@@ -20,17 +20,17 @@ class UpdateKind(enum.IntEnum):
     FAILED = 2
 
 
-def reconcile(config: Config, update: UpdateKind) -> None:
+def reconcile(wrapper: Any, optimizers: Optimizers, update: UpdateKind) -> None:
     """Every rank calls it. Unless all did the same, each takes the weights and the state of the best one."""
-    group = config.model.process_group
-    updates = torch.zeros(group.size(), dtype=torch.int32, device=config.current_device())
+    group = wrapper.process_group
+    updates = torch.zeros(group.size(), dtype=torch.int32, device=optimizers.parameters()[0].device)
     updates[group.rank()] = int(update)
     dist.all_reduce(updates, group=group)
     everyones = updates.tolist()
     if min(everyones) == max(everyones) != UpdateKind.FAILED:
         return
     source = everyones.index(min(everyones))
-    _copy_from(source, config, group)
+    _copy_from(source, wrapper, optimizers)
     if update is not UpdateKind.FAILED and UpdateKind.FAILED in everyones:
         raise RuntimeError(
             f"the update failed on rank {everyones.index(UpdateKind.FAILED)}, "
@@ -38,19 +38,19 @@ def reconcile(config: Config, update: UpdateKind) -> None:
         )
 
 
-def _copy_from(source: int, config: Config, group: Any) -> None:
+def _copy_from(source: int, wrapper: Any, optimizers: Optimizers) -> None:
     """A weight that the wrapper does not average is each rank's own, and stays."""
-    trained = set(map(id, config.trained()))
-    weights = [x for x in reduced_parameters(config.model) if id(x) in trained]
+    group, trained = wrapper.process_group, set(map(id, optimizers.trained()))
+    weights = [x for x in reduced_parameters(wrapper) if id(x) in trained]
     for weight in weights:
         received = in_memory_order(weight.detach()).contiguous()
         dist.broadcast(received, group=group, group_src=source)
         in_memory_order(weight.detach()).copy_(received)
     # A rank that failed may have no state yet, so the structure is sent too.
-    owners = {id(x): optimizer for optimizer, members in config.groups() for x in members["params"]}
+    owners = {id(x): optimizer for optimizer, members in optimizers.groups() for x in members["params"]}
     sent: list[Any] = [
         [owners[id(x)].state.get(x) for x in weights],
-        [_numbers_in(members) for _, members in config.groups()],
+        [_numbers_in(members) for _, members in optimizers.groups()],
     ]
     dist.broadcast_object_list(sent, group=group, group_src=source)
     if group.rank() == source:
@@ -59,7 +59,7 @@ def _copy_from(source: int, config: Config, group: Any) -> None:
         owners[id(weight)].state.pop(weight, None)
         if state:
             owners[id(weight)].state[weight] = _on(weight.device, state)
-    for (_, members), numbers in zip(config.groups(), sent[1]):
+    for (_, members), numbers in zip(optimizers.groups(), sent[1]):
         members.update(numbers)
 
 

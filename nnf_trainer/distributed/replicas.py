@@ -10,18 +10,19 @@ from typing import Any
 import torch
 
 from ..binding.batches import Batch
-from ..binding.config import Config, Mode
+from ..binding.fused_update import plan_update
 from ..binding.gradients import Gradients
-from ..binding.optimizer import plan_update
+from ..binding.optimizers import Optimizers
+from ..binding.target import JitTarget
 from ..errors import UnsupportedError
 from ..graph.ir import Graph, Node, toposort
+from ..jit.fallback import Record
+from ..jit.specialization import Specialization
 from ..onnx_io.collectives import Exchange
 from ..pipeline import Captured
-from ..runtime import Step
-from ..step.cases import Cases
-from ..step.checked import CheckedStep
-from ..step.finding import Record
 from ..support.private.distributed import broadcast_buffers, calls_made, has_builtin_hook, options_in_use
+from ..training.model import ModelAndLoss
+from ..training.steps import Accumulation, TrainingStep
 from .averaging import Averaging, Buckets
 from .outcomes import UpdateKind, reconcile
 
@@ -29,9 +30,9 @@ from .outcomes import UpdateKind, reconcile
 _overdue: "weakref.WeakKeyDictionary[torch.nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
 
 
-def refuse_sharding(config: Config) -> None:
+def refuse_sharding(modules: torch.nn.Module, optimizers: Optimizers) -> None:
     """Nothing here gathers shards, and the fallback would clip each shard by itself."""
-    parts = [*config.modules().modules(), *config.modules().parameters(), *config.parameters()]
+    parts = [*modules.modules(), *modules.parameters(), *optimizers.parameters()]
     kinds = {base.__name__ for kind in set(map(type, parts)) for base in kind.__mro__}
     if found := kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
         raise UnsupportedError(
@@ -45,28 +46,24 @@ def _refuse_options(module: Any) -> None:
         raise UnsupportedError(f"DistributedDataParallel with {options[0]} is not supported")
 
 
-class ReplicatedCases(Cases):
-    """The cases of `TRAIN` or `BACKWARD`. The wrapper's own forward and reducer never run."""
+class ReplicatedAccumulation(Accumulation):
+    """Averages the gradients over the ranks. The wrapper's own forward and reducer never run."""
 
-    def __init__(self, config: Config, mode: Mode, record: Record) -> None:
-        averaging = Averaging(config.model)
-        super().__init__(config, mode, record, functools.partial(_average_in_graph, config, averaging))
-        self._wrapper = config.model
+    def __init__(self, target: JitTarget, record: Record) -> None:
+        assert isinstance(target.function, ModelAndLoss) and target.gradients is not None
+        self._wrapper = target.function.model
         _refuse_options(self._wrapper)
         if has_builtin_hook(self._wrapper):
             raise UnsupportedError("DistributedDataParallel with a communication hook is not supported")
-        self._averaging = averaging
+        self._averaging = Averaging(self._wrapper)
+        averager = functools.partial(_average_in_graph, target.gradients.optimizers, self._averaging)
+        super().__init__(replace(target, averager=averager), record)
         self._last_update, self._is_overdue = UpdateKind.COMPILED, False
         self._awaits_step = False  # whether all ranks have called `backward` together since the last `step`
-        # The objective's own collectives in the last compiled step, and how many calls their groups had made.
-        self._scripted: Step | None = None
+        # The last program whose objective calls collectives, those calls, and each group's count before them.
+        self._communicating: Specialization | None = None
         self._collectives: list[Node] = []
         self._counts: dict[str, int] = {}
-        self._local = Cases(config, Mode.BACKWARD, record)  # for `no_sync`
-        self._weights: list[torch.Tensor] = []
-        objective = functools.partial(_paired, self._weights)
-        paired = replace(config, model=objective, loss_func=None, strict=True, verify=False, workdir=None)
-        self._updates = Cases(paired, Mode.TRAIN, Record(Gradients(paired)))
 
     def call(self, args: Sequence[Any], kwargs: Any) -> Any:
         with self.preparing():
@@ -86,9 +83,6 @@ class ReplicatedCases(Cases):
 
     def run(self, batch: Batch, scale: Any = None) -> Any:
         with self._lockstep():
-            if self.mode is Mode.TRAIN and not self._wrapper.require_backward_grad_sync:
-                finder = self._local.finder
-                return finder.retrying(batch, lambda: self._local.optimize(finder.find(batch), batch))
             result = super().run(batch, scale)
             self.wait()  # so that every rank raises in the same call
         return result
@@ -101,7 +95,7 @@ class ReplicatedCases(Cases):
             try:
                 super().apply_gradients()
             except BaseException:
-                self.record.gradients.after_failure()  # the other ranks have used theirs
+                self.gradients.after_failure()  # the other ranks have used theirs
                 raise
 
     @contextlib.contextmanager
@@ -122,10 +116,10 @@ class ReplicatedCases(Cases):
             with self._reconciling(self._averaging.take_need_to_reconcile), self._paying():
                 yield
         except BaseException:
-            if self.mode is Mode.TRAIN:
-                self.record.gradients.after_failure()
+            if self.target.updates:
+                self.gradients.after_failure()
             else:  # what was accumulated under `no_sync` has yet to be averaged
-                optimizers, self._is_overdue = self.config.optimizers, True
+                optimizers, self._is_overdue = self.optimizers, True
                 _overdue[wrapper] = [x.register_step_pre_hook(self._average_overdue) for x in optimizers]
             raise
 
@@ -155,10 +149,10 @@ class ReplicatedCases(Cases):
         except BaseException:
             if is_needed():
                 with contextlib.suppress(RuntimeError):
-                    reconcile(self.config, UpdateKind.FAILED)
+                    reconcile(self._wrapper, self.optimizers, UpdateKind.FAILED)
             raise
         if is_needed():
-            reconcile(self.config, self._last_update)
+            reconcile(self._wrapper, self.optimizers, self._last_update)
 
     def _cancel_overdue(self) -> None:
         for hook in _overdue.pop(self._wrapper, []):
@@ -170,18 +164,18 @@ class ReplicatedCases(Cases):
             self._is_overdue = False
             self._averaging.average(buckets, then_updates=False)
 
-    def _find(self, batch: Batch) -> CheckedStep | None:
+    def _find(self, batch: Batch) -> Specialization | None:
         if self._averaging.take_need_to_reconcile():  # an optimizer is calling its closure again
-            reconcile(self.config, self._last_update)
+            reconcile(self._wrapper, self.optimizers, self._last_update)
             self._owe()
         try:
             return super()._find(batch)
         finally:  # verification may be the first to meet a bad input
-            self._follow_collectives(self.finder.latest)
+            self._follow_collectives(self.specializer.latest)
 
-    def _follow_collectives(self, case: Step | None) -> None:
-        if case is not None and case.exported.communicates and case is not self._scripted:
-            nodes, self._scripted = toposort(case.graph.roots), case
+    def _follow_collectives(self, program: Specialization | None) -> None:
+        if program is not None and program.exported.communicates and program is not self._communicating:
+            nodes, self._communicating = toposort(program.graph.roots), program
             self._collectives = [x for x in nodes if isinstance(x.attrs.get("target"), Exchange)]
             groups = {call.attrs["target"].group for call in self._collectives}
             self._counts = {group: calls_made(group) for group in groups}
@@ -192,50 +186,75 @@ class ReplicatedCases(Cases):
             exchange, sent = call.attrs["target"], call.inputs[0]
             self._counts[exchange.group] += 1
             if calls_made(exchange.group) < self._counts[exchange.group]:
-                exchange(torch.zeros(sent.shape, dtype=sent.dtype, device=self.config.current_device()))
+                exchange(
+                    torch.zeros(sent.shape, dtype=sent.dtype, device=self.target.function.current_device())
+                )
 
     def _buckets(self) -> Buckets:
-        return self._averaging.buckets(self.config.trained())
+        return self._averaging.buckets(self.optimizers.trained())
 
-    def _apply(self, step: Step | None, batch: Batch, scale: Any = None) -> Any:
-        if step is not None and step.plan is not None:
-            result = super()._apply(step, batch, scale)
+    def _differentiate(self, program: Specialization | None, batch: Batch, scale: Any = None) -> Any:
+        if program is not None and program.plan is not None:
+            result = super()._differentiate(program, batch, scale)
             self._averaging.owed = False
             return result
         # Earlier gradients are set aside, so that a failure on any rank leaves them as they were.
-        weights = self.config.trained()
+        weights = self.optimizers.trained()
         earlier = [weight.grad for weight in weights]
         try:
             _set_gradients(weights, [None] * len(weights))
-            result = super()._apply(step, batch, scale)
+            result = super()._differentiate(program, batch, scale)
             self.wait()
             with torch.no_grad():
                 _set_gradients(weights, list(map(_sum, [weight.grad for weight in weights], earlier)))
             if self._wrapper.require_backward_grad_sync and (buckets := self._buckets()):
-                self._averaging.average(buckets, self.mode is Mode.TRAIN)
+                self._averaging.average(buckets, self.target.updates)
         except BaseException:
             _set_gradients(weights, earlier)
             raise
         return result
 
-    def _update(self, step: Step | None) -> None:
+
+class ReplicatedStep(ReplicatedAccumulation, TrainingStep):
+    """A whole step, whose update rounds alike on every rank."""
+
+    def __init__(self, target: JitTarget, record: Record) -> None:
+        super().__init__(target, record)
+        self._unsynchronized = TrainingStep(replace(target, name="backward", updates=False), record)
+        self.updater.veto = self._unsynchronized.updater.veto = "every rank has to round alike"
+        # A step whose gradients are given. Its program is nothing but the compiled update.
+        self._weights: list[torch.Tensor] = []
+        function = ModelAndLoss(functools.partial(_paired, self._weights), None, None, self.optimizers)
+        options = replace(target.options, strict=True, verify=False, workdir=None)
+        update = JitTarget("update", function, options, Gradients(self.optimizers), updates=True)
+        self._update_alone = TrainingStep(update, Record())
+
+    def run(self, batch: Batch, scale: Any = None) -> Any:
+        if self._wrapper.require_backward_grad_sync:
+            return super().run(batch, scale)
+        with self._lockstep():
+            return self._unsynchronized.run(batch)
+
+    def _update(self, program: Specialization | None) -> None:
         """Other ranks may be running the compiled update. This one must round as they do, or drift away."""
-        config, paired = self.config, self._updates.config
-        self._weights[:] = [weight for weight in config.parameters() if weight.grad is not None]
-        is_dense = self._weights and not any(x.grad is not None and x.grad.is_sparse for x in self._weights)
+        self._weights[:] = [weight for weight in self.optimizers.parameters() if weight.grad is not None]
+        gradients: list[Any] = [weight.grad for weight in self._weights]
+        is_dense = gradients and not any(x.is_sparse for x in gradients)
+        has_rules = (
+            plan_update(self.optimizers, {}) is not None and self.target.options.engine != "onnxruntime"
+        )
         self._last_update = UpdateKind.EAGER
-        if not is_dense or plan_update(config, {}) is None or config.engine == "onnxruntime":
-            super()._update(step)
+        if not (is_dense and has_rules):
+            super()._update(program)
             return
-        paired.optimizer, paired.max_grad_norm = config.optimizer, config.max_grad_norm
-        with torch.autocast(config.current_device().type, enabled=False):
+        with torch.autocast(self.target.function.current_device().type, enabled=False):
             try:
-                self._updates.run(Batch([weight.grad for weight in self._weights], {}))
+                self._update_alone.run(Batch(gradients, {}))
             except UnsupportedError:
-                super()._update(step)
+                super()._update(program)
             else:
                 self._last_update = UpdateKind.COMPILED
-                self.record.gradients.norm = self._updates.record.gradients.norm
+                self.gradients.norm = self._update_alone.gradients.norm
 
 
 def _set_gradients(weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
@@ -251,9 +270,13 @@ def _sum(new: torch.Tensor | None, earlier: torch.Tensor | None) -> torch.Tensor
 
 
 def _average_in_graph(
-    config: Config, averaging: Averaging, captured: Captured, graph: Graph, gradients: Mapping[str, Node]
+    optimizers: Optimizers,
+    averaging: Averaging,
+    captured: Captured,
+    graph: Graph,
+    gradients: Mapping[str, Node],
 ) -> tuple[Graph, dict[str, Node]] | None:
-    buckets = averaging.buckets(config.trained())
+    buckets = averaging.buckets(optimizers.trained())
     if not buckets:
         return graph, dict(gradients)
     return averaging.in_graph(buckets, {id(x): name for name, x in captured.items()}, graph, gradients)

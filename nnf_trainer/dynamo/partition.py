@@ -57,10 +57,10 @@ def partition(
     redone_by_eager: Container[Node],
 ) -> Partition:
     """Nobody else has the `constant` inputs. Eager's own derivatives compute `redone_by_eager` again."""
-    late = _dependents(gradients, cotangents)
+    backward_only = _dependents(gradients, cotangents)
     forward = toposort(results)
     in_forward, stored = set(forward), _operands_in_memory(forward)
-    stored_twice = stored & _operands_in_memory(late)
+    stored_twice = stored & _operands_in_memory(backward_only)
     settled = {x for x in forward if x.inputs and x.op not in VIEWS and x not in redone_by_eager}
 
     def is_referred_to(value: Node, reader: Node | None) -> bool:
@@ -68,10 +68,16 @@ def partition(
 
     def operands(node: Node) -> list[Node]:
         """Those that have to be saved or computed."""
-        return [x for x in map(behind_views, node.inputs) if x not in late and not is_referred_to(x, node)]
+        return [
+            x
+            for x in map(behind_views, node.inputs)
+            if x not in backward_only and not is_referred_to(x, node)
+        ]
 
-    read = [x for node in late for x in operands(node)]
-    read += [x for x in map(behind_views, gradients) if x not in late and not is_referred_to(x, None)]
+    read = [x for node in backward_only for x in operands(node)]
+    read += [
+        x for x in map(behind_views, gradients) if x not in backward_only and not is_referred_to(x, None)
+    ]
 
     def stays_forward(node: Node) -> bool:
         return node.op == "input" or (node in in_forward and (node.op not in _CHEAP or node in stored_twice))
@@ -104,10 +110,10 @@ def partition(
         table[value] = table.get(value, _NONE) | users
 
     for x in gradients:
-        note(x, None, late.get(x) or frozenset(range(len(cotangents))))
+        note(x, None, backward_only.get(x) or frozenset(range(len(cotangents))))
     for node in reversed(toposort(gradients, stop=set(cut))):
         for x in () if node.op in VIEWS else node.inputs:
-            note(x, node, late.get(node) or needed_by.get(node, _NONE))
+            note(x, node, backward_only.get(node) or needed_by.get(node, _NONE))
     return Partition(list(kept), cut, settled, [*kept.values(), *(needed_by[x] for x in cut)])
 
 

@@ -17,6 +17,7 @@ from ..graph.ops import inverse
 from ..guards.settings import Settings
 from ..support.private.autograd import version_of
 from ..support.private.dispatch import UNSAFE_VIEW, without_function_modes
+from ..support.process import tracing
 from .copies import DistinctCopies
 from .fx_code import FxCode
 from .history import EagerHistory, edge_of
@@ -54,24 +55,25 @@ class Recording:
             torch.is_autocast_enabled(self.device.type),
         )
         with torch.inference_mode(False):
-            stand_ins = {i: _stand_in(x) for i, x in tensors.items()}
+            placeholders = {i: _placeholder(x) for i, x in tensors.items()}
             self._true = torch.ones((), dtype=torch.bool, device=self.device)
-        self.exported = self._export(args, stand_ins)
+        self.exported = self._export(args, placeholders)
         self.written = [i for i in tensors if argument_name(i) in self.exported.updates]
-        self._refuse_what_programs_lack(stand_ins)
+        self._refuse_what_programs_lack(placeholders)
 
-    def _export(self, args: Sequence[Any], stand_ins: dict[int, Tensor]) -> Exported:
+    def _export(self, args: Sequence[Any], placeholders: dict[int, Tensor]) -> Exported:
         def objective(*numbers: Any) -> dict[str, Any]:
-            return self._traced([stand_ins.get(i, x) for i, x in enumerate(numbers)])
+            return self._traced([placeholders.get(i, x) for i, x in enumerate(numbers)])
 
-        trained = [x for x in stand_ins.values() if x.requires_grad]
-        names = {argument_name(i): x for i, x in stand_ins.items()}
-        numbers = [None if i in stand_ins else x for i, x in enumerate(args)]
-        running = NumberInputs(frozenset(running_positions(args)))
-        return export(Objective(objective, self.device, trained, names=names), numbers, {}, running)
+        trained = [x for x in placeholders.values() if x.requires_grad]
+        names = {argument_name(i): x for i, x in placeholders.items()}
+        numbers = [None if i in placeholders else x for i, x in enumerate(args)]
+        inputs = NumberInputs(frozenset(_input_positions(args)))
+        with tracing():
+            return export(Objective(objective, self.device, trained, names=names), numbers, {}, inputs)
 
-    def _traced(self, stand_ins: Sequence[Any]) -> dict[str, Any]:
-        args = self._writable(stand_ins)
+    def _traced(self, placeholders: Sequence[Any]) -> dict[str, Any]:
+        args = self._writable(placeholders)
         tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
         with without_function_modes():
             before = {i: (x.grad_fn, version_of(x), _outside_of(x)) for i, x in tensors.items()}
@@ -104,7 +106,7 @@ class Recording:
         return {"loss": loss, "outputs": outputs, "others": others}
 
     def _writable(self, args: Sequence[Any]) -> list[Any]:
-        """An argument may have a history, and so be written to. Its stand-in is a leaf, which may not."""
+        """An argument may have a history, and so be written to. Its placeholder is a leaf, which may not."""
         aliases = {i: UNSAFE_VIEW(args[i], args[i].shape) for i in self.activations if args[i].requires_grad}
         return [aliases.get(i, x) for i, x in enumerate(args)]
 
@@ -148,7 +150,7 @@ class Recording:
             if not isinstance(other, int | float | None):
                 raise UnsupportedError(f"it returns a {type(other).__name__}")
 
-    def _refuse_what_programs_lack(self, stand_ins: dict[int, Tensor]) -> None:
+    def _refuse_what_programs_lack(self, placeholders: dict[int, Tensor]) -> None:
         exported = self.exported
         if exported.early_guesses:
             raise UnsupportedError("a tensor's value is read in Python")
@@ -156,7 +158,7 @@ class Recording:
             raise UnsupportedError("it replaces the .data of an argument")
         if exported.communicates:
             raise UnsupportedError("it calls a collective")
-        arguments = set(map(argument_name, stand_ins))
+        arguments = set(map(argument_name, placeholders))
         for name, tensor in exported.captured.items():
             if tensor.requires_grad or name in exported.updates:
                 if name not in arguments:
@@ -208,14 +210,17 @@ def _without(position: int, cotangents: Sequence[Tensor | None]) -> tuple[Tensor
     return tuple(None if i == position else x for i, x in enumerate(cotangents))
 
 
-def running_positions(args: Sequence[Any]) -> list[int]:
+def _input_positions(args: Sequence[Any]) -> list[int]:
     """The numbers to take as inputs. An int that is a size or a stride of a tensor must be baked in."""
     sizes = {n for x in args if isinstance(x, Tensor) for n in (*x.shape, *x.stride())}
     return [i for i, x in enumerate(args) if is_number(x) and not (isinstance(x, int) and x in sizes)]
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    """It shares memory with no other argument, since at another call that may not. It is never read."""
+def _placeholder(tensor: Tensor) -> Tensor:
+    """What is traced in place of an argument, and never read.
+
+    It shares no memory with other arguments, since at another call the real ones may not.
+    """
     return tensor.new_empty_strided(tensor.shape, tensor.stride(), requires_grad=tensor.requires_grad)
 
 

@@ -1,7 +1,6 @@
 """Compares a piece's programs with eager PyTorch, on one call's arguments and random cotangents."""
 
 import contextlib
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,10 +10,11 @@ from torch import Tensor
 from ..errors import UnsupportedError
 from ..frontend.exporter import same_draws
 from ..frontend.tracing.captures import in_memory_order
-from ..runtime import REHEARSAL_SEED
-from ..step.rehearsal import Outcome
-from ..step.sketches import sketch
-from ..step.verification import Gap, Nudge, Parity, gaps, judge, precision_for
+from ..jit.fallback import Fallback
+from ..jit.verification.comparison import Gap, Nudge, Parity, gaps, judge, precision_for
+from ..jit.verification.differences import Outcome
+from ..jit.verification.sketches import sketch
+from ..runtime import DRY_RUN_SEED
 from ..support.notices import log
 from .programs import BackwardPass, Programs, Request
 from .recording import Recording, argument_name
@@ -30,7 +30,7 @@ def verify(
 ) -> Parity:
     """Raises `UnsupportedError` if they differ. Nothing is written, and no random number is drawn."""
     with torch.no_grad():
-        outputs, saved = programs.forward(args, [*numbers, REHEARSAL_SEED])
+        outputs, saved = programs.forward(args, [*numbers, DRY_RUN_SEED])
         programs.wait()  # before eager CUDA meets a bad index, which is fatal to it
         generator = torch.Generator().manual_seed(0)
         chosen = {i: outputs[recording.differentiable[i]] for i in request.used}
@@ -46,7 +46,7 @@ def verify(
         copies = [nudged(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in args]
         for i in recording.written:
             copies[i] = copies[i].detach().clone().requires_grad_(args[i].requires_grad)
-        draws = same_draws(REHEARSAL_SEED) if recording.exported.seed else contextlib.nullcontext()
+        draws = same_draws(DRY_RUN_SEED) if recording.exported.seed else contextlib.nullcontext()
         with torch.enable_grad(), draws:
             outputs, found = recording.in_eager(copies, programs.trained, seeds, request.cut)
         return _outcome(
@@ -63,8 +63,7 @@ def verify(
     parity = judge(dict(gaps(ours, expected)), precision, eagers_own)
     if not parity.ok:
         log.info("verification failed:\n%s", parity)
-        names = textwrap.shorten(", ".join(row.name for row in parity.rows if not row.ok), 200)
-        raise UnsupportedError(f"compiled, it differs from eager PyTorch in {names}")
+        raise UnsupportedError(Fallback.of_mismatch(parity).cause)
     return parity
 
 

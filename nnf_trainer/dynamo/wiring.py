@@ -107,7 +107,7 @@ class Wiring:
 
 
 def memory_of(tensor: Tensor) -> int:
-    return storage_id(tensor.detach())  # in a trace, that gives a real tensor's fake twin
+    return storage_id(tensor.detach())  # in a trace, that gives the fake of a real tensor
 
 
 def _owner(results: Sequence[Any], positions: Sequence[int]) -> tuple[Tensor, Pick]:

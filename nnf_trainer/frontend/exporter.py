@@ -15,7 +15,6 @@ from ..errors import UnsupportedError
 from ..onnx_io import serialize
 from ..onnx_io.values import Value
 from ..support import trees
-from ..support.interrupts import signals_held
 from ..support.private.dispatch import without_dispatch_modes
 from .autograd import hooks
 from .autograd.checkpoint_edges import Crossing
@@ -115,8 +114,7 @@ def export(
     leaves, structure = trees.flatten((args, kwargs))
     exporter = _Exporter(objective, leaves, numbers)
     exporter.trace.catching = catching
-    with signals_held():
-        return contextvars.copy_context().run(exporter.run, structure)
+    return contextvars.copy_context().run(exporter.run, structure)
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,12 @@ def adam_trainer(model, loss=F.cross_entropy, **options):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_fit_in_memory_equals_a_loop_in_the_same_order(shuffle, device, monkeypatch):
-    def counted(step, stacks, repeat=runtime.Step.repeat):
+    def counted(step, stacks, repeat=runtime.BoundProgram.repeat):
         bursts.append(len(stacks[0]))
         return repeat(step, stacks)
 
-    monkeypatch.setattr(runtime.Step, "repeat", counted)
-    monkeypatch.setattr("nnf_trainer.fitting.BURST_SECONDS", 1e6)  # however slow a step is
+    monkeypatch.setattr(runtime.BoundProgram, "repeat", counted)
+    monkeypatch.setattr("nnf_trainer.api.fitting.BURST_SECONDS", 1e6)  # however slow a step is
     model, (x, y), bursts = dropping().to(device), labelled(202), []
     fitted, looped = adam_trainer(model), adam_trainer(copy.deepcopy(model))
     torch.manual_seed(1)

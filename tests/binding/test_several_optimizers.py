@@ -59,7 +59,7 @@ def test_each_follows_its_own_schedule_in_one_program(device):
         for scheduler in schedulers:
             scheduler.step()
     assert compilations(pair.trainer) == 1
-    assert all(step.plan for step in pair.trainer._main.finder.steps())
+    assert all(step.plan for step in pair.trainer._main.programs())
 
 
 def test_fit_reports_the_norm_of_its_last_step():

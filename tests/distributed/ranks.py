@@ -22,7 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
-from nnf_trainer.dynamo import backend, piece
+from nnf_trainer.dynamo import backend, dispatching
 
 adam = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3)
 
@@ -51,7 +51,7 @@ def parity():
     pair = replicated(normed(), max_grad_norm=0.5)
     for _ in range(3):
         pair.step(*labelled())
-    assert all(step.plan for step in pair.trainer._main.finder.steps())
+    assert all(step.plan for step in pair.trainer._main.programs())
     steps = [(step.kind, step.summary) for step in pair.trainer.explain(*labelled()).steps]
     assert "matmul" in [kind for kind, _ in steps[steps.index(("call", "start")) :]], "nothing overlaps"
     pair.step(*labelled(4 + dist.get_rank()))  # all ranks but one recompile
@@ -210,7 +210,7 @@ def a_backward_fails():
         pair.assert_same_state()
         assert_identical_across_ranks(pair)
     pair.step(x, y)
-    assert all(step.plan for step in trainer._main.finder.steps())
+    assert all(step.plan for step in trainer._main.programs())
 
 
 class Failing(torch.optim.Adam):
@@ -263,14 +263,14 @@ def a_closure_fails():
     model, (x, y), calls = DistributedDataParallel(mlp()), labelled(), itertools.count()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, tolerance_change=0)
     trainer = Trainer(model, F.cross_entropy, optimizer=optimizer, engine="reference", strict=True)
-    find = trainer._main.finder.find
+    find = trainer._main.specializer.find
 
     def failing_once(batch):
         if next(calls) == 1 and dist.get_rank() == 1:
             raise KeyboardInterrupt
         return find(batch)
 
-    with mock.patch.object(trainer._main.finder, "find", failing_once):
+    with mock.patch.object(trainer._main.specializer, "find", failing_once):
         assert_all_raise(KeyboardInterrupt, lambda: trainer(x, y))
         optimizer.state.clear()  # L-BFGS itself cannot go on from half a step
         trainer(x, y)
@@ -428,7 +428,7 @@ def changing_sizes_and_branches():
         pair = replicated(normed(), objective, engine="reference")
         for rows in (5, 8, 7, 3, 6):
             pair.step(*labelled(rows + dist.get_rank()))
-        assert any(step.ranges for step in pair.trainer._main.finder.steps())
+        assert any(step.ranges for step in pair.trainer._main.programs())
         assert_identical_across_ranks(pair)
 
 
@@ -459,7 +459,7 @@ def _blocks_train_alike(wrap):
         return [getattr(weight, "full_tensor", weight.clone)() for weight in model.parameters()]
 
     torch.compiler.reset()
-    with mock.patch.object(piece, "Specialization", wraps=piece.Specialization) as compiling:
+    with mock.patch.object(dispatching, "CompiledPiece", wraps=dispatching.CompiledPiece) as compiling:
         torch.testing.assert_close(trained(True), trained(False))
     assert compiling.called
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from nnf_trainer import FallbackWarning
-from nnf_trainer.dynamo import backend, piece
-from nnf_trainer.dynamo.specialization import Specialization
+from nnf_trainer.dynamo import backend, dispatching
+from nnf_trainer.dynamo.compiled_piece import CompiledPiece
 from nnf_trainer.support.trees import tensors_in
 
 
@@ -56,10 +56,10 @@ def specializations(monkeypatch):
     made = []
 
     def making(*arguments):
-        made.append(Specialization(*arguments))
+        made.append(CompiledPiece(*arguments))
         return made[-1]
 
     torch.compiler.reset()
-    monkeypatch.setattr(piece, "Specialization", making)
+    monkeypatch.setattr(dispatching, "CompiledPiece", making)
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         yield made

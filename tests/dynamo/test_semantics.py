@@ -14,8 +14,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from nnf_trainer import FallbackWarning
-from nnf_trainer.dynamo import piece
-from nnf_trainer.step.budget import Budget
+from nnf_trainer.dynamo import dispatching
+from nnf_trainer.jit.budget import Budget
 
 slow = pytest.mark.slow
 
@@ -361,7 +361,7 @@ def test_a_recomputation_takes_the_route_of_the_first_pass(way, monkeypatch, spe
     """The budget changes its mind at random, and Dynamo goes over to changing sizes between two passes."""
     choose = random.Random(0)
     monkeypatch.setattr(Budget, "allows", lambda *_: choose.random() < 0.2)
-    monkeypatch.setattr(piece, "_MOST_UNDER_HOOKS", 1)
+    monkeypatch.setattr(dispatching, "_MOST_UNDER_HOOKS", 1)
     call = compiled(dropped, strict=False)
     for _ in range(4):
         xs = [weight(rows, 7) for rows in (5, 6, 9)]
@@ -374,11 +374,11 @@ def test_a_recomputation_takes_the_route_of_the_first_pass(way, monkeypatch, spe
 
 def test_a_recomputation_that_cannot_be_compiled_repeats_the_draws(monkeypatch):
     def refusing(*arguments):
-        raise piece.UnsupportedError("no")
+        raise dispatching.UnsupportedError("no")
 
     x = weight(9, 7)
     y = checkpoint(compiled(dropped, strict=False), x, use_reentrant=True)
-    monkeypatch.setattr(piece, "Specialization", refusing)
+    monkeypatch.setattr(dispatching, "CompiledPiece", refusing)
     with pytest.warns(FallbackWarning):
         y.sum().backward()
     torch.testing.assert_close(x.grad, 2 * (y != 0) * (x.sin() + x * x.cos()))

@@ -49,7 +49,7 @@ def test_a_stack_of_checkpoints_holds_the_values_of_one(dropout):
         trainer = Trainer(side, optimizer=torch.optim.SGD(side.parameters(), lr=0.1), strict=True)
         torch.manual_seed(1)
         trainer(x), trainer(x)
-        arenas.append(trainer._main.finder.steps()[0].executable.program.arena_bytes)
+        arenas.append(trainer._main.programs()[0].executable.program.arena_bytes)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     assert arenas[0] < arenas[1] / 3
 

@@ -27,7 +27,7 @@ VARIANTS = {
 
 
 def fused(trainer):
-    return all(step.plan is not None for step in trainer._main.finder.steps())
+    return all(step.plan is not None for step in trainer._main.programs())
 
 
 def reference_twins(model, optimizer, **options):

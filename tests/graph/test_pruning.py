@@ -108,7 +108,7 @@ class Classifier(nn.Module):
 def test_a_classifier_runs_its_last_layer_on_one_token(token, causal):
     torch.manual_seed(0)
     twins = Twins(Classifier(token, causal), F.mse_loss).train(torch.randn(3, 7, 8), torch.randn(3, 8))
-    nodes = toposort(twins.trainer._main.finder.steps()[0].graph.roots)
+    nodes = toposort(twins.trainer._main.programs()[0].graph.roots)
     assert [x.shape for x in nodes if x.op == "attention"] == [(3, 2, 1, 4)]
     assert {x.shape for x in nodes if x.op == "normalize"} == {(3, 1, 8)}
 

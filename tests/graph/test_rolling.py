@@ -202,13 +202,13 @@ def trained(step, length):
     torch.manual_seed(0)
     twins = Twins(Looped(step), F.mse_loss)
     twins.train(torch.randn(length, 3, WIDTH), torch.randn(3, WIDTH))
-    return twins.trainer._main.finder.steps()[0].executable.program.steps
+    return twins.trainer._main.programs()[0].executable.program.steps
 
 
 def scheduled(step, length):
     trainer = Trainer(Looped(step), F.mse_loss, engine="reference", strict=True)
     trainer(torch.randn(length, 3, WIDTH), torch.randn(3, WIDTH))
-    return schedule(to_primitives(trainer._main.finder.steps()[0].graph)).steps
+    return schedule(to_primitives(trainer._main.programs()[0].graph)).steps
 
 
 REGULAR = [last_state, stacked_outputs, summed_outputs, backwards_with_a_norm, joined_input, euler_steps]
@@ -237,7 +237,7 @@ def test_an_initial_state_that_has_no_gradient_does_not_decay(step):
         Looped(step), F.mse_loss, lambda p: torch.optim.SGD(p, 0.1, weight_decay=1), engine="reference"
     )
     twins.train(torch.randn(31, 3, WIDTH), torch.randn(3, WIDTH))
-    assert any(x.op == "scan" for x in toposort(twins.trainer._main.finder.steps()[0].graph.roots))
+    assert any(x.op == "scan" for x in toposort(twins.trainer._main.programs()[0].graph.roots))
 
 
 def scan_lengths(result):

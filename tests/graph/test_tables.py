@@ -56,7 +56,7 @@ def train(pair, steps=4, rows=ROWS):
 
 
 def only_step(trainer):
-    (step,) = trainer._main.finder.steps()
+    (step,) = trainer._main.programs()
     return step
 
 

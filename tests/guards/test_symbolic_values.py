@@ -256,7 +256,7 @@ def test_an_error_that_no_handler_takes_reaches_the_caller():
 def test_a_try_around_the_trainer_is_not_the_objectives():
     trainer = trainer_of(FAILING["index"][0], strict=True)
     assert by_try(trainer, IndexError, torch.ones(1)) == 1
-    assert not trainer._main.finder.latest.guesses
+    assert not trainer._main.specializer.latest.guesses
 
 
 def test_the_grad_of_an_argument_is_not_taken_to_be_none():

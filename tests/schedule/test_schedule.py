@@ -44,7 +44,7 @@ def training_program(name, level=3):
     w = WORKLOADS[name]()
     trainer = Trainer(w.model, w.loss, optimizer=w.optimizer, engine="reference", strict=True, verify=False)
     trainer(*w.batch)
-    return schedule(to_primitives(trainer._main.finder.steps()[0].graph), level)
+    return schedule(to_primitives(trainer._main.programs()[0].graph), level)
 
 
 @pytest.mark.parametrize(("name", "most"), [("mlp_b5", 15), ("tabular_adam", 13), ("lstm_small", 33)])

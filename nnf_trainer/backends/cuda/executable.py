@@ -54,7 +54,7 @@ class CapturedStep(Executable):
         self._reported = 0  # the status that was last raised
         self._may_have_failed = False  # whether a run with checks may still be on the device
         self._inputs = Anchors(gpu, graph.updates)
-        self._scratch: Mapping[str, Tensor] | None = None  # what a rehearsal has in their place
+        self._scratch: Mapping[str, Tensor] | None = None  # what a dry run has in their place
         self._arena: Tensor | None = None
         self._stream: Any = None  # the last one that the allocator was told of
         self._warmed = threading.local()  # libraries keep their handles for each thread
@@ -67,8 +67,8 @@ class CapturedStep(Executable):
             self._inputs.bind({name: x for name, x in tensors.items() if name not in self._options.fed})
 
     @contextmanager
-    def rehearsing(self, scratch: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> Iterator[None]:
-        """A rehearsal runs launch by launch, and leaves the graphs as they are."""
+    def dry_running(self, scratch: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> Iterator[None]:
+        """A dry run runs launch by launch, and leaves the graphs as they are."""
         self._scratch = scratch
         try:
             yield

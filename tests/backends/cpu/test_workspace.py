@@ -14,7 +14,7 @@ def test_batch_shapes_share_one_workspace_which_goes_with_the_trainer():
     twins = Twins(mlp(5, 40, 3), F.cross_entropy)
     for rows in (4, 300, 4, 300, 4):
         twins.step(*labelled(rows))
-    largest = max(step.executable.held_bytes for step in twins.trainer._main.finder.steps())
+    largest = max(step.executable.held_bytes for step in twins.trainer._main.programs())
     assert [memory.nbytes for memory in workspace._idle] == [largest]
     del twins
     gc.collect()

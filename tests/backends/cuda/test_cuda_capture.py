@@ -131,7 +131,7 @@ def test_a_step_that_guesses_waits_once(gpu, built):
     assert counts_of(gpu, pair, [batch] * 4) == {"waits": 4}
 
 
-def test_rehearsals_leave_the_graph_alone(gpu, built):
+def test_dry_runs_leave_the_graph_alone(gpu, built):
     pair, batch = Twins(mlp(), F.cross_entropy), labelled()
     for _ in range(3):
         pair.step(*batch)

@@ -30,7 +30,7 @@ def train(function, shapes):
 
 
 def is_ranged(twins):
-    return any(x.ranges and not x.exported.dynamism.exact_axes for x in twins.trainer._main.finder.steps())
+    return any(x.ranges and not x.exported.dynamism.exact_axes for x in twins.trainer._main.programs())
 
 
 FIXED = [(5, 6)] * 3

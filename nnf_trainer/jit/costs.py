@@ -1,0 +1,70 @@
+"""Rough times, worked out from counts and sizes. No decision reads the clock, so a seeded run repeats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..graph.outline import Census
+
+# In seconds, on two cores of a recent processor. Only their ratios matter, and only to a factor of two.
+_COMPILER_START = 0.3
+_TRACING_AN_OPERATOR = 1e-3
+_COMPILING_A_NODE = 6e-3
+_REFUSING = 0.02
+_TRACING_A_MODULE = 8e-3
+_EAGER_START = 1e-4
+_EAGER_OPERATOR = 8e-6  # dispatch and autograd, for the operator and its gradient
+_EAGER_MODULE = 5e-5
+_COMPILED_START = 2e-5
+_CHECK_START = 6e-4
+_OPERATORS_OF_AN_UPDATE = 10  # for each parameter
+_MULTIPLY_ADD = {"cpu": 2e-11, "cuda": 1e-13}
+_ELEMENT = {"cpu": 1e-10, "cuda": 2e-12}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In seconds."""
+
+    compiling: float
+    eager_step: float
+    compiled_step: float
+    skipping_padding: float = 0.0  # the part of `compiled_step` that would spend no time on padding
+    tracing: float = _REFUSING  # the part of `compiling` that gives the ONNX model
+
+    @property
+    def spot_check(self) -> float:
+        """One run of the program on copies of the state, and one in eager PyTorch."""
+        return _CHECK_START + 2 * self.compiled_step + self.eager_step
+
+    @staticmethod
+    def of_step(operators: int, census: Census, device: torch.device) -> "Costs":
+        """`operators` counts the nodes of the exported objective."""
+        kind = "cuda" if device.type == "cuda" else "cpu"
+        products, traffic = _MULTIPLY_ADD[kind] * census.multiply_adds, _ELEMENT[kind] * census.elements
+        generating = _COMPILING_A_NODE * census.distinct_nodes
+        return Costs(
+            compiling=_COMPILER_START + _TRACING_AN_OPERATOR * operators + generating,
+            eager_step=_EAGER_START + _EAGER_OPERATOR * operators + products + traffic,
+            compiled_step=_COMPILED_START + products + traffic / 4,
+            skipping_padding=_MULTIPLY_ADD[kind] * census.dense_multiply_adds if kind == "cpu" else 0.0,
+            tracing=_REFUSING + _TRACING_AN_OPERATOR * operators,
+        )
+
+    @staticmethod
+    def of_update(gradients: Sequence[torch.Tensor]) -> "Costs":
+        """Of a typical optimizer's step, before it has been traced."""
+        kind, operators = "cuda" if gradients[0].is_cuda else "cpu", _OPERATORS_OF_AN_UPDATE * len(gradients)
+        traffic = _ELEMENT[kind] * _OPERATORS_OF_AN_UPDATE * sum(x.numel() for x in gradients)
+        return Costs(
+            compiling=_COMPILER_START + (_TRACING_AN_OPERATOR + _COMPILING_A_NODE / 2) * operators,
+            eager_step=_EAGER_START + _EAGER_OPERATOR / 2 * operators + traffic,
+            compiled_step=_COMPILED_START + traffic / 4,
+        )
+
+    @staticmethod
+    def of_refusal(modules: int) -> "Costs":
+        """With no graph to go by, the number of modules stands for the objective's size."""
+        eager_step = _EAGER_START + _EAGER_MODULE * modules
+        return Costs(_REFUSING + _TRACING_A_MODULE * modules, eager_step, eager_step)

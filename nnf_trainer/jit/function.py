@@ -1,0 +1,93 @@
+"""A compiled Python function. Every call comes through here."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from ..binding.batches import Batch
+from ..binding.target import JitTarget
+from ..frontend.exporter import same_draws
+from ..runtime import WrongGuessError, draw_seed
+from . import eager
+from .fallback import Record
+from .specialization import Specialization
+from .specializer import Specializer
+
+
+class JitFunction:
+    """Calling it has the effect of calling the function: by a program if one can serve, and else eagerly.
+
+    A call first finds its program (`_find`), and then runs it (`_execute`). A subclass adds what its target
+    wants besides the function's result, where there is no program or the program leaves that out.
+    """
+
+    def __init__(self, target: JitTarget, record: Record) -> None:
+        self.target, self.record = target, record
+        self.specializer = Specializer(target, record)
+        self._recent: Specialization | None = None  # the last program, if it took its arguments as they were
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The hot path: most calls are like the last one, and go straight to its program."""
+        program = self._recent
+        if program is None or kwargs or program.runs >= program.next_check or not program.takes_again(args):
+            return self.run(Batch(args, kwargs))
+        try:
+            return self._execute_directly(program, args)
+        except WrongGuessError as error:
+            wrong_guess = error
+        self.specializer.note_wrong_guess(wrong_guess, batch := Batch(args, kwargs))
+        return self.run(batch)
+
+    def run(self, batch: Batch, scale: Any = None) -> Any:
+        """Tries programs until one guesses right. `scale` multiplies the gradients."""
+        while True:
+            try:
+                return self._execute(self._find(batch), batch, scale)
+            except WrongGuessError as error:
+                wrong_guess = error
+            self.specializer.note_wrong_guess(wrong_guess, batch)  # outside the handler, as it may raise
+
+    def _find(self, batch: Batch) -> Specialization | None:
+        self._recent = None
+        program, args = self.specializer.find(batch), batch.plain_arguments()
+        if (
+            program is not None
+            and args is not None
+            and self._may_go_directly()
+            and program.takes_directly(args)
+        ):
+            self._recent = program
+        return program
+
+    def _may_go_directly(self) -> bool:
+        """Whether the next call could be given to the same program with nothing but its arguments."""
+        return True
+
+    def _execute_directly(self, program: Specialization, args: Sequence[Any]) -> Any:
+        return program.run(args)
+
+    def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
+        if program is not None:
+            return program.apply(batch, 1.0 if scale is None else scale)
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad(), _draws_for(batch):
+            return eager.detached(self._run_eagerly(batch, scale))
+
+    def _run_eagerly(self, batch: Batch, scale: Any) -> Any:
+        function = self.target.function
+        return batch.call(function.run_eagerly, function.current_device())
+
+    def programs(self) -> list[Specialization]:
+        return self.specializer.cache.specializations()
+
+    def wait(self) -> None:
+        """Raises any failure that a device has yet to report."""
+        for program in self.programs():
+            program.executable.wait()
+
+
+def _draws_for(batch: Batch) -> AbstractContextManager[None]:
+    """After a wrong guess about random draws, new ones would make the guessed branch likelier than it is."""
+    has_guessed_a_draw = any(program.exported.seed for program in batch.missed)
+    return same_draws(draw_seed()) if has_guessed_a_draw else nullcontext()

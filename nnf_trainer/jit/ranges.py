@@ -1,0 +1,133 @@
+"""Chooses the ranges of sizes to compile for, from the sizes that calls have had."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from ..frontend.dynamism import SMALLEST, Dynamism, LeafAxis, Range, rounded_up
+from .costs import Costs
+
+BatchSizes = tuple[int, ...]  # of every axis of every tensor of a batch
+
+FEWEST_SHAPES = 3  # two are common in a job whose shapes are fixed, since its last batch is short
+_REMEMBERED = 256
+_FIRST_REVIEW = 64  # calls. Each later one comes when there have been half as many again
+_CANDIDATES = 16  # the latest calls, around whose sizes a tighter program might be made
+_MASKING = 1.15  # how much longer a program takes for having ranges, apart from the padding itself
+_FUTURE = 2  # a job is expected to go on for this many times as long as it has
+
+
+@dataclass(frozen=True)
+class SizeBounds:
+    """The sizes that one program takes. Each group has the axes that share a size which may change."""
+
+    most: BatchSizes
+    groups: tuple[tuple[int, ...], ...]
+    volume: float  # stands for the program's time
+
+    def admits(self, sizes: BatchSizes) -> bool:
+        expected = list(self.most)
+        for group in self.groups:
+            size = min(max(sizes[group[0]], SMALLEST), self.most[group[0]])
+            for axis in group:
+                expected[axis] = size
+        return tuple(expected) == sizes
+
+
+class SizeHistory:
+    """The sizes of the calls that differ in nothing else."""
+
+    def __init__(self, axes: Sequence[LeafAxis]) -> None:
+        self._axes = axes
+        self._seen: dict[BatchSizes, None] = {}
+        self._exact: frozenset[int] = frozenset()  # the axes that the last trace could not leave open
+        self.refusal: str | None = None  # why no ranges are to be tried
+        # The calls that programs with ranges have served, and the volume of the best program for each.
+        self._calls, self._next_review = 0, _FIRST_REVIEW
+        self._served: deque[tuple[BatchSizes, float]] = deque(maxlen=_REMEMBERED)
+        self._wanted: SizeBounds | None = None
+
+    def note(self, sizes: BatchSizes) -> None:
+        self._seen[sizes] = None
+        if len(self._seen) > _REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+
+    def _bounds(self, most: Sequence[int], groups: Sequence[Sequence[int]]) -> SizeBounds:
+        shapes = defaultdict(list)
+        for (position, _), size in zip(self._axes, most):
+            shapes[position].append(size)
+        changing = {self._axes[axis][0] for axis in self._varying()}
+        volume = sum(math.prod(shapes[position]) for position in changing) * (_MASKING if groups else 1)
+        return SizeBounds(tuple(most), tuple(map(tuple, groups)), volume)
+
+    def _varying(self) -> dict[int, tuple[int, ...]]:
+        """The sizes that each axis has had, if it has had several."""
+        return {axis: past for axis, past in enumerate(zip(*self._seen)) if len(set(past)) > 1}
+
+    def bounds_for(self, sizes: BatchSizes) -> SizeBounds | None:
+        """Room for the largest sizes so far. Axes that have always been equal are taken to stay so."""
+        if len(self._seen) < FEWEST_SHAPES:
+            return None
+        groups, most = defaultdict(list), list(sizes)
+        for axis, past in self._varying().items():
+            if sizes[axis] >= SMALLEST:
+                groups[past].append(axis)
+                most[axis] = rounded_up(max(past))
+        return self._bounds(most, list(groups.values())) if groups else None
+
+    def key_of(self, bounds: SizeBounds, sizes: BatchSizes) -> Hashable:
+        """Equal for calls that one program will probably serve."""
+        exact = range(len(sizes)) if self.refusal else self._exact
+        return tuple(sizes[axis] if axis in exact else most for axis, most in enumerate(bounds.most))
+
+    def with_ranges(self, dynamism: Dynamism, bounds: SizeBounds | None) -> Dynamism:
+        """Asks a trace for these bounds. After a refusal their axes are exact, and say why."""
+        groups = {group: bounds.most[group[0]] for group in bounds.groups} if bounds else {}
+        ranges = tuple(Range(tuple(self._axes[i] for i in group), most) for group, most in groups.items())
+        dynamism = replace(dynamism, ranges=ranges)
+        return dynamism.narrowed(ranges, self.refusal) if self.refusal else dynamism
+
+    def note_compiled(self, dynamism: Dynamism, sizes: BatchSizes) -> SizeBounds | None:
+        """The bounds of a program that a trace gave with this dynamism, unless it has only exact sizes."""
+        groups = [list(map(self._axes.index, each.axes)) for each in dynamism.ranges]
+        capacities = {axis: each.capacity for each, group in zip(dynamism.ranges, groups) for axis in group}
+        bounds = self._bounds([capacities.get(axis, size) for axis, size in enumerate(sizes)], groups)
+        if dynamism.ranges or dynamism.exact_axes:
+            self._exact = frozenset(map(self._axes.index, dynamism.exact_axes))
+        self._wanted = None
+        return bounds if groups else None
+
+    # A program with less padding is compiled once it would have paid for itself.
+
+    def tighter(self, sizes: BatchSizes, bounds: SizeBounds, costs: Costs) -> SizeBounds | None:
+        """Counts a call that a program with these bounds and these costs is about to serve."""
+        self._calls += 1
+        self._served.append((sizes, bounds.volume))
+        if self._calls >= self._next_review:
+            self._next_review += self._calls // 2
+            best = max(self._candidates(bounds), key=self._saving)
+            seconds = self._saving(best) * (costs.compiled_step - costs.skipping_padding) / bounds.volume
+            self._wanted = best if _FUTURE * self._calls * seconds >= costs.compiling else None
+        if self._wanted is None or not self._wanted.admits(sizes):
+            return None
+        wanted, self._wanted = self._wanted, None
+        served = [
+            (x, min(volume, wanted.volume) if wanted.admits(x) else volume) for x, volume in self._served
+        ]
+        self._served = deque(served, maxlen=_REMEMBERED)
+        return wanted
+
+    def _candidates(self, like: SizeBounds) -> list[SizeBounds]:
+        changing = {axis for group in like.groups for axis in group}
+        latest = dict.fromkeys(sizes for sizes, _ in list(self._served)[-_CANDIDATES:] if like.admits(sizes))
+        rounded = dict.fromkeys(
+            tuple(rounded_up(size, rungs=4) if axis in changing else size for axis, size in enumerate(sizes))
+            for sizes in latest
+        )
+        return [*(self._bounds(x, ()) for x in latest), *(self._bounds(x, like.groups) for x in rounded)]
+
+    def _saving(self, candidate: SizeBounds) -> float:
+        """The volume that it would have saved in an average call."""
+        saved = (volume - candidate.volume for sizes, volume in self._served if candidate.admits(sizes))
+        return sum(max(x, 0) for x in saved) / len(self._served)

@@ -1,0 +1,58 @@
+"""A program as the engine keeps it: with its costs, and the times at which to compare it with eager."""
+
+import math
+
+from ..binding.batches import Batch
+from ..binding.target import JitTarget
+from ..binding.variants import Variant
+from ..pipeline import Compiled
+from ..runtime import BoundProgram
+from .cache import Cached
+from .costs import Costs
+from .fallback import Fallback
+from .verification.comparison import Parity
+from .verification.schedule import Retries, spot_check_times
+from .verification.spot_checks import Rounding
+
+
+class Specialization(BoundProgram, Cached):
+    """It is verified before its first run, and spot-checked whenever `runs` reaches `next_check`."""
+
+    def __init__(
+        self, target: JitTarget, variant: Variant, compiled: Compiled, reason: str, is_suspect: bool
+    ) -> None:
+        """`is_suspect` says that it replaces one that went stale, and so needs watching from the start."""
+        super().__init__(target, variant, compiled)
+        self.reason = reason  # why it was compiled
+        self.costs = Costs.of_step(len(self.exported.model.graph.node), self.outline.census, self.device)
+        self.seconds = 0.0  # that compiling took, for the log alone
+        self.is_verified = False
+        self.rounding, self._retries = Rounding(), Retries()
+        self.unchecked_runs, self._checked_at = 0, 0  # between the last two checks, and at the last one
+        # Frozen weights are constants of the program, so it rightly differs from eager once they change.
+        is_watched = target.options.verify and target.options.flags.training_mode
+        self._spot_checks = spot_check_times(self.costs, is_suspect)
+        self._next_spot_check: float = next(self._spot_checks) if is_watched else math.inf
+        self.next_check = self._next_spot_check
+
+    def mismatch(self, batch: Batch) -> str | None:
+        if self in batch.missed:
+            return f"one of its guesses was wrong, such as {self.guesses[-1]}"
+        return super().mismatch(batch)
+
+    def fallback_for(self, batch: Batch) -> Fallback | None:
+        """Why a call that passes the guards must still run eagerly. No other program would do better."""
+        if any(map(batch.is_shared, self.written_leaves)):
+            return Fallback("it writes to an input that shares memory with another")
+        if (guard := self.argument_guard) and (cause := guard.mismatch(batch.leaves, batch.containers())):
+            return Fallback(cause)
+        return None
+
+    def note_check(self, parity: Parity | None) -> None:
+        """Plans the next one. `parity` is what this one found, unless there was no memory for it."""
+        self.unchecked_runs, self._checked_at = self.runs - self._checked_at, self.runs
+        while self._next_spot_check <= self.runs:
+            self._next_spot_check = next(self._spot_checks)
+        self.next_check = self._next_spot_check
+        if parity is not None and math.isfinite(self.next_check):
+            self.next_check = min(self.next_check, self.runs + self._retries.wait_after(parity))

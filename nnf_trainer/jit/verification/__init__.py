@@ -1,0 +1,1 @@
+"""Compares a program with eager PyTorch, when it is new and now and then after that."""

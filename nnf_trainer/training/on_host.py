@@ -1,0 +1,29 @@
+"""What eager PyTorch wants on the host, though the Trainer has moved it to a GPU."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..binding.optimizers import Optimizers
+from ..graph.optimizers import COUNTER, RULES
+from ..support.private.dispatch import PACK_SEQUENCES
+
+
+class LengthsOnHost(TorchFunctionMode):
+    """Lets `pack_padded_sequence` take lengths that came with the batch."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is PACK_SEQUENCES:
+            args = (args[0], args[1].cpu(), *args[2:])
+        return function(*args, **kwargs or {})
+
+
+def return_counters(optimizers: Optimizers) -> None:
+    """Programs keep step counts on the device. There the optimizer would wait for each one, at every step."""
+    for optimizer, group in optimizers.groups():
+        if type(optimizer) in RULES and not (group.get("fused") or group.get("capturable")):
+            for parameter in group["params"]:
+                counter = optimizer.state.get(parameter, {}).get(COUNTER)
+                if isinstance(counter, torch.Tensor) and not counter.is_cpu:
+                    optimizer.state[parameter][COUNTER] = counter.cpu()
