@@ -10,14 +10,13 @@ from ...graph.calls import storable
 from ...graph.ir import Graph, Node, Rewrite
 from ...graph.text import format_graph
 from ...schedule.program import Program, format_program
-from ...schedule.scheduler import Edit, schedule, to_primitives
+from ...schedule.scheduler import schedule, to_primitives
 from ...support.files import write_file
 from .. import aten_calls
 from ..base import Options
 from . import openmp
 from .building import Builder
 from .compiler import find_compiler
-from .cores import core_of
 from .executable import Native
 from .expressions import TYPES
 from .library import flash_attention, flash_attention_grad, library_call
@@ -25,7 +24,7 @@ from .machine import Machine
 from .manifest import Manifest
 from .panels import share_packing
 from .phases import by_phases
-from .rewrites import for_vector_loops, in_single_precision, pack_loop_weights
+from .rewrites import for_vector_loops, in_single_precision
 from .winograd import by_winograd
 
 storable(aten_calls.matmul)
@@ -39,9 +38,8 @@ def lower(
 ) -> Program:
     """With no `library`, the only calls are those that the graph has. With no `machine`, it suits any."""
     graph = to_primitives(graph.rewritten(_faster_convolution), library).rewritten(in_single_precision)
-    graph = graph.rewritten(functools.partial(pack_loop_weights, width=core_of(machine).loop_panel))
     graph = graph.rewritten(for_vector_loops)
-    edit: Edit = functools.partial(share_packing, machine=machine) if machine else list
+    edit = functools.partial(share_packing, machine=machine)
     program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
     if options.workdir:
         write_file(options.workdir / "primitives.txt", format_graph(graph))

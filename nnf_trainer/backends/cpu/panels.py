@@ -1,4 +1,4 @@
-"""Shares the packing of a matmul's operand among the threads, where each would otherwise repeat it.
+"""Shares the packing of a matmul's operand among the threads, or among the iterations of a loop.
 
 The packing becomes a kernel of its own, which copies the whole operand to panels in the arena. The matmul
 then reads those in place, so memory, barriers and their verification need know nothing of it.
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from ...schedule.index import Index, Var, digit
 from ...schedule.lowering import register_type
-from ...schedule.program import Access, Buffer, Instruction, Kernel, Statement, Store
+from ...schedule.program import Access, Buffer, Instruction, Kernel, Loop, Statement, Store
 from . import cycles
 from .blocking import SPARE_DEPTHS, Blocking, Factor
 from .cores import core_of
@@ -20,19 +20,37 @@ from .team import useful_threads
 from .tiling import FEWEST_BALANCED, choose_tiling, estimate
 
 _LARGEST = 8 << 20  # bytes of panels: more would outgrow the last cache, and add to a step's peak
+_MOST_PANELS_IN_PLACE = 4  # a narrower weight is read as it lies
 _LEAST_GAIN = 0.01  # of a product's time
 
 
-def share_packing(statements: Sequence[Statement], machine: Machine) -> list[Statement]:
-    machine = dataclasses.replace(machine, threads=useful_threads(statements, machine.threads))
+def share_packing(statements: Sequence[Statement], machine: Machine | None) -> list[Statement]:
+    """With no `machine`, the number of threads is not known, and only loops share."""
+    if machine:
+        machine = dataclasses.replace(machine, threads=useful_threads(statements, machine.threads))
     names = (f"panels{number}" for number in itertools.count())
     result: list[Statement] = []
     for statement in statements:
-        if isinstance(statement, Kernel) and _may_gain(statement):
+        if isinstance(statement, Loop):
+            result += _packed_before(statement, core_of(machine).loop_panel, names)
+        elif machine and isinstance(statement, Kernel) and _may_gain(statement):
             result += _cheapest_form(statement, machine, names)
         else:
             result.append(statement)
     return result
+
+
+def _packed_before(loop: Loop, width: int, names: Iterator[str]) -> list[Statement]:
+    """The loop, after a copy of each wide weight that all its iterations multiply by."""
+    copies, body, written = [], list(loop.body), {access.buffer for access in loop.writes}
+    for position, kernel in enumerate(loop.body):
+        if kernel.operands and kernel.outer[0].extent == 1:
+            weight, columns = kernel.operands[1], kernel.outer[2].extent
+            is_invariant = weight.buffer not in written and loop.variable not in weight.index.variables
+            if is_invariant and columns > _MOST_PANELS_IN_PLACE * width and columns % width == 0:
+                copy, body[position] = _in_panels(kernel, 1, width, next(names))
+                copies.append(copy)
+    return [*copies, dataclasses.replace(loop, body=tuple(body))]
 
 
 def _may_gain(kernel: Kernel) -> bool:

@@ -1,12 +1,9 @@
 """Rewrites that suit a graph of primitives to the CPU's matmul, vectors and caches."""
 
-from dataclasses import replace
 
 from ...graph import ops
-from ...graph.ir import HALVES, Node, make, substitute, toposort, users_of
-from ...graph.scan import Scan, ScanInput
+from ...graph.ir import HALVES, Node, make
 
-_MOST_PANELS_IN_PLACE = 4
 _SMALLEST_BORDERED = 1 << 15  # elements: to fill fewer costs less than another kernel
 _SHORT_RUN = 64  # elements
 _FEWEST_REPEATS = 16
@@ -57,30 +54,3 @@ def _spell_out_short_runs(node: Node) -> Node | None:
     if rows is x or node.size < _FEWEST_REPEATS * rows.size:
         return None
     return node.with_inputs([make("reshape", (rows,), rows.shape, x.dtype, copy="early")])
-
-
-def pack_loop_weights(node: Node, width: int) -> Node | None:
-    """A wide weight that a loop multiplies by is laid out in panels of `width`, once, before the loop."""
-    if node.op != "scan":
-        return None
-    scan = Scan.of(node)
-    users = users_of(toposort(scan.body.results))
-    invariants = []
-    unpacked: dict[Node, Node] = {}  # each weight that is packed, as a view of its panels
-    for invariant in scan.invariants:
-        weight = invariant.param
-        if _is_worth_packing(weight, users.get(weight, []), width):
-            rows, columns = weight.shape
-            panels = ops.move_axis(ops.reshape(invariant.source, (rows, columns // width, width)), 1, 0)
-            invariant = ScanInput(panels, ops.param(weight.attrs["position"], panels.shape, weight.dtype))
-            unpacked[weight] = ops.reshape(ops.move_axis(invariant.param, 0, 1), weight.shape)
-        invariants.append(invariant)
-    packed = replace(scan, invariants=tuple(invariants))
-    return packed.with_results(substitute(scan.body.results, unpacked)).node
-
-
-def _is_worth_packing(weight: Node, users: list[Node], width: int) -> bool:
-    only_a_right_operand = all(x.op == "matmul" and x.inputs[0] is not weight for x in users)
-    if not only_a_right_operand or weight.rank != 2:
-        return False
-    return weight.shape[1] > _MOST_PANELS_IN_PLACE * width and weight.shape[1] % width == 0
