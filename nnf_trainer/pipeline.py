@@ -121,7 +121,7 @@ def _compile(
         objective = (exported.model, exported.loss, _differentiated(exported), exported.updates)
         executable = backend(toolchain.engine).build(*objective, plan, graph, options)
     else:
-        executable = _backend_for(toolchain.engine, device).build(graph, options)
+        executable = backend_for(toolchain.engine, device).build(graph, options)
     outline = Outline.of(graph)
     if key and (files := backend("cpu").stored(executable)):
         cache.write(key, files | {"outline.json": json.dumps(outline.to_json()).encode()})
@@ -168,23 +168,20 @@ def _options(
     staged: Sequence[str],
     keeps_outputs: bool,
 ) -> Options:
-    flags = toolchain.flags
     last_inputs = [name for name in (LOSS_SCALE if goal.scaled else None, exported.seed) if name]
-    return Options(
-        device,
-        fed=(*exported.fed, *staged, *last_inputs),
-        fusion_level=flags.kernel_fusion_level,
-        block_fusion=flags.blockfusion_level > 0,
-        source_files=flags.source_files,
-        fresh_results=flags.extern_result_memory or keeps_outputs,
-        workdir=toolchain.workdir,
-    )
+    options = options_for(device, (*exported.fed, *staged, *last_inputs), toolchain.flags)
+    fresh_results = toolchain.flags.extern_result_memory or keeps_outputs
+    return replace(options, fresh_results=fresh_results, workdir=toolchain.workdir)
+
+
+def options_for(device: torch.device, fed: tuple[str, ...], flags: Flags) -> Options:
+    return Options(device, fed, flags.kernel_fusion_level, flags.blockfusion_level > 0, flags.source_files)
 
 
 def _cache_key(
     exported: Exported, goal: Goal, plan: UpdatePlan | None, toolchain: Toolchain, options: Options
 ) -> list[str] | None:
-    """All that the stages after the ONNX model depend on, or None for a step that is not cached whole.
+    """All that the stages after the ONNX model depend on, or None for a program that is not cached whole.
 
     Frozen weights are in the graph and not in the model, and averaging calls into live objects.
     """
@@ -223,7 +220,7 @@ def _staged(exported: Exported, device: torch.device) -> list[str]:
     return staged
 
 
-def _backend_for(engine: str, device: torch.device) -> ModuleType:
+def backend_for(engine: str, device: torch.device) -> ModuleType:
     if engine != "native":
         return backend("reference")
     if device.type not in BACKENDS:

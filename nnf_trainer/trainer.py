@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .api import released
 from .api.explanation import Explanation, explain
 from .api.fitting import FitLoop, History, fit
-from .api.released import upgraded
 from .binding.batches import Batch
 from .binding.gradients import Gradients
 from .binding.optimizers import OneOrMoreOptimizers, Optimizers
@@ -90,12 +90,7 @@ class Trainer:
                 "a model that is not an nn.Module needs an optimizer, which names its parameters"
             )
         folder = None if workdir is None else Path(workdir).absolute()
-        self._assemble(
-            model=model,
-            loss_func=loss_func,
-            device=_resolve(device),
-            options={"flags": flags, "engine": engine, "strict": strict, "verify": verify, "workdir": folder},
-        )
+        self._assemble(model, loss_func, _resolve(device), JitOptions(flags, engine, strict, verify, folder))
         self.max_grad_norm = max_grad_norm
         modules = self._model.modules()
         if optimizer is None and flags.autodiff:
@@ -109,26 +104,10 @@ class Trainer:
             modules.to(self._model.device)
         self._forget_programs()
 
-    def _assemble(
-        self,
-        *,
-        model: Any,
-        loss_func: Any,
-        device: torch.device | None,
-        options: Mapping[str, Any],
-        optimizer: OneOrMoreOptimizers | None = None,
-        max_grad_norm: float | None = None,
-        grad_norm: torch.Tensor | None = None,
-        accumulated: bool = False,
-        compilations: Sequence[str] = (),
-        fallbacks: Sequence[str] = (),
-    ) -> None:
-        """These arguments are what `torch.save` stores of a Trainer, so their names must stay."""
-        self._optimizers = Optimizers(optimizer, max_grad_norm)
+    def _assemble(self, model: Any, loss_func: Any, device: torch.device | None, options: JitOptions) -> None:
+        self._optimizers, self._options, self._record = Optimizers(), options, Record()
         self._model = ModelAndLoss(model, loss_func, device, self._optimizers)
-        self._options = JitOptions(**options)
-        self._gradients = Gradients(self._optimizers, accumulated, grad_norm)
-        self._record = Record(list(compilations), list(fallbacks))
+        self._gradients = Gradients(self._optimizers)
         self._turn = threading.RLock()  # threads that share a Trainer take turns
         _trainers.add(self)
 
@@ -172,25 +151,24 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles for itself."""
-        stored = {
-            "model": self.model,
-            "loss_func": self.loss_func,
-            "device": self._model.device,
-            "options": vars(self._options),
-            "optimizer": self.optimizer,
-            "max_grad_norm": self.max_grad_norm,
-            "grad_norm": self.grad_norm,
-            "accumulated": self._gradients.accumulated,
-            "compilations": self._record.compilations,
-            "fallbacks": self._record.fallbacks,
-        }
-        return {name: x for name, x in vars(self).items() if name not in _OWN} | {"_stored": stored}
+        stored = released.Config(**vars(self._options), device=self._model.device)
+        stored.model, stored.loss_func = self.model, self.loss_func
+        stored.optimizer, stored.max_grad_norm = self.optimizer, self.max_grad_norm
+        past = self._gradients.accumulated, self._record.compilations, self._record.fallbacks
+        others = {name: x for name, x in vars(self).items() if name not in _OWN}
+        return others | {"_config": stored, "_past": past, "_norm": self.grad_norm}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = upgraded(state)
-        self._assemble(**state.pop("_stored"))
-        self._forget_programs()
         vars(self).update(state)
+        stored, norm = vars(self).pop("_config"), vars(self).pop("_norm", None)
+        # The first release kept these with the arguments.
+        past = vars(self).pop("_past", None) or (stored.accumulated, stored.compilations, stored.fallbacks)
+        options = JitOptions(stored.flags, stored.engine, stored.strict, stored.verify, stored.workdir)
+        self._assemble(stored.model, stored.loss_func, stored.device, options)
+        self._optimizers.given, self._optimizers.max_grad_norm = stored.optimizer, stored.max_grad_norm
+        self._gradients.accumulated, self._record.compilations, self._record.fallbacks = past
+        self._gradients.norm = norm
+        self._forget_programs()
 
     @property
     def model(self) -> Any:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import pipeline
-from ..backends.base import Options
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
 from ..frontend.exporter import Output
@@ -60,14 +59,8 @@ class _Program:
         self.positions = [i for i, x in enumerate(graph.inputs.values()) if x in needed]
         graph = replace(graph, inputs={name: x for name, x in graph.inputs.items() if x in needed})
         verify_graph(graph)
-        options = Options(
-            device,
-            fed=tuple(graph.inputs),
-            fusion_level=flags.kernel_fusion_level,
-            block_fusion=flags.blockfusion_level > 0,
-            source_files=flags.source_files,
-        )
-        self.executable = pipeline.backend(pipeline.BACKENDS[device.type]).build(graph, options)
+        options = pipeline.options_for(device, tuple(graph.inputs), flags)
+        self.executable = pipeline.backend_for("native", device).build(graph, options)
         self._kind = device.type
         self._turn = threading.Lock()  # an executable has memory of its own
 
@@ -114,8 +107,6 @@ class BackwardPass:
 class Programs:
     def __init__(self, recording: Recording, flags: Flags) -> None:
         exported, self._device, self._flags = recording.exported, recording.device, flags
-        if self._device.type not in pipeline.BACKENDS:
-            raise UnsupportedError(f"there is no back end for the device {self._device}")
         graph, checkpoints = pipeline.forward_graph(exported, flags)
         self._activations = [graph.inputs[argument_name(i)] for i in recording.activations]
         # The tracer takes every argument for a weight, and so does not list it among a checkpoint's inputs.
@@ -189,7 +180,7 @@ class Programs:
 
     def _expanded(self, graph: Graph) -> Graph:
         """Inside a composite and its gradient are the values that the two have in common."""
-        if pipeline.BACKENDS[self._device.type] == "cpu":
+        if pipeline.BACKENDS.get(self._device.type) == "cpu":
             return pipeline.backend("cpu").primitives(graph)
         return graph.rewritten(lambda node: None if OPS[node.op].library else composites.expand(node))
 

@@ -1,6 +1,5 @@
 """Rewrites that suit a graph of primitives to the CPU's matmul, vectors and caches."""
 
-
 from ...graph import ops
 from ...graph.ir import HALVES, Node, make
 
