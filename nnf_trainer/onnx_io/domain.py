@@ -23,8 +23,9 @@ import onnx
 import torch
 
 from ..graph import composites, ops, tables
-from ..graph.ir import Body, Node, Slot, apply
+from ..graph.ir import Body, Node, Slot
 from . import collectives, torch_calls
+from .rules import pointwise
 from .rules.context import Context, ints, torch_dtype
 
 DOMAIN = "nnf_trainer"
@@ -96,16 +97,6 @@ def SparseGather(ctx: Context, table: Node, index: Node, counted: Node) -> Node:
     return tables.sparse_lookup(table, index, counted)
 
 
-def Log1p(ctx: Context, x: Node) -> Node:
-    return apply("log1p", x)
-
-
-def Expm1(ctx: Context, x: Node) -> Node:
-    return apply("expm1", x)
-
-
-_OPERATORS = (
-    *(StopGradient, CustomGradient, Call, Collective, Check),
-    *(Uniform, Attention, SparseGather, Log1p, Expm1),
-)
+_OPERATORS = StopGradient, CustomGradient, Call, Collective, Check, Uniform, Attention, SparseGather
 RULES: dict[str, Callable[..., Any]] = {rule.__name__: rule for rule in _OPERATORS}
+RULES |= {"Log1p": pointwise.Log1p, "Expm1": pointwise.Expm1}  # standard only after our opset

@@ -19,14 +19,6 @@ def Relu(ctx: Context, x: Node) -> Node:
     return composites.relu(x)
 
 
-def Sigmoid(ctx: Context, x: Node) -> Node:
-    return apply("sigmoid", x)
-
-
-def Tanh(ctx: Context, x: Node) -> Node:
-    return apply("tanh", x)
-
-
 @rounded_once
 def LeakyRelu(ctx: Context, x: Node, *, alpha: float = 0.01) -> Node:
     return ops.where(x > 0, x, x * alpha)

@@ -35,6 +35,16 @@ def _in_double(rule: Callable[[Context, Node], Node]) -> Callable[[Context, Node
     return widened
 
 
+def _primitive(op: str) -> Callable[[Context, Node], Node]:
+    """The rule for an op that is one of the graph's own maps."""
+    return lambda ctx, x: apply(op, x)
+
+
+Abs, Floor, Round, Sqrt, Erf = map(_primitive, ("abs", "floor", "round", "sqrt", "erf"))
+Exp, Expm1, Log, Log1p = map(_primitive, ("exp", "expm1", "log", "log1p"))
+Sin, Cos, Tanh, Sigmoid = map(_primitive, ("sin", "cos", "tanh", "sigmoid"))
+
+
 def Add(ctx: Context, a: Node, b: Node, *, biased: tuple[Node, Node, float, float] | None = None) -> Node:
     """`biased` is a note of our own exporter: the sum ends an `addmm` or its like, which rounds only once."""
     return a + b if biased is None else composites.biased(*biased)
@@ -124,10 +134,6 @@ def Neg(ctx: Context, x: Node) -> Node:
     return -x
 
 
-def Abs(ctx: Context, x: Node) -> Node:
-    return apply("abs", x)
-
-
 def Sign(ctx: Context, x: Node) -> Node:
     sign = ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
     if not x.dtype.is_floating_point:
@@ -137,52 +143,12 @@ def Sign(ctx: Context, x: Node) -> Node:
     return with_gradient_of(sign, apply("floor", x))
 
 
-def Floor(ctx: Context, x: Node) -> Node:
-    return apply("floor", x)
-
-
 def Ceil(ctx: Context, x: Node) -> Node:
     return -apply("floor", -x)
 
 
-def Round(ctx: Context, x: Node) -> Node:
-    return apply("round", x)
-
-
 def Reciprocal(ctx: Context, x: Node) -> Node:
     return 1 / x
-
-
-def Sqrt(ctx: Context, x: Node) -> Node:
-    return apply("sqrt", x)
-
-
-def Exp(ctx: Context, x: Node) -> Node:
-    return apply("exp", x)
-
-
-def Expm1(ctx: Context, x: Node) -> Node:
-    return apply("expm1", x)
-
-
-def Log(ctx: Context, x: Node) -> Node:
-    return apply("log", x)
-
-
-def Log1p(ctx: Context, x: Node) -> Node:
-    return apply("log1p", x)
-
-
-def Erf(ctx: Context, x: Node) -> Node:
-    return apply("erf", x)
-
-
-def Sin(ctx: Context, x: Node) -> Node:
-    return apply("sin", x)
-
-
-def Cos(ctx: Context, x: Node) -> Node:
-    return apply("cos", x)
 
 
 def Tan(ctx: Context, x: Node) -> Node:
