@@ -16,7 +16,7 @@ from .facts import Fact
 from .python.introspection import NUMBERS
 from .python.places import Place
 from .reads.reachability import OnModule
-from .refusals import refusal_facts, refusal_of
+from .refusals import refusal_of
 from .writes.effects import Effect
 from .writes.settling import Writes, materialize
 
@@ -70,7 +70,7 @@ def trace(
         return Traced(
             writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
         )
-    return Traced(refusal_of(writes), refusal_facts(writes, changing))
+    return Traced(refusal_of(writes), writes.first.facts)
 
 
 def trace_and_build(

@@ -111,7 +111,7 @@ class Writes:
         def lasts(change: Change) -> bool:
             if _is_steady(second, change):
                 return not _is_repeatable(second, change) or change.path in with_history
-            return change.path in written_twice or not fills_a_blank(change)
+            return change.path in written_twice or not _looks_like_initialization(change)
 
         return list(filter(lasts, second.changes))
 
@@ -140,7 +140,7 @@ class Writes:
         return _facts_for_repeating(first), effects, carried
 
 
-def fills_a_blank(change: Change) -> bool:
+def _looks_like_initialization(change: Change) -> bool:
     """Whether the write looks like one that is made once, as to `None` or a flag."""
     return change.key is not ABSENT and (change.old is None or type(change.old) is bool)
 

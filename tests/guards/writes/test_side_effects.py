@@ -15,7 +15,7 @@ from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.guards.guard import Guard
-from nnf_trainer.guards.refusals import BUDGET, PATIENCE, affordable
+from nnf_trainer.guards.refusals import BUDGET, FIRST_WAIT, Retry, cheap_facts
 from nnf_trainer.guards.settings import Settings
 
 
@@ -169,14 +169,18 @@ EFFECTS = [
 
 
 @pytest.mark.parametrize("effect", EFFECTS)
-def test_a_lasting_refusal_keeps_its_facts_and_its_text(effect):
+def test_a_lasting_refusal_is_seldom_tried_again_and_keeps_its_text(effect):
     model = Chatty(effect)
     first = traced(model, torch.ones(2))
-    guard = Guard(first.facts)
+    retry, tried_at = Retry(first.facts), []
     model.ready = effect is not after_a_failure
-    for _ in range(3 * PATIENCE):
-        assert guard.broken() is None
+    for call in range(1, 8 * FIRST_WAIT):
         model.effect(model, torch.randn(2))
+        retry.note_call()
+        if retry.reason():
+            tried_at.append(call)
+            retry.postpone()
+    assert [call for call in tried_at if call > 1] == [FIRST_WAIT, 3 * FIRST_WAIT, 7 * FIRST_WAIT]
     assert isinstance(first.outcome, UnsupportedError)
     assert str(traced(model, torch.ones(2)).outcome) == str(first.outcome)
     assert "ready" not in str(first.outcome)
@@ -185,15 +189,15 @@ def test_a_lasting_refusal_keeps_its_facts_and_its_text(effect):
 def test_a_refusal_is_cheap_for_a_long_log_and_a_big_model():
     model = Chatty(lambda self, x: self.log.append(sum(self.log[-3:]) + self.layers(x).dim()))
     model.log, model.layers = [0.5] * 10**6, nn.Sequential(*(nn.Identity() for _ in range(300)))
-    facts = traced(model, torch.ones(2)).facts
-    assert sum(fact.cost() for fact in facts) <= BUDGET + 1
+    facts = cheap_facts(traced(model, torch.ones(2)).facts)
+    assert sum(fact.cost() for fact in facts) <= BUDGET
     assert len(model.log) == 10**6
 
 
 def test_a_fallback_keeps_options_before_structure():
     model = Chatty(lambda self, x: self.layers(x) * self.calls)
     model.layers = nn.Sequential(*(nn.Identity() for _ in range(100)))
-    facts = affordable(traced(model, torch.ones(2)).facts)
+    facts = cheap_facts(traced(model, torch.ones(2)).facts)
     assert sum(fact.cost() for fact in facts) <= BUDGET
     model.calls = 1
     assert Guard(facts).broken().path.endswith("calls")
@@ -201,9 +205,12 @@ def test_a_fallback_keeps_options_before_structure():
 
 def test_a_refusal_ends_with_the_option_that_caused_it():
     model = Chatty(lambda self, x: self.log.append(len(self.log)) if self.training else None)
-    guard = Guard(traced(model, torch.ones(2)).facts)
+    retry = Retry(traced(model, torch.ones(2)).facts)
+    model(torch.ones(2))
+    retry.postpone()
+    assert retry.reason() is None
     model.eval()
-    assert "training" in guard.broken().change()
+    assert "training" in retry.reason()
 
 
 @pytest.mark.filterwarnings("ignore::nnf_trainer.FallbackWarning")
@@ -214,7 +221,7 @@ def test_a_counter_that_stops_ends_its_refusal():
 
     state, weight = types.SimpleNamespace(steps=0), nn.Parameter(torch.ones(()))
     trainer = Trainer(objective, optimizer=torch.optim.SGD([weight], lr=0), engine="reference")
-    assert [trainer().item() for _ in range(PATIENCE + 6)] == [1, 2] + [3] * (PATIENCE + 4)
+    assert [trainer().item() for _ in range(FIRST_WAIT + 6)] == [1, 2] + [3] * (FIRST_WAIT + 4)
     assert compilations(trainer) <= 2 and "is compiled" in str(trainer.explain())
 
 
