@@ -23,7 +23,8 @@ def refusal_of(writes: Writes) -> Exception:
     """The error for a refused trace. It lists the lasting causes if there are any, so its text is stable."""
     first, second = writes.first, writes.second
     lasting = writes.lasting()
-    steady = second if second is not None and (lasting or _is_unsupported(second)) else first
+    is_refused_again = second and (isinstance(second.outcome, UnsupportedError) or second.watch.refusals)
+    steady = second if second and (lasting or is_refused_again) else first
     causes = [*_described(steady, lasting), *steady.watch.refusals]
     if isinstance(steady.outcome, UnsupportedError):
         causes += str(steady.outcome).splitlines()
@@ -33,10 +34,6 @@ def refusal_of(writes: Writes) -> Exception:
     refusal = UnsupportedError("\n".join(dict.fromkeys(causes)))
     refusal.__cause__ = first.outcome.__cause__ if isinstance(first.outcome, UnsupportedError) else None
     return refusal
-
-
-def _is_unsupported(attempt: Attempt) -> bool:
-    return isinstance(attempt.outcome, UnsupportedError) or bool(attempt.watch.refusals)
 
 
 def _described(attempt: Attempt, changes: Iterable[Change]) -> list[str]:

@@ -42,9 +42,6 @@ class Place:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Place) and self._identity == other._identity
 
-    def __repr__(self) -> str:
-        return f"<Place {self.path}>"
-
     def entry(self, key: Any) -> "Place":
         """The place of an entry of the container that is held here."""
         entry = Place(entry_path(self.path, key), self.owner, (*self.keys, key), self.accessor)

@@ -200,7 +200,7 @@ class Journal:
 
     def keep_class_of(self, path: str, instance: Any) -> None:
         def restore(before: list[type]) -> None:
-            object.__setattr__(instance, "__class__", before[0])
+            _set_attribute(instance, "__class__", before[0])
 
         self._keep_whole(_ListRecord(instance, lambda: [type(instance)], restore, lambda _: path))
 
@@ -238,13 +238,9 @@ def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any],
     if isinstance(generator, random.Random):
         return generator.getstate, generator.setstate
     if isinstance(generator, np.random.RandomState):
-        return lambda: _listed(generator.get_state()), generator.set_state
+        return lambda: tuple(np.asarray(x).tolist() for x in generator.get_state()), generator.set_state
     bits = generator.bit_generator
     return lambda: bits.state, functools.partial(setattr, bits, "state")
-
-
-def _listed(state: Any) -> tuple[Any, ...]:
-    return tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in state)
 
 
 def _set_attribute(owner: Any, name: str, value: Any) -> None:

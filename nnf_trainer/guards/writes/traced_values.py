@@ -35,11 +35,6 @@ def _may_hold_traced_values(value: Any, is_old: IsOld) -> bool:
     return not (is_atom(value) or issubclass(type(value), type | ModuleType) or is_old(value))
 
 
-def _items(container: Any) -> list[Any]:
-    contents = stored(container)
-    return list(contents.values()) if isinstance(contents, dict) else contents
-
-
 class Materializer:
     """Puts zeros where a trace left fake tensors, so that another trace can start from that state."""
 
@@ -70,9 +65,11 @@ class Materializer:
         return result
 
     def fill(self, container: Any) -> None:
-        if not isinstance(container, dict | list | deque) or are_atoms(_items(container)):
+        if not isinstance(container, dict | list | deque):
             return
         contents = stored(container)
+        if are_atoms(contents.values() if isinstance(contents, dict) else contents):
+            return
         for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
             if (real := self.real(item)) is not item:
                 builtin_of(container).__setitem__(container, key, real)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .dispatch import dispatch_modes
 from .lookup import lookup, require
 
 _GUARDS = "torch._C._dynamo.guards"
@@ -14,7 +15,6 @@ dict_version = lookup(f"{_GUARDS}.dict_version")
 function_mode_count = lookup("torch._C._len_torch_function_stack")
 dispatch_mode_count = lookup("torch._C._len_torch_dispatch_stack")
 _function_modes = lookup("torch.overrides._get_current_function_mode_stack")
-_dispatch_modes = lookup("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
 
 # Keys of a module's `__dict__`.
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -35,7 +35,7 @@ if torch.backends.cuda.is_built():
 
 
 def active_modes() -> list[Any]:
-    return [*_function_modes(), *_dispatch_modes()]
+    return [*_function_modes(), *dispatch_modes()]
 
 
 def storage_users(tensor: torch.Tensor) -> int:
