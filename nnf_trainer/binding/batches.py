@@ -66,9 +66,6 @@ class Batch:
         tensors = {id(x): (i, x) for i, x in reversed(list(enumerate(self.leaves))) if _is_dense(x)}
         return {(i, dim): size for i, x in reversed(tensors.values()) for dim, size in enumerate(x.shape)}
 
-    def has_integer_at(self, position: int) -> bool:
-        return position < len(self.leaves) and type(self.leaves[position]) is int
-
     def lacks_memory(self) -> bool:
         return any(isinstance(leaf, torch.Tensor) and not has_memory(leaf) for leaf in self.leaves)
 

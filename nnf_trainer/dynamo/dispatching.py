@@ -141,8 +141,7 @@ class HookedDispatcher(PieceDispatcher):
     A checkpoint needs a call to save the same tensors when it is recomputed, whatever the budget then says.
     """
 
+    may_rest = False
+
     def _will_pay(self, call: PieceCall, miss: Miss) -> bool:
         return len(self.cache.specializations()) < _MOST_UNDER_HOOKS
-
-    def _is_resting(self) -> bool:
-        return False

@@ -10,8 +10,9 @@ account of their own, so that a debt for compilations does not keep a program th
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+from .cache import Cached
 from .costs import Costs
 
 ALLOWANCE = 2.5  # seconds, as `Costs` counts them
@@ -28,13 +29,6 @@ PATIENCE = 32
 STRIDE = 13
 
 
-class Earner(Protocol):
-    """Something compiled, which saves time whenever it runs."""
-
-    costs: Costs
-    runs: int
-
-
 class Budget:
     def __init__(self, has_allowance: bool = True) -> None:
         self._allowance, self._balance = ALLOWANCE if has_allowance else 0.0, 0.0
@@ -42,7 +36,7 @@ class Budget:
         self._sightings: dict[Hashable, int] = {}
         self._waited = 0  # how many steps have run eagerly for want of budget
         self._wasted = 0  # how many programs in a row were compiled late, and then not used again
-        self._last: Earner | None = None
+        self._last: Cached | None = None
         # The first program is never refused. It may take a second try, once eager has filled a cache.
         self._free_tries = 2
         self.eager_streak = 0
@@ -58,7 +52,7 @@ class Budget:
         earned = SHARE * self._costs.eager_step if self._costs else 0.0
         self._balance, self._trace_balance = self._balance + earned, self._trace_balance + earned
 
-    def allows(self, key: Hashable, programs: Sequence[Earner]) -> bool:
+    def allows(self, key: Hashable, programs: Sequence[Cached]) -> bool:
         """Counts a sighting of `key`, and says whether to compile it. `programs` are those made so far."""
         if self._costs is None or self._free_tries or self._allowance >= self._costs.compiling:
             return True
@@ -74,17 +68,17 @@ class Budget:
         self._waited += calls
         return False
 
-    def _is_solvent(self, programs: Sequence[Earner]) -> bool:
+    def _is_solvent(self, programs: Sequence[Cached]) -> bool:
         return self._balance + _saved_by(programs) >= 0
 
-    def allows_trace(self, key: Hashable, programs: Sequence[Earner]) -> bool:
+    def allows_trace(self, key: Hashable, programs: Sequence[Cached]) -> bool:
         """Whether to trace a call that may not be compiled, in the hope that it has one of these programs."""
         return key not in self._new_programs and self._can_pay_for_trace(programs)
 
-    def _can_pay_for_trace(self, programs: Sequence[Earner]) -> bool:
+    def _can_pay_for_trace(self, programs: Sequence[Cached]) -> bool:
         return self._free_traces > 0 or self._trace_balance + _SAVINGS_FOR_TRACES * _saved_by(programs) >= 0
 
-    def charge_trace(self, key: Hashable, costs: Costs, programs: Sequence[Earner], is_new: bool) -> None:
+    def charge_trace(self, key: Hashable, costs: Costs, programs: Sequence[Cached], is_new: bool) -> None:
         """For a trace after which nothing was compiled. `is_new` says that none has its program."""
         if self._free_traces:
             self._free_traces -= 1
@@ -98,7 +92,7 @@ class Budget:
         else:
             self._sightings.pop(key, None)
 
-    def charge(self, costs: Costs, program: Earner | None) -> None:
+    def charge(self, costs: Costs, program: Cached | None) -> None:
         """For a compilation, which gave `program`. One that the user asked for leaves no debt."""
         self._pay(costs.compiling)
         self._free_tries = 0 if program else max(0, self._free_tries - 1)
@@ -111,16 +105,14 @@ class Budget:
         else:
             self._allowance, self._balance = 0.0, self._balance - seconds
 
-    def has_given_up(self, programs: Sequence[Earner]) -> bool:
+    def has_given_up(self, programs: Sequence[Cached]) -> bool:
         """Whether calls keep changing. A short last batch, or one new phase of training, is not that."""
         keeps_changing = len(self._sightings) >= 4 or self._wasted >= 2
         return keeps_changing and self._waited * 4 >= sum(program.runs for program in programs)
 
 
-def _saved_by(programs: Sequence[Earner]) -> float:
-    return sum(
-        program.runs * (program.costs.eager_step - program.costs.compiled_step) for program in programs
-    )
+def _saved_by(programs: Sequence[Cached]) -> float:
+    return sum(x.runs * (x.costs.eager_step - x.costs.compiled_step) for x in programs)
 
 
 def _forget_oldest(keys: dict[Hashable, Any]) -> None:

@@ -14,6 +14,8 @@ CallT = TypeVar("CallT", bound=CallArguments)
 class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
     """The policy that every compiled function shares. A subclass says how to compile and how to verify."""
 
+    may_rest = True  # whether, after many eager steps in a row, most calls skip the search
+
     def __init__(self, record: Record, budget: Budget, strict: bool) -> None:
         self.cache: SpecializationCache[CachedT] = SpecializationCache()
         self.record, self.budget, self.strict = record, budget, strict
@@ -23,7 +25,8 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
     def find(self, call: CallT, insist: bool = False) -> CachedT | None:
         """A specialization to run, or None after any warning that is due. To insist overrides the budget."""
         insist = insist or self.strict
-        found = None if self._is_resting() and not insist else self._choose(call, insist)
+        is_resting = self.may_rest and not insist and self.budget.is_resting()
+        found = None if is_resting else self._choose(call, insist)
         if found is not None and not isinstance(found, Fallback):
             self.budget.eager_streak = 0
             return found
@@ -31,9 +34,6 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
             self.record.note_fallback(found, self.strict)
         self.budget.note_eager_step()
         return None
-
-    def _is_resting(self) -> bool:
-        return self.budget.is_resting()
 
     def _choose(self, call: CallT, insist: bool) -> CachedT | Fallback | None:
         found = self._search(call)

@@ -12,6 +12,7 @@ import torch
 from .. import pipeline
 from ..binding.batches import Batch
 from ..binding.fused_update import plan_update
+from ..binding.numbers import BakedIntegers
 from ..binding.state import NoMemoryError
 from ..binding.target import JitTarget
 from ..binding.variants import Variant
@@ -143,7 +144,8 @@ class Specializer(Dispatcher[Batch, Specialization]):
 
     def _number_inputs(self, batch: Batch) -> tuple[Any, ...]:
         """The places and positions of the numbers that a trace is to take as inputs."""
-        return tuple(x for x in self._changing if not isinstance(x, int) or batch.has_integer_at(x))
+        integers = BakedIntegers(batch.leaves).values
+        return tuple(x for x in self._changing if not isinstance(x, int) or x in integers)
 
     def _to_trace(self, batch: Batch, miss: Miss) -> tuple[Objective, Arguments, OnModule, tuple[Any, ...]]:
         """The arguments of `trace`."""
@@ -225,8 +227,9 @@ class Specializer(Dispatcher[Batch, Specialization]):
         ):
             return None
         found = self._verify(specialization.fallback_for(batch) or specialization, batch)
-        is_due = isinstance(found, Specialization) and found.runs >= found.next_check
-        return self._spot_check(found, batch) if isinstance(found, Specialization) and is_due else found
+        if isinstance(found, Fallback) or found.runs < found.next_check:
+            return found
+        return self._spot_check(found, batch)
 
     def _verify(self, found: Found, batch: Batch) -> Found:
         if isinstance(found, Fallback):

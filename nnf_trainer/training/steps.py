@@ -90,10 +90,7 @@ class TrainingStep(Accumulation):
         self.updater = Updater(self.gradients, target.options)
 
     def _may_go_directly(self) -> bool:
-        return self.target.updates and not self._needs_closure()
-
-    def _needs_closure(self) -> bool:
-        return any(map(needs_closure, self.optimizers))
+        return self.target.updates and not any(map(needs_closure, self.optimizers))
 
     def _execute_directly(self, program: Specialization, args: Sequence[Any]) -> Any:
         if program.plan is not None:
@@ -108,7 +105,7 @@ class TrainingStep(Accumulation):
         if program is not None and program.plan is not None:
             return self._differentiate(program, batch)
         with self._stepping():
-            if self._needs_closure():
+            if any(map(needs_closure, self.optimizers)):
                 return self._with_closure(program, batch)
             result = self._gradients_for(program, batch)
             self._update(program)
