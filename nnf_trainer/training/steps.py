@@ -37,7 +37,8 @@ class Evaluation(JitFunction):
 
     def repeatable(self, batch: Batch) -> Specialization | None:
         """A program that can run many batches like this one in a single call, until its next spot check."""
-        return None
+        program = None if batch.requiring_grad() else self.specializer.ready(batch)
+        return program if program is not None and program.is_repeatable() else None
 
     def preparing(self) -> AbstractContextManager[None]:
         """Surrounds the work that leads up to a call. To other ranks, a failure there is that call's."""
@@ -160,7 +161,3 @@ class TrainingStep(Accumulation):
             update_eagerly(self.gradients)
         else:
             self.updater()
-
-    def repeatable(self, batch: Batch) -> Specialization | None:
-        program = None if batch.requiring_grad() else self.specializer.ready(batch)
-        return program if program is not None and program.is_repeatable() else None
