@@ -13,7 +13,8 @@ from .backends.standalone import write_library
 from .binding.batches import Batch
 from .binding.target import JitTarget
 from .errors import UnsupportedError
-from .frontend.exporter import Exported, Output, same_draws
+from .frontend.eager_draws import same_draws
+from .frontend.exporter import Exported, Output
 from .frontend.objective import Objective
 from .frontend.tracing.captures import in_memory_order
 from .graph import optimizers

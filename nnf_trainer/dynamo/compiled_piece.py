@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from ..binding.numbers import Numbers
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.exporter import same_draws
+from ..frontend.eager_draws import same_draws
 from ..frontend.results import HostNumber, Output
 from ..frontend.tracing.captures import in_memory_order
 from ..guards.guard import layout_guard

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.exporter import same_draws
+from ..frontend.eager_draws import same_draws
 from ..frontend.scalars.symbolic_numbers import is_number
 from ..frontend.tracing.fakes import Layout, intersect
 from ..jit.fallback import Fallback, Record

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..frontend.exporter import same_draws
+from ..frontend.eager_draws import same_draws
 from ..frontend.tracing.captures import in_memory_order
 from ..jit.fallback import Fallback
 from ..jit.verification.comparison import Gap, Nudge, Parity, gaps, judge, precision_for

@@ -21,8 +21,6 @@ from .autograd.checkpoint_edges import Crossing
 from .autograd.checkpoints import Checkpoints
 from .autograd.custom_gradients import reached_from, sparse_receivers
 from .dynamism import Catching, Dynamism, RetraceError
-from .layers import fast_paths
-from .layers.attention_rnn import Layers
 from .objective import Objective
 from .padding.mode import Padder
 from .padding.sizes import ShapeEnv
@@ -32,7 +30,6 @@ from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.formulas import Assumption, Formula
 from .scalars.guesses import EarlyGuesses
 from .scalars.symbolic_numbers import NumberInputs
-from .tracing import draws
 from .tracing.batch import FedTensor
 from .tracing.tracer import Tracer
 
@@ -375,14 +372,3 @@ def _traceable() -> Iterator[None]:
     finally:
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(caching)
-
-
-@contextmanager
-def same_draws(seed: torch.Tensor) -> Iterator[None]:
-    """Inside, eager PyTorch draws the random numbers that an exported model draws from `seed`.
-
-    Run the objective and its backward pass inside. Torch's generators end as they began, unless another
-    thread has drawn meanwhile.
-    """
-    with draws.SameDraws(seed).rewinding(), Layers(), fast_paths.allowed():
-        yield

@@ -8,7 +8,7 @@ import torch
 
 from ..binding.batches import Batch
 from ..binding.target import JitTarget
-from ..frontend.exporter import same_draws
+from ..frontend.eager_draws import same_draws
 from ..runtime import WrongGuessError, draw_seed
 from . import eager
 from .fallback import Record

@@ -1,24 +1,18 @@
-"""Random operators in terms of uniform draws, for the tracer and for eager runs that must agree with it.
+"""Samplers: random operators in terms of uniform draws, for the tracer and for `eager_draws`.
 
-Each random operator of a step, in order, has one stream. A sampler takes that stream, a tensor of the
+Each random operator of a program, in order, has one stream. A sampler takes that stream, a tensor of the
 result's type and the operator's arguments by name. Any other random operator runs in torch, on a generator
 that its stream seeds.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...graph import ops
-from ...graph.interpreter import evaluate
-from ...onnx_io import torch_calls
-from ...support import trees
-from ...support.private.dispatch import OpOverload, TorchDispatchMode, assert_later, schema
+from ...support.private.dispatch import OpOverload, assert_later, schema
 
 Uniform = Callable[[Sequence[int]], Tensor]  # float32 multiples of 2 ** -24 in [0, 1); call it once
 Given = Mapping[str, Any]
@@ -107,11 +101,15 @@ _SAMPLERS: dict[str, Sampler] = {
     "bernoulli_": _bernoulli,
     "native_dropout": _dropout,
 }
+SAMPLED = (*_SAMPLERS, "bernoulli", "multinomial")  # the names of the operators that may have a sampler
+FOREIGN: set[OpOverload] = set()  # the random operators from outside ATen that have been met
 
 
 def find(op: OpOverload, given: Given, like: Tensor) -> Sampler | None:
     """The sampler for this call, or None if it has to run in torch."""
     namespace, name = schema(op).name.split("::")
+    if namespace != "aten":
+        FOREIGN.add(op)
     if namespace != "aten" or like.is_complex():
         return None
     if name == "bernoulli":
@@ -123,79 +121,3 @@ def find(op: OpOverload, given: Given, like: Tensor) -> Sampler | None:
     ):
         return None
     return _SAMPLERS.get(name)
-
-
-def _seeded(op: OpOverload, args: Sequence[Any], kwargs: Given, uniform: Uniform) -> list[Tensor]:
-    """The results of torch's own sampler, on a generator that the stream seeds."""
-    returned = op(*args, **{**kwargs, "generator": torch_calls.generator_from(uniform((2,)))})
-    return torch_calls.results(returned, torch_calls.written(op, args, kwargs))
-
-
-def _generator_state() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
-
-
-class SameDraws(TorchDispatchMode):
-    """Gives eager PyTorch the draws that a traced step makes from `seed`.
-
-    An operator's stream is looked up by the state of torch's generator, so code that rewinds the generator to
-    repeat a draw, as checkpointing does, still works.
-    """
-
-    def __init__(self, seed: Tensor) -> None:
-        super().__init__()
-        self._seed = seed.cpu()
-        self._streams: dict[bytes, int] = {}
-        self._own_states = {_generator_state()}  # the first, and each that an operator here has left
-        self._others_drew = False
-
-    @contextmanager
-    def rewinding(self) -> Iterator[None]:
-        """Runs the mode, and then puts torch's generators back.
-
-        They stay as they are if another thread has used the CPU's, or that thread would repeat its numbers.
-        """
-        on_cpu = torch.get_rng_state()
-        on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        try:
-            with self:
-                yield
-        finally:
-            if not self._others_drew and _generator_state() in self._own_states:
-                torch.set_rng_state(on_cpu)
-                torch.cuda.set_rng_state_all(on_cuda)
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch_calls.is_random(op) or kwargs.get("generator") is not None:
-            return op(*args, **kwargs)
-        state = _generator_state()
-        self._others_drew |= state not in self._own_states
-        targets = torch_calls.written(op, args, kwargs)
-        unwritten_args = torch_calls.mapped(torch.clone, Tensor, args) if targets else args
-        # Torch's own run checks the arguments and allocates the results. Our numbers are then copied in.
-        returned = op(*args, **kwargs)
-        self._own_states.add(_generator_state())
-        results, given = torch_calls.results(returned, targets), torch_calls.bound(op, args, kwargs)
-        sampler, seedable = find(op, given, results[0]), torch_calls.seedable(op)
-        if sampler is None and seedable is None:
-            return returned
-        uniform = functools.partial(self._uniform, self._stream(state), results[0].device)
-        with torch.no_grad():
-            if sampler is None:
-                drawn = _seeded(seedable, unwritten_args, kwargs, uniform)
-            else:
-                drawn = trees.tensors_in(sampler(uniform, results[0], given))
-            for result, value in zip(results, drawn, strict=True):
-                result.copy_(value)
-        return returned
-
-    def _stream(self, state: bytes) -> int:
-        """The stream of an operator that found the CPU's generator in this state."""
-        torch.rand(1, device="cpu")  # the next operator must find another state, on whatever device this ran
-        self._own_states.add(_generator_state())
-        return self._streams.setdefault(state, len(self._streams))
-
-    def _uniform(self, stream: int, device: torch.device, shape: Sequence[int]) -> Tensor:
-        seed = ops.placeholder("seed", (2,), torch.int32)
-        return evaluate([ops.uniform(seed, stream, tuple(shape))], {seed: self._seed.to(device)}, device)[0]

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ...backends.cpu import workspace
 from ...binding.batches import Batch
 from ...binding.target import JitTarget
-from ...frontend.exporter import same_draws
+from ...frontend.eager_draws import same_draws
 from ...frontend.tracing.captures import in_memory_order
 from ...graph import optimizers
 from ...guards.watch import StopObjective

@@ -3,7 +3,7 @@
 A name that is gone does not stop the import. It is listed in `lookup.MISSING`, and steps then run eagerly.
 """
 
-from . import autograd, dispatch, distributed, engine, objects
+from . import autograd, dispatch, distributed, engine, interception, objects
 from .lookup import complaint
 
-__all__ = ["autograd", "complaint", "dispatch", "distributed", "engine", "objects"]
+__all__ = ["autograd", "complaint", "dispatch", "distributed", "engine", "interception", "objects"]

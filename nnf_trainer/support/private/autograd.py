@@ -47,12 +47,22 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+def without_saved_tensor_hooks() -> Iterator[list[SavedTensorHooks]]:
+    """Removes all the hooks for a while, and gives them, the innermost first."""
+    removed = []
     with contextlib.ExitStack() as restoring:
         while (hooks := saved_tensor_hooks()) is not None:
             _pop_saved_tensor_hooks()
             restoring.callback(_push_saved_tensor_hooks, *hooks)
-        yield
+            removed.append(hooks)
+        yield removed
+
+
+def all_saved_tensor_hooks() -> list[SavedTensorHooks]:
+    if not has_saved_tensor_hooks():
+        return []
+    with without_saved_tensor_hooks() as hooks:
+        return hooks
 
 
 class CheckpointCall:
@@ -70,11 +80,12 @@ class CheckpointCall:
         return CheckpointCall(_free_variable(pack, "frame")) if is_first_run else None
 
     def intercept(self, describe: Callable[[torch.Tensor], Any], around: Callable[..., None]) -> None:
-        """Has each recomputation go through `around(function, *args)`.
-
-        After one, torch compares what `describe` said of each saved tensor in the two runs, with `!=`.
-        """
+        """Wraps recomputations, and has torch compare by `!=` what `describe` says of each saved tensor."""
         self._frame.metadata_fn = describe
+        self.wrap_recomputation(around)
+
+    def wrap_recomputation(self, around: Callable[..., None]) -> None:
+        """Has each recomputation go through `around(function, *args)`."""
         self._frame.recompute_fn = functools.partial(around, self._frame.recompute_fn)
 
 

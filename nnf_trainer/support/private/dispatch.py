@@ -28,7 +28,7 @@ assert_later = lookup("torch._assert_async")
 
 _FAKES = "torch._subclasses.fake_tensor"
 FakeTensor: Any = lookup(f"{_FAKES}.FakeTensor")
-_FakeTensorMode: Any = lookup(f"{_FAKES}.FakeTensorMode")
+FakeTensorMode: Any = lookup(f"{_FAKES}.FakeTensorMode")
 fake_log = lookup(f"{_FAKES}.log")
 NEEDS_VALUES = (
     lookup(f"{_FAKES}.DynamicOutputShapeException"),
@@ -72,7 +72,7 @@ def run_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-class _DriverNeutralMode(_FakeTensorMode):
+class _DriverNeutralMode(FakeTensorMode):
     # With no GPU, torch's own mode installs a pretend CUDA device for the whole process. Autograd then starts
     # a thread for that device, and refuses to run in any forked child.
     avoid_device_init = False
