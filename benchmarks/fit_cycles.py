@@ -138,7 +138,7 @@ class Trial:
             uses[id(kernel)] += 1
             return plans[(uses[id(kernel)] - 1) % len(plans)]
 
-        self._builder = _TimedBuilder(lambda: program, _OPTIONS, find_compiler())
+        self._builder = _TimedBuilder(lambda: program, find_compiler())
         with mock.patch.object(kernels, "choose_tiling", choose):
             self._manifest = self._builder.manifest()
         self._least = np.full((blockings, len(once.steps)), np.inf)

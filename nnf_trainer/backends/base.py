@@ -18,6 +18,7 @@ class Options:
     source_files: int | None = None  # None leaves the number to the back end
     fresh_results: bool = True  # if not, each call may overwrite the results of the one before
     workdir: Path | None = None  # where to keep what each stage made, as text
+    background: bool = False  # whether `build` may return while a compiler is still at work
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def report(self, fed: Sequence[torch.Tensor]) -> Report:
         """Runs and times each statement. That writes state, so bind scratch copies first."""
+
+    def wait_until_built(self) -> None:  # noqa: B027
+        """Waits for a compiler in the background, and raises its failure. Running does that too."""
 
     @contextmanager
     def dry_running(

@@ -6,6 +6,7 @@ and common subexpressions never arise. Build nodes with `ops` and `composites`, 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
@@ -28,6 +29,10 @@ Shape = tuple[int, ...]
 
 HALVES = (torch.float16, torch.bfloat16)
 _MIRRORED = {"gt": "lt", "ge": "le"}  # a > b is b < a
+
+
+class SymbolicDim:
+    """A size that is not an int. A graph that has one is never compiled, and only runs as torch ops."""
 
 
 class Node(Operators):
@@ -63,7 +68,7 @@ class Node(Operators):
 
     def over(self, new: Mapping[Node, Node]) -> Node:
         """The same op on what `new` has in place of each input."""
-        return self.with_inputs([new[x] for x in self.inputs])
+        return self.with_inputs(tuple(map(new.__getitem__, self.inputs)))
 
     def __repr__(self) -> str:
         return f"<{self.op} {type_name(self.shape, self.dtype)}>"
@@ -152,6 +157,7 @@ class Graph:
 _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 _serials = itertools.count()
+_serial_of = operator.attrgetter("serial")
 _origin = ContextVar("origin", default="")
 
 
@@ -169,12 +175,13 @@ def exact_key(value: Any) -> Any:
     """A key that tells 0.0 from -0.0 and 1 from 1.0, and takes NaN to equal itself."""
     if isinstance(value, tuple):
         return tuple(map(exact_key, value))
-    return repr(value) if isinstance(value, float | bool) else value
+    return repr(value) if isinstance(value, (float, bool)) else value
 
 
 def make(op: str, inputs: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, **attrs: Any) -> Node:
     """The one node with this op, inputs, type and attributes. Nothing is checked."""
-    key = (op, tuple(x.serial for x in inputs), tuple(shape), dtype, exact_key(tuple(sorted(attrs.items()))))
+    named = [(name, exact_key(attrs[name])) for name in sorted(attrs)] if attrs else ()
+    key = (op, tuple(shape), dtype, *map(_serial_of, inputs), *named)
     with _interning:
         node = _interned.get(key)
         if node is None:
@@ -192,15 +199,20 @@ def result(source: Node, position: int) -> Node:
 
 def full(shape: Sequence[int], value: Scalar, dtype: torch.dtype) -> Node:
     """`value` is rounded or wrapped to `dtype`."""
+    element = value if isinstance(value, SymbolicDim) else _as_element(value, dtype, repr(value))
+    return make("full", (), shape, dtype, value=element)
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_element(value: Scalar, dtype: torch.dtype, text: str) -> Scalar:
+    """Its `text` keeps 0.0 and -0.0 apart in the cache."""
     if dtype.is_floating_point:
-        value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
-    else:
-        value = torch.tensor(int(value), device="cpu").to(dtype).item()
-    return make("full", (), shape, dtype, value=value)
+        return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
+    return torch.tensor(int(value), device="cpu").to(dtype).item()
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+    if math.prod(shape) != x.size or any(size < 0 for size in shape):
         raise ValueError(f"cannot reshape {x.shape} to {tuple(shape)}")
     if x.op == "reshape":
         x = x.inputs[0]
@@ -289,8 +301,9 @@ def rebuild(
 ) -> list[Node]:
     """Makes each node anew with `build(node, new)`, where `new` has the earlier ones and those `given`."""
     new = dict(given)
-    for node in toposort(roots, stop=given):
-        with originating(node.origin):
+    with originating(""):  # which restores the origin at the end, and is too slow to enter for each node
+        for node in toposort(roots, stop=given):
+            _origin.set(node.origin)
             new[node] = build(node, new)
     return [new[root] for root in roots]
 

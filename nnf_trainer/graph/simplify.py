@@ -55,6 +55,10 @@ def _is(x: Node, value: float) -> bool:
     return x.op == "full" and x.attrs["value"] == value
 
 
+def _is_positive(x: Node) -> bool:
+    return x.op == "full" and x.attrs["value"] > 0
+
+
 def _remade(node: Node, inputs: list[Node]) -> Node:
     """A pointwise op again, on inputs of another shape."""
     return _map(ops.cast(inputs[0], node.dtype) if node.op == "cast" else apply(node.op, *inputs))
@@ -94,6 +98,8 @@ def _algebra(node: Node) -> Node:
             return a
         case "mul" | "div" | "pow" if _is(b, 1):  # x * 1 = x / 1 = x ** 1 = x
             return a
+        case "div" if a.op == "cast" and a.inputs[0].dtype == torch.bool and _is_positive(b):
+            return ops.where(a.inputs[0], _map(ops.full(b.shape, 1, b.dtype) / b), 0)  # dropout's scaled mask
         case "div" if _has_exact_reciprocal(b):  # x / 2^n = x * 2^-n
             return a * (1 / b.attrs["value"])
         case "pow" if b.op == "full":

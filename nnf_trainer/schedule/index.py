@@ -9,17 +9,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Layers repeat, and so does all that is asked of their indices.
+remembered = functools.lru_cache(maxsize=1 << 14)
 
 
-@dataclass(frozen=True)
-class Var:
+class Var(NamedTuple):
     name: str
     extent: int
 
 
-@dataclass(frozen=True)
-class Digit:
+class Digit(NamedTuple):
     """base // divisor % extent, where base is never negative."""
 
     base: Index
@@ -32,8 +34,7 @@ class Digit:
         return self.base.bounds[1] // self.divisor >= self.extent
 
 
-@dataclass(frozen=True)
-class Lookup:
+class Lookup(NamedTuple):
     """The integer that the kernel's instruction `value` computes, clamped to the extent."""
 
     value: int
@@ -47,16 +48,26 @@ Atom = Var | Digit | Lookup
 class Index:
     terms: tuple[tuple[Atom, int], ...] = ()
     constant: int = 0
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.terms, self.constant)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @staticmethod
+    @remembered
     def of(atom: Atom) -> Index:
         return Index(((atom, 1),) if atom.extent > 1 else ())
 
+    @remembered
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.constant + other)
         return total([self, other])
 
+    @remembered
     def __mul__(self, factor: int) -> Index:
         return _canonical({atom: weight * factor for atom, weight in self.terms}, self.constant * factor)
 
@@ -77,31 +88,28 @@ class Index:
     def variables(self) -> frozenset[Var]:
         return frozenset(atom for atom in self.atoms() if isinstance(atom, Var))
 
-    @property
-    def lookups(self) -> list[int]:
-        return [atom.value for atom in self.atoms() if isinstance(atom, Lookup)]
+    @functools.cached_property
+    def lookups(self) -> tuple[int, ...]:
+        return tuple(atom.value for atom in self.atoms() if isinstance(atom, Lookup))
 
+    @remembered
     def part(self, variable: Var) -> Index:
         """The terms that depend on `variable`."""
         return Index(tuple(term for term in self.terms if variable in Index.of(term[0]).variables))
 
+    @remembered
     def stride(self, variable: Var) -> int | None:
         """How far one step of `variable` moves, unless that varies."""
         terms = self.part(variable).terms
         return None if any(atom != variable for atom, _ in terms) else sum(weight for _, weight in terms)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
-        def replaced(atom: Atom) -> Index:
-            if isinstance(atom, Digit):
-                return digit(atom.base.substitute(values), atom.divisor, atom.extent)
-            return values[atom] if isinstance(atom, Var) and atom in values else Index.of(atom)
+        return self if self.variables.isdisjoint(values) else _substituted(self, *values.items())
 
-        if self.variables.isdisjoint(values):
-            return self
-        return total(replaced(atom) * weight for atom, weight in self.terms) + self.constant
-
-    def render(self, name: Callable[[Var | Lookup], str], divide: str = "/") -> str:
-        """As source, where `divide` is the language's integer division."""
+    def render(
+        self, name: Callable[[Var | Lookup], str], divide: str = "/", number: Callable[[int], str] = str
+    ) -> str:
+        """As source. `divide` is the language's integer division, and `number` writes the outer weights."""
 
         def text(atom: Atom) -> str:
             if not isinstance(atom, Digit):
@@ -110,13 +118,29 @@ class Index:
             remainder = f" % {atom.extent}" if atom.wraps else ""
             return f"(({atom.base.render(name, divide)}){quotient}{remainder})"
 
-        parts = [text(atom) if weight == 1 else f"{weight} * {text(atom)}" for atom, weight in self.terms]
+        parts = [text(x) if weight == 1 else f"{number(weight)} * {text(x)}" for x, weight in self.terms]
         if self.constant or not parts:
-            parts.append(str(self.constant))
+            parts.append(number(self.constant))
         return " + ".join(parts)
 
+    @staticmethod
+    def name_of(atom: Var | Lookup) -> str:
+        return atom.name if isinstance(atom, Var) else f"%{atom.value}"
+
     def __str__(self) -> str:
-        return self.render(lambda atom: atom.name if isinstance(atom, Var) else f"%{atom.value}", "//")
+        return self.render(self.name_of, "//")
+
+
+@remembered
+def _substituted(index: Index, *pairs: tuple[Var, Index]) -> Index:
+    values = dict(pairs)
+
+    def replaced(atom: Atom) -> Index:
+        if isinstance(atom, Digit):
+            return digit(atom.base.substitute(values), atom.divisor, atom.extent)
+        return values[atom] if isinstance(atom, Var) and atom in values else Index.of(atom)
+
+    return total(replaced(atom) * weight for atom, weight in index.terms) + index.constant
 
 
 def total(indices: Iterable[Index]) -> Index:
@@ -197,7 +221,7 @@ def _remainder(index: Index, modulus: int) -> Index:
     return Index.of(Digit(low, 1, modulus))
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@remembered
 def digit(index: Index, divisor: int, extent: int) -> Index:
     """index // divisor % extent."""
     return _remainder(_quotient(index, divisor), extent)
@@ -209,11 +233,17 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
 
 def ravel(variables: Sequence[Var]) -> Index:
     """The row-major position of a point in the space of `variables`."""
+    return _raveled(*variables)
+
+
+@remembered
+def _raveled(*variables: Var) -> Index:
     strides = contiguous_strides([variable.extent for variable in variables])
     return total(Index.of(variable) * stride for variable, stride in zip(variables, strides))
 
 
-def strided(position: Index, shape: Sequence[int], strides: Sequence[int]) -> Index:
+@remembered
+def strided(position: Index, shape: tuple[int, ...], strides: tuple[int, ...]) -> Index:
     """The offset, under `strides`, of the element at a row-major `position` in `shape`."""
     runs: list[tuple[int, int]] = []  # (size, stride), innermost first, with adjacent axes merged
     for size, stride in zip(reversed(shape), reversed(strides)):

@@ -40,7 +40,7 @@ def source_position(view: Node, position: Index) -> Index:
     if view.op == "reshape":
         return position
     strides, offset = RULES[view.op](view, contiguous_strides(view.inputs[0].shape), **view.attrs)
-    return strided(position, view.shape, strides) + offset
+    return strided(position, view.shape, tuple(strides)) + offset
 
 
 def resolve(node: Node, position: Index, stored: Container[Node] = ()) -> tuple[Node, Index]:

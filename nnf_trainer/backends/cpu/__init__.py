@@ -1,5 +1,6 @@
 """The CPU back end: generated C++, built with the system's compiler."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 
@@ -14,17 +15,19 @@ from ...schedule.scheduler import schedule, to_primitives
 from ...support.files import write_file
 from .. import aten_calls
 from ..base import Options
-from . import openmp
+from . import libraries, openmp
 from .building import Builder
 from .compiler import find_compiler
 from .executable import Native
-from .expressions import TYPES
 from .library import flash_attention, flash_attention_grad, library_call
+from .loading import REPEAT, RUN
 from .machine import Machine
 from .manifest import Manifest
+from .matmul import multiplier, packer
 from .panels import share_packing
 from .phases import by_phases
 from .rewrites import for_vector_loops, in_single_precision
+from .syntax import TYPES
 from .winograd import by_winograd
 
 storable(aten_calls.matmul)
@@ -57,7 +60,19 @@ def _faster_convolution(node: Node) -> Node | None:
 
 def build(graph: Graph, options: Options) -> Native:
     builder = _builder(lambda: graph, options)
-    return Native(builder.manifest(), options, builder)
+    manifest = builder.manifest()
+    if options.workdir:
+        for number, batch in enumerate(libraries.batches(manifest.image.functions, options.source_files)):
+            write_file(options.workdir / f"step{number}.cpp", libraries.source_of(batch))
+    return Native(manifest, options, builder)
+
+
+def prepare() -> None:
+    """Has the code that nearly every step needs compiled in the background, unless the cache has it."""
+    with contextlib.suppress(UnsupportedError, PermissionError):  # `build` meets these again, and raises them
+        compiler = find_compiler()
+        transposer = packer("f32", compiler.machine(1).vector_bytes // 4, "transposing")
+        libraries.Request([RUN, REPEAT, multiplier("f32"), transposer], compiler, files=1)
 
 
 def primitives(graph: Graph) -> Graph:
@@ -68,7 +83,7 @@ def primitives(graph: Graph) -> Graph:
 def _builder(graph: Callable[[], Graph], options: Options) -> Builder:
     library, compiler = _library(), find_compiler()
     machine = compiler.machine(openmp.available_threads())
-    return Builder(lambda: lower(graph(), options, library, machine), options, compiler)
+    return Builder(lambda: lower(graph(), options, library, machine), compiler)
 
 
 def _library() -> Rewrite:

@@ -1,6 +1,5 @@
-"""Builds generated source with the system's C++ compiler, through the disk cache."""
+"""Finds and runs the system's C++ compiler."""
 
-import concurrent.futures
 import functools
 import os
 import platform
@@ -12,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import UnsupportedError
-from .. import cache
-from .loading import LoadedProgram
 from .machine import Machine
+from .words import digest
 
 HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 # No fast math, and no multiply-adds but those that the headers ask for: results round as PyTorch's do.
@@ -40,29 +38,20 @@ class Compiler:
     def targets_amd(self) -> bool:
         return "__SSE4A__" in self.macros  # no other maker has these instructions
 
-    def load(self, files: Sequence[str]) -> LoadedProgram:
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of all that decides a library's code, besides its source."""
         headers = (header.read_text(encoding="utf-8") for header in HEADERS)
-        key = (*self.command, self.macros, *headers, *files)
-        with cache.entry(key, functools.partial(self._build, files)) as folder:
-            try:
-                return LoadedProgram(folder / "step.so")
-            except OSError as error:
-                raise UnsupportedError(
-                    f"compiled code cannot be loaded ({error}). If its disk does not allow running code, "
-                    "set NNF_TRAINER_CACHE to a folder on another"
-                ) from error
+        return digest(repr((*self.command, self.macros, *headers)))
 
-    def _build(self, files: Sequence[str], folder: Path) -> None:
-        def compiled(number: int) -> str:
-            (folder / f"step{number}.cpp").write_text(files[number], encoding="utf-8")
-            _run([*self.command, "-I", str(HEADERS[0].parent), "-c", f"step{number}.cpp"], folder)
-            return f"step{number}.o"
-
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compiled, range(len(files))))
-        _run([*self.command, "-shared", *objects, "-o", "step.so"], folder)
-        for name in objects:
-            (folder / name).unlink()
+    def build(self, source: str, library: Path) -> None:
+        """The source is left beside the library."""
+        file = library.with_suffix(".cpp")
+        file.write_text(source, encoding="utf-8")
+        _run(
+            [*self.command, "-I", str(HEADERS[0].parent), "-shared", file.name, "-o", library.name],
+            file.parent,
+        )
 
 
 def _run(command: Sequence[str], folder: Path | None = None) -> str:

@@ -15,6 +15,7 @@ from ...schedule.program import Program, summary
 from ..base import Executable, Options, Report, StepReport
 from . import openmp, workspace
 from .building import Builder
+from .loading import LoadedProgram
 from .manifest import LibraryCall, Manifest, StridedMemory
 from .source import ARENA, FIRST_BUFFER, POOL, SCRATCH, CppSource
 from .workspace import Workspace
@@ -37,8 +38,7 @@ class Native(Executable):
 
     def __init__(self, manifest: Manifest, options: Options, builder: Builder) -> None:
         self.manifest, self._options, self._builder = manifest, options, builder
-        self._library = builder.compiler.load(manifest.files)
-        self._run = self._library.run
+        self._code = LoadedProgram(manifest.image, builder.compiler, options.source_files)
         is_one_native_call = list(manifest.schedule) == [0]
         self.interruptible = not is_one_native_call
         self.held_bytes = manifest.arena_bytes + manifest.scratch_bytes
@@ -53,6 +53,11 @@ class Native(Executable):
         self._results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in manifest.results]
         self._address = 0  # of the workspace that the table points at
         weakref.finalize(self, workspace.release_idle)
+        if not options.background:
+            self.wait_until_built()
+
+    def wait_until_built(self) -> None:
+        self._code.link()
 
     @property
     def program(self) -> Program:
@@ -72,6 +77,8 @@ class Native(Executable):
 
     def _begin(self, fed: Sequence[Tensor], results: Sequence[Tensor]) -> Workspace:
         """Completes the table, with a workspace that the caller must give back."""
+        if not self._code.is_linked:
+            self._code.link()
         table, memory = self._table, workspace.borrow(self.held_bytes)
         if memory.address != self._address:
             table[ARENA] = self._address = memory.address
@@ -88,9 +95,9 @@ class Native(Executable):
         results = [*map(torch.empty_like, self._results)] if self._options.fresh_results else [*self._results]
         memory = self._begin(fed, results)
         if self.interruptible:
-            for _ in self._run_parts(self.manifest, self._run, memory, fed, results):
+            for _ in self._run_parts(self.manifest, self._code, memory, fed, results):
                 pass
-        elif status := self._run(self._table, 0):
+        elif status := self._code.run(self._code.segments[0], self._table):
             raise self._failure(status)
         # After a failure the memory is not reused: a collective may still be writing to it.
         workspace.give_back(memory)
@@ -103,7 +110,7 @@ class Native(Executable):
     def _run_parts(
         self,
         manifest: Manifest,
-        run: Callable[..., int],
+        code: LoadedProgram,
         memory: Workspace,
         fed: Sequence[Tensor],
         results: Sequence[Tensor],
@@ -113,7 +120,7 @@ class Native(Executable):
         for part in manifest.schedule:
             if isinstance(part, LibraryCall):
                 self._prepared(part, memory, passing)()
-            elif status := run(self._table, part):
+            elif status := code.run(code.segments[part], self._table):
                 raise self._failure(status)
             yield
 
@@ -155,13 +162,13 @@ class Native(Executable):
             return super().repeat(fed, count)
         results = [x.new_empty((count, *x.shape)) for x in self._results]
         memory = self._begin(fed, results)
-        table = type(self._table)(*self._table)  # a copy, whose pointers `nnf_repeat` moves on
+        table = type(self._table)(*self._table)  # a copy, whose pointers move on with each step
         strides = (ctypes.c_int64 * len(table))()
         for slot, stack in self._passing(fed, results).items():
             strides[slot] = stack.stride(0) * stack.element_size()
         done = ctypes.c_int64()
         try:
-            status = self._library.repeat(table, strides, ctypes.c_int64(count), ctypes.byref(done))
+            status = self._code.repeat(table, strides, count, done)
         finally:
             self.completed = done.value
         workspace.give_back(memory)
@@ -171,12 +178,13 @@ class Native(Executable):
 
     def report(self, fed: Sequence[Tensor]) -> Report:
         manifest = self._builder.manifest(one_by_one=True)
-        library = self._builder.compiler.load(manifest.files)
+        code = LoadedProgram(manifest.image, self._builder.compiler, self._options.source_files)
+        code.link()
         results = list(map(torch.empty_like, self._results))
         memory = self._begin(fed, results)
         runs: list[list[float]] = []
         for _ in range(_TIMED_RUNS):
-            parts = self._run_parts(manifest, library.run, memory, fed, results)
+            parts = self._run_parts(manifest, code, memory, fed, results)
             clock = [time.perf_counter()]
             try:
                 clock += [time.perf_counter() for _ in parts]

@@ -1,20 +1,17 @@
 """A kernel's instructions as lines of C++, vectorized along one of its variables."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from ...graph.ir import HALVES, Scalar
-from ...schedule.index import Index, Lookup, Var
+from ...graph.ir import HALVES
+from ...schedule.index import Index, Lookup, Var, remembered
 from ...schedule.lowering import register_type
-from ...schedule.program import Access, Buffer, Instruction, Kernel, Store
+from ...schedule.program import Access, Instruction, Kernel, Store
+from .captures import Captures
+from .syntax import TYPES, block, literal
 
-TYPES = {
-    **{torch.float32: "f32", torch.float64: "f64", torch.float16: "u16", torch.bfloat16: "u16"},
-    **{torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
-    **{torch.uint8: "u8", torch.uint16: "u16", torch.bool: "u8"},
-}
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 # The maps that C++ has syntax for. Any other is the function of its name in pointwise.h.
@@ -26,18 +23,7 @@ _GATHER_CYCLES, _SCATTER_CYCLES = 0.7, 1.5  # for each lane, where the lanes are
 _FOLD_CYCLES = 2  # for each halving, as the lanes of a vector are reduced to one number
 
 
-def literal(value: Scalar, dtype: torch.dtype) -> str:
-    if dtype == torch.bool:
-        return "true" if value else "false"
-    if not dtype.is_floating_point:
-        return f"{TYPES[dtype]}({value}ll)" if value > -(2**63) else "i64(1ull << 63)"
-    if math.isnan(value):
-        return f'{TYPES[dtype]}(__builtin_nan(""))'
-    if math.isinf(value):
-        return f"{TYPES[dtype]}({'-' if value < 0 else ''}__builtin_inf())"
-    return f"{TYPES[dtype]}({value})"
-
-
+@remembered
 def lane_stride(index: Index, variable: Var, lanes: int) -> int | None:
     """The distance between the elements of a vector that starts at a multiple of `lanes`, if it is fixed."""
     if (stride := index.stride(variable)) is not None:
@@ -85,11 +71,11 @@ class Expressions:
     Vector code expects `variable` to be at the first lane, and `live` to be the number of lanes in use.
     """
 
-    def __init__(self, kernel: Kernel, variable: Var, lanes: int, pointers: Mapping[Buffer, str]) -> None:
+    def __init__(self, kernel: Kernel, variable: Var, lanes: int, captures: Captures) -> None:
         self.kernel, self.variable, self.lanes = kernel, variable, lanes
         self.varies = varying(kernel, variable)
         self.product = ("", Index())  # the pointer to a matmul's sums, and the index
-        self._pointers = pointers
+        self.captures = captures
 
     def type(self, dtype: torch.dtype, vector: bool) -> str:
         if dtype == torch.bool:
@@ -105,13 +91,22 @@ class Expressions:
 
     def define(self, position: int) -> str:
         x, vector = self.kernel.body[position], self.varies[position]
-        return f"const {self.type(x.dtype, vector)} v{position} = {self._expression(x, vector)};"
+        value = self._constant(position) if x.op == "const" else self._expression(x, vector)
+        return f"const {self.type(x.dtype, vector)} v{position} = {value};"
+
+    def _constant(self, position: int) -> str:
+        """It is data, unless the compiler gains by knowing it."""
+        x = self.kernel.body[position]
+        divides = (y.op in ("div", "rem") and y.args[1] == position for y in self.kernel.body)
+        if x.attr in (0, 1) or (not x.dtype.is_floating_point and any(divides)):
+            return literal(x.attr, x.dtype)
+        return self.captures.constant(position, x.attr, x.dtype)
 
     def store(self, store: Store) -> str:
         buffer, index = store.access.buffer, store.access.index
         vector = self.variable in index.variables or any(self.varies[i] for i in index.lookups)
         value = self._to_memory(self.value(store.value, vector), buffer.dtype, vector)
-        pointer, assign = self._pointers[buffer], "+=" if store.accumulate else "="
+        pointer, assign = self.captures.pointer(buffer), "+=" if store.accumulate else "="
         if not vector:
             return f"{pointer}[{self.offset(index)}] {assign} {value};"
         if self._stride(index) != 1:
@@ -132,7 +127,7 @@ class Expressions:
                 return f"clamped(v{atom.value}{own_lane}, {atom.extent})"
             return f"({atom.name} + l)" if lane and atom == self.variable else atom.name
 
-        return index.render(name)
+        return self.captures.index(index, name)
 
     def read(self, pointer: str, index: Index) -> str:
         """A vector, as it is in memory."""
@@ -140,10 +135,11 @@ class Expressions:
         if stride == 0:
             return f"splat<{self.lanes}>({pointer}[{self.offset(index)}])"
         if stride == 1:
-            return f"load<{self.lanes}>({pointer} + ({self.offset(index)}), live)"
+            live = ", live" if self.variable.extent % self.lanes else ""
+            return f"load<{self.lanes}>({pointer} + ({self.offset(index)}){live})"
         if stride is None or abs(stride) * self.lanes >= 2**31:
             return self._by_lane(f"{pointer}[{self.offset(index, lane=True)}]")
-        offsets = f"lane_numbers<{self.lanes}>() * {stride}"
+        offsets = f"lane_numbers<{self.lanes}>() * i32({self.captures.stride(stride)})"
         return f"gather<{self.lanes}>({pointer} + ({self.offset(index)}), {offsets}, live)"
 
     def _stride(self, index: Index) -> int | None:
@@ -155,7 +151,7 @@ class Expressions:
         return f"build<{self.lanes}>(live, [&](int l) {{ return {element}; }})"
 
     def _load(self, access: Access, vector: bool) -> str:
-        pointer = self._pointers[access.buffer]
+        pointer = self.captures.pointer(access.buffer)
         raw = self.read(pointer, access.index) if vector else f"{pointer}[{self.offset(access.index)}]"
         return self._from_memory(raw, access.buffer.dtype, vector)
 
@@ -165,7 +161,8 @@ class Expressions:
             return first
         if (stride := self._stride(index)) is None:
             return self._by_lane(f"{TYPES[dtype]}({self.offset(index, lane=True)})")
-        return f"convert<{TYPES[dtype]}>(lane_numbers<{self.lanes}>()) * {stride} + {first}"
+        step = f"{TYPES[dtype]}({self.captures.stride(stride)})"
+        return f"convert<{TYPES[dtype]}>(lane_numbers<{self.lanes}>()) * {step} + {first}"
 
     def _from_memory(self, raw: str, dtype: torch.dtype, vector: bool) -> str:
         if dtype in HALVES:
@@ -184,8 +181,6 @@ class Expressions:
     def _expression(self, x: Instruction, vector: bool) -> str:
         args = [self.value(i, vector) for i in x.args]
         match x.op:
-            case "const":
-                return literal(x.attr, x.dtype)
             case "load":
                 return self._load(x.attr, vector)
             case "index":
@@ -246,10 +241,6 @@ def _converted(value: str, dtype: torch.dtype, vector: bool) -> str:
 
 def _mask(comparison: str, vector: bool) -> str:
     return f"convert<i32>({comparison})" if vector else comparison
-
-
-def block(header: str, body: Sequence[str], end: str = "}") -> list[str]:
-    return [f"{header} {{", *(f"  {line}" for line in body), end]
 
 
 def stored_values(stores: Iterable[Store]) -> list[int]:

@@ -1,27 +1,26 @@
-"""One kernel as the body of a C++ function, by whichever generator suits it."""
+"""One kernel as a closure of words.h, by whichever generator suits it."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...schedule.program import Buffer, Kernel, Loop, Statement
+from ...schedule.program import Kernel, Loop, Statement
 from .loops import render_loops
 from .machine import Machine, Split
 from .matmul import render_matmul
 from .shallow import as_map
 from .tiling import FEWEST_SPLIT, choose_tiling
+from .words import Word
 
 _WORK_OF_AN_INSTRUCTION = 2  # in multiply-adds
 
 
 @dataclass(frozen=True)
 class KernelCode:
-    """`lines` run the part numbered `part` of `split`, and name the kernel's buffers by `pointers`."""
+    """`closure` runs any one part of `split`."""
 
     kernel: Kernel
-    pointers: Mapping[Buffer, str]
-    lines: Sequence[str]
+    closure: Word
     split: Split
     scratch_bytes: int = 0  # for each thread
 
@@ -41,14 +40,12 @@ def work_of(statement: Statement) -> int:
 
 
 def render_kernel(kernel: Kernel, machine: Machine, in_loop: bool = False) -> KernelCode:
-    buffers = dict.fromkeys(access.buffer for access in (*kernel.reads, *kernel.writes))
-    pointers = {buffer: f"p{i}" for i, buffer in enumerate(buffers)}
     if not kernel.operands:
-        return KernelCode(kernel, pointers, *render_loops(kernel, pointers, machine))
+        return KernelCode(kernel, *render_loops(kernel, machine))
     if shallow := as_map(kernel, machine.vector_bytes):
         if work_of(kernel) < FEWEST_SPLIT:
             machine = dataclasses.replace(machine, threads=1)
-        return KernelCode(kernel, pointers, *render_loops(shallow, pointers, machine))
+        return KernelCode(kernel, *render_loops(shallow, machine))
     blocking = choose_tiling(kernel, machine, in_loop)
-    lines = render_matmul(kernel, blocking, pointers, machine)
-    return KernelCode(kernel, pointers, lines, blocking.part.split, blocking.scratch_bytes)
+    closure = render_matmul(kernel, blocking, machine)
+    return KernelCode(kernel, closure, blocking.part.split, blocking.scratch_bytes)

@@ -1,22 +1,37 @@
-"""Loads a compiled program into the process, for as long as something can call it."""
+"""Links a program's data with its functions, which stay loaded for as long as something can call them."""
 
 import ctypes
-import weakref
-from pathlib import Path
+from ctypes import c_int, c_int64, c_void_p
+from typing import Any
 
-# Like ctypes' own `dlopen`, this holds the interpreter lock, so no thread forks in the middle of it.
-_dlclose = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.PyDLL(None)))
+from .compiler import Compiler
+from .libraries import Request
+from .words import WORD_BYTES, Function, Image
+
+# The two entry points in team.h.
+RUN, REPEAT = Function("run", cost=50), Function("repeat", cost=5)
+_Run = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
+_Repeat = ctypes.CFUNCTYPE(c_int, _Run, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p)
 
 
 class LoadedProgram:
-    """The two functions that source.py describes. Whoever calls one must hold this object until it returns.
+    """It can run once it is linked. Whoever runs it must hold this object until that returns."""
 
-    By then every thread has left the library's code. The system counts loads, so a file that two of these
-    have loaded stays until both are gone.
-    """
+    def __init__(self, image: Image, compiler: Compiler, files: int | None) -> None:
+        self._image, self._request = image, Request([RUN, REPEAT, *image.functions], compiler, files)
+        self._copies: list[Any] = []  # of the words, one for each thread that came to link them
+        self.is_linked = False
 
-    def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
-        self.run, self.repeat = library.nnf_run, library.nnf_repeat
-        unloading = weakref.finalize(self, _dlclose, library._handle)  # public, despite its name
-        unloading.atexit = False  # a daemon thread may still be in a step
+    def link(self) -> None:
+        """Waits for the compiler."""
+        if self.is_linked:
+            return
+        addresses = {x: library.address_of(x) for x, library in self._request.result().items()}
+        self._copies.append(words := self._image.linked(addresses))
+        start, _ = words.buffer_info()
+        self.segments = [start + root * WORD_BYTES for root in self._image.roots]
+        self.run, self._repeat = _Run(addresses[RUN]), _Repeat(addresses[REPEAT])
+        self.is_linked = True
+
+    def repeat(self, table: ctypes.Array[Any], strides: ctypes.Array[Any], count: int, done: c_int64) -> int:
+        return self._repeat(self.run, self.segments[0], table, strides, len(table), count, ctypes.byref(done))

@@ -1,40 +1,48 @@
 """Maps, reductions and scatters: which variable fills the vectors, and which one the threads share."""
 
 import math
-from collections.abc import Mapping
 
 from ...schedule.index import Var
-from ...schedule.program import Buffer, Kernel
-from .expressions import TYPES, Expressions, block, lane_count, vector_cost
+from ...schedule.program import Kernel
+from .captures import Captures
+from .expressions import Expressions, lane_count, vector_cost
 from .machine import Machine, Split
-from .nests import nest, vector_last
+from .nests import nest, ranges_of, vector_last
 from .reductions import render_reduction
+from .syntax import TYPES, block
+from .words import Word
 
 _FEWEST_SHARED = 256  # elements
+_MOST_OFFSETS_AS_DATA = 4  # each takes a register, where in the code it would be a part of an address
+_PARAMETERS = "Table table, i64 t, int part, bool first, void* scratch"  # of words.h's Kernel
 _ONE = Var("one", 1)
 
 
-def render_loops(kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machine) -> tuple[list[str], Split]:
-    if transposed := _transposition(kernel, pointers, machine):
-        return transposed
+def render_loops(kernel: Kernel, machine: Machine) -> tuple[Word, Split]:
+    """Its closure, and the parts that this takes."""
+    offsets = {access.index.constant for access in (*kernel.reads, *kernel.writes)}
+    captures = Captures(fixed_layout=len(offsets) > _MOST_OFFSETS_AS_DATA)
+    lines, split = _transposition(kernel, captures, machine) or _loops(kernel, captures, machine)
+    return captures.closure(kernel.kind, "void", _PARAMETERS, lines), split
+
+
+def _loops(kernel: Kernel, captures: Captures, machine: Machine) -> tuple[list[str], Split]:
     outer = kernel.outer or (_ONE,)
     # A scatter's stores may collide along its inner variable, which so cannot be the lanes of a vector.
     candidates = outer if kernel.kind == "scatter" else (*outer, *kernel.inner)
     vectorized = min(reversed(candidates), key=lambda v: vector_cost(kernel, v, machine.vector_bytes))
-    code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), pointers)
+    code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), captures)
     size = math.prod(v.extent for v in (*outer, *kernel.inner))
     threads = machine.threads if size >= _FEWEST_SHARED else 1
     splits = [Split.even(v, threads, code.lanes if v == vectorized else 1) for v in outer]
     split = Split.first_balanced(splits)  # the outermost, so that rows stay with their thread
+    ranges = ranges_of(split, captures, {vectorized: code.lanes})
     if kernel.kind == "reduce":
-        return [*split.declaration(), *render_reduction(code, outer, split)], split
-    order = vector_last(code, (*outer, *kernel.inner))
-    return [*split.declaration(), *nest(code, order, split.range_of, kernel.stores)], split
+        return render_reduction(code, outer, split, ranges), split
+    return nest(code, vector_last(code, (*outer, *kernel.inner)), ranges, kernel.stores), split
 
 
-def _transposition(
-    kernel: Kernel, pointers: Mapping[Buffer, str], machine: Machine
-) -> tuple[list[str], Split] | None:
+def _transposition(kernel: Kernel, captures: Captures, machine: Machine) -> tuple[list[str], Split] | None:
     """A plain copy that swaps the contiguous axis, in squares of whole vectors."""
     if kernel.kind != "map" or [x.op for x in kernel.body] != ["load"] or len(kernel.stores) != 1:
         return None
@@ -52,11 +60,13 @@ def _transposition(
     steps = {**{v: 1 for v in kernel.outer if v not in square}, **dict.fromkeys(square, lanes)}
     outermost = next(iter(steps))
     split = Split.even(outermost, machine.threads, steps[outermost])
-    rows = f"lane_numbers<{lanes}>() * {source.index.stride(written_along)}, {lanes}, {lanes}"
-    start, out = (f"{pointers[x.buffer]} + ({x.index})" for x in (source, target))
-    pack = f"pack_square<{TYPES[source.buffer.dtype]}, {lanes}>"
-    lines = [f"{pack}({start}, {rows}, {out}, {target.index.stride(read_along)});"]
+    source_row = captures.stride(source.index.stride(written_along) or 0)
+    target_row = captures.stride(target.index.stride(read_along) or 0)
+    rows = f"lane_numbers<{lanes}>() * i32({source_row}), {lanes}, {lanes}"
+    start, out = (f"{captures.pointer(x.buffer)} + ({captures.index(x.index)})" for x in (source, target))
+    lines = [f"pack_square<{TYPES[source.buffer.dtype]}, {lanes}>({start}, {rows}, {out}, {target_row});"]
+    ranges = ranges_of(split, captures, steps)
     for v, step in reversed(steps.items()):
-        low, high = split.range_of(v)
+        low, high = ranges(v)
         lines = block(f"for (i64 {v.name} = {low}; {v.name} < {high}; {v.name} += {step})", lines)
-    return [*split.declaration(), *lines], split
+    return lines, split

@@ -60,17 +60,9 @@ class Split(Division):
         """Whether every part starts `variable` at a multiple of `unit`."""
         return variable != self.variable or all(bound % unit == 0 for bound in self.bounds[:-1])
 
-    def declaration(self) -> list[str]:
-        """The C++ that `range_of` relies on."""
-        if self.parts <= 1:
-            return []
-        return [f"static constexpr i64 bounds[] = {{{', '.join(map(str, self.bounds))}}};"]
-
-    def range_of(self, variable: Var) -> tuple[str, str]:
-        """Where the part numbered `part` starts and stops `variable`, in C++."""
-        if variable == self.variable and self.parts > 1:
-            return "bounds[part]", "bounds[part + 1]"
-        return "0", str(variable.extent)
+    def range_of(self, variable: Var, part: int) -> tuple[int, ...]:
+        """Where a part starts and stops `variable`."""
+        return self.bounds[part : part + 2] if variable == self.variable else (0, variable.extent)
 
 
 @dataclass(frozen=True)
@@ -104,15 +96,6 @@ class Grid(Split):
     def cuts_at_multiples(self, variable: Var, unit: int) -> bool:
         return self._cutting(variable).cuts_at_multiples(variable, unit)
 
-    def declaration(self) -> list[str]:
-        tables = {"down": self.bounds, "across": self.across.bounds}
-        return [
-            f"static constexpr i64 {name}[] = {{{', '.join(map(str, x))}}};" for name, x in tables.items()
-        ]
-
-    def range_of(self, variable: Var) -> tuple[str, str]:
-        if variable == self.variable:
-            return f"down[part / {self.across.parts}]", f"down[part / {self.across.parts} + 1]"
-        if variable == self.across.variable:
-            return f"across[part % {self.across.parts}]", f"across[part % {self.across.parts} + 1]"
-        return "0", str(variable.extent)
+    def range_of(self, variable: Var, part: int) -> tuple[int, ...]:
+        down, across = divmod(part, self.across.parts)
+        return self._cutting(variable).range_of(variable, down if variable == self.variable else across)

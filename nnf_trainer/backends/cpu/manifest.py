@@ -2,8 +2,9 @@
 
 import builtins
 import json
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...graph.ir import Shape, Slot
 from ...graph.outline import dtype_name
 from ...schedule.program import Call, Program, View
 from .source import FIRST_BUFFER, CppSource
+from .words import Function, Image
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class LibraryCall:
 class Manifest:
     """Slots are positions in the table of pointers that source.py describes."""
 
-    files: Sequence[str]  # of C++
+    image: Image
     schedule: Sequence[int | LibraryCall]  # segments and library calls, in order
     checks: Sequence[tuple[type[Exception], str]]
     slots: int
@@ -51,7 +53,7 @@ class Manifest:
     threads: int
 
     @staticmethod
-    def of(program: Program, source: CppSource, files: Sequence[str]) -> "Manifest":
+    def of(program: Program, source: CppSource) -> "Manifest":
         slots = {buffer: slot for slot, buffer in enumerate(source.buffers, FIRST_BUFFER)}
 
         def region(view: View) -> StridedMemory:
@@ -64,7 +66,7 @@ class Manifest:
             return LibraryCall(call.attrs, [region(view) for view in call.arguments], results)
 
         return Manifest(
-            files=files,
+            image=source.image,
             schedule=[library_call(part) if isinstance(part, Call) else part for part in source.schedule],
             checks=[(check.error, check.message) for check in source.checks],
             slots=FIRST_BUFFER + len(slots),
@@ -91,7 +93,9 @@ class Manifest:
 
 
 # In JSON, everything but a list or a plain value is an object with one key, which says what it is.
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (StridedMemory, LibraryCall, Manifest, Slot)}
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (StridedMemory, LibraryCall, Manifest, Image, Function, Slot)
+}
 
 
 def _encoded(value: Any, data: bytearray) -> Any:
@@ -113,8 +117,11 @@ def _encoded(value: Any, data: bytearray) -> Any:
             return {"tensor": [dtype_name(value.dtype), start, len(data)]}
         case type() if issubclass(value, Exception) and value.__module__ == "builtins":
             return {"error": value.__name__}
-        case StridedMemory() | LibraryCall() | Manifest() | Slot():
-            return {"record": [type(value).__name__, _encoded(list(vars(value).values()), data)]}
+        case array():
+            return {"words": value.tolist()}
+        case _ if type(value) in _RECORDS.values():
+            values = [getattr(value, field.name) for field in fields(value)]
+            return {"record": [type(value).__name__, _encoded(values, data)]}
     if (form := calls.stored_form(value)) is not None:
         return {"target": form}
     raise TypeError(f"a {type(value).__name__} cannot be stored")
@@ -134,10 +141,12 @@ def _decoded(value: Any, data: bytes) -> Any:
             tensor = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
             tensor.numpy().data[:] = data[start:stop]
             return tensor.view(getattr(torch, dtype))
+        case {"words": words}:
+            return array("q", words)
         case {"error": name}:
             return getattr(builtins, name)
         case {"target": form}:
             return calls.from_stored_form(form)
-        case {"record": [kind, fields]}:
-            return _RECORDS[kind](*_decoded(fields, data))
+        case {"record": [kind, values]}:
+            return _RECORDS[kind](*_decoded(values, data))
     return value

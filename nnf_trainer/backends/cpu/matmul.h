@@ -1,7 +1,7 @@
 // Matrix products: result(i, j) = the sum over k of a(i, k) * b(j, k).
 //
 // A product goes, a block at a time, to a buffer in cache, where its epilogue reads it. tiling.py chooses each
-// Plan. That is data, so the loops here are compiled once for all the products of a step.
+// Plan. That is data, so the loops here are compiled once for all the products of every step.
 #pragma once
 #include "packing.h"
 
@@ -10,20 +10,20 @@ namespace nnf {
 // Tiles of mr by nr sums, in blocks of mc by nc, advance kc depths at a time. A block is worked through in bands
 // of mb rows.
 template <class T> struct Plan {
-  i64 lanes, depth, mr, nr, mb, mc, nc, kc;
-  i64 room;                    // the depths that a packed panel has room for
-  Packer<T> *pack_a, *pack_b;  // null for an operand that is read in place
-  bool prefetch_a, upwards;    // `upwards` takes the blocks of rows from the last
-  const Tiler<T>* tilers;      // one for each size of tile that occurs, the commonest first
+  Word lanes, depth, mr, nr, mb, mc, nc, kc;
+  Word room;                                 // the depths that a packed panel has room for
+  Pointer<Packer<T>> pack_a, pack_b;         // null for an operand that is read in place
+  Word prefetch_a, upwards;                  // `upwards` takes the blocks of rows from the last
+  Sequence<Pointer<const Tiler<T>>> tilers;  // one for each size of tile that occurs, the commonest first
 
   INLINE void run(const Tile<T>& tile, int rows, int columns, Wanted& wanted) const {
-    const Tiler<T>* tiler = tilers;
-    while (tiler->rows != rows || tiler->columns != columns) tiler++;
-    tiler->run(tile, wanted);
+    auto* tiler = tilers.begin();
+    while ((*tiler)->rows != rows || (*tiler)->columns != columns) tiler++;
+    (*tiler)->run(tile, wanted);
   }
 };
 
-enum class Along { NOTHING, ROWS, COLUMNS, DEPTHS };
+enum class Along : Word { NOTHING, ROWS, COLUMNS, DEPTHS };
 
 // Says which rows, columns or depths of a product count. The others may be skipped.
 struct Mask {
@@ -39,33 +39,71 @@ struct Mask {
   }
 };
 
-// A lambda of any type, which must outlive this.
-template <class... Arguments> struct Callback {
-  const void* lambda;
-  void (*call)(const void*, Arguments...);
+// A closure that is first told which product is meant: by the table, the loop's iteration and the batch.
+template <class Result, class... Arguments> using OfProduct = Closure<Result, Table, i64, i64, Arguments...>;
+using Locator = OfProduct<void*>;  // gives the first element of a matrix
 
-  // The call works on a copy of the captures, which no store can change, so they stay in registers.
-  template <class F>
-  Callback(const F& f) : lambda(&f), call([](const void* f, Arguments... x) { F(*(const F*)f)(x...); }) {}
-  INLINE void operator()(Arguments... x) const { call(lambda, x...); }
+// One operand of each product.
+struct Batch {
+  Locator start;
+  Axis outer, depth;
+  Word prefetched;  // how many there are, if each is worth prefetching during the product before it
+};
+
+struct Part {
+  Range batch, rows, columns;
+};
+
+// A batch of products: all the data of a kernel.
+template <class T> struct Matmul {
+  Plan<T> plan;
+  Batch a, b;
+  Pointer<const Part> parts;
+  Word shares_b;  // whether the panels of `b` serve every part
+  Along mask_axis;
+  Locator mask;
+  Locator result;  // unless null, tiles store their sums there, and there is no epilogue
+  Word result_row;
+  // Before a band's last pass, this adds the cache lines that its epilogue will touch. It may be null.
+  OfProduct<void, Wanted&, Range, Range> foresee;
+  // This gets each finished band: its sums, in rows of plan.nc elements, and its rows and columns.
+  OfProduct<void, const T*, Range, Range> epilogue;
 };
 
 // Some rows and columns of one product.
 template <class T> struct Product {
-  const Plan<T>& plan;
-  Operand<T> a, b;
-  const T *next_a, *next_b;  // their data in the next product of the batch, if that is worth prefetching
+  const Matmul<T>& matmul;
+  Table table;
+  i64 t, number;  // the iteration, and which of the batch it is
   Range rows, columns;
   void* scratch;
   bool b_is_packed;  // whether `scratch` still holds the panels of `b` from the product before
-  Mask mask;
-  T* result;  // unless null, tiles store their sums there, and there is no epilogue
-  i64 result_row;
-  // Before a band's last pass, this adds the cache lines that its epilogue will touch.
-  Callback<Wanted&, Range, Range> foresee;
-  // This gets each finished band: its sums, in rows of plan.nc elements, and its rows and columns.
-  Callback<const T*, Range, Range> epilogue;
+  Operand<T> a = operand(matmul.a), b = operand(matmul.b);
+  const T *next_a = next(matmul.a), *next_b = next(matmul.b);  // null unless they are worth prefetching
+  Mask mask = {matmul.mask_axis, (const u8*)locate(matmul.mask)};
+  T* result = (T*)locate(matmul.result);
+
+  INLINE void* locate(Locator start) const { return start ? start(table, t, number) : nullptr; }
+  INLINE Operand<T> operand(const Batch& x) const { return {(T*)x.start(table, t, number), x.outer, x.depth}; }
+  INLINE const T* next(const Batch& x) const {
+    return number + 1 < x.prefetched ? (T*)x.start(table, t, number + 1) : nullptr;
+  }
+  INLINE void foresee(Wanted& wanted, Range rows, Range columns) const {
+    if (matmul.foresee) matmul.foresee(table, t, number, wanted, rows, columns);
+  }
+  INLINE void epilogue(const T* sums, Range rows, Range columns) const {
+    matmul.epilogue(table, t, number, sums, rows, columns);
+  }
 };
+
+// The function of a Kernel. `Method` is one of the two classes below.
+template <class T, class Method>
+void multiply(const Word* data, Table table, i64 t, int part, bool first, void* scratch) {
+  const Matmul<T>& matmul = *(const Matmul<T>*)data;
+  const Part own = matmul.parts[part];
+  for (i64 b = own.batch.start; b < own.batch.end; b++)
+    Method::multiply({matmul, table, t, b, own.rows, own.columns, scratch, matmul.shares_b && !first});
+}
 
 // The piece of `whole` that begins at `start`.
 INLINE Range piece(Range whole, i64 start, i64 size) { return {start, least(start + size, whole.end)}; }
@@ -73,7 +111,7 @@ INLINE Range piece(Range whole, i64 start, i64 size) { return {start, least(star
 // Computes a Product whose vectors run along its columns.
 template <class T> class ByTiles {
  public:
-  __attribute__((noinline)) static void multiply(const Product<T>& product) { ByTiles(product).all_blocks(); }
+  NOINLINE static void multiply(const Product<T>& product) { ByTiles(product).all_blocks(); }
 
  private:
   const Product<T>& product;
@@ -84,7 +122,7 @@ template <class T> class ByTiles {
   Tile<T> tile;
   Wanted wanted;
 
-  INLINE explicit ByTiles(const Product<T>& product) : product(product), plan(product.plan) {
+  INLINE explicit ByTiles(const Product<T>& product) : product(product), plan(product.matmul.plan) {
     panels = (T*)product.scratch;
     block = panels + (plan.pack_b ? plan.room * plan.nc : 0);
     strips = block + plan.mc * plan.nc;
@@ -96,7 +134,7 @@ template <class T> class ByTiles {
     tile.a_step = plan.pack_a ? plan.mr : product.a.depth.stride;
     tile.b_step = plan.pack_b ? plan.nr : product.b.depth.stride;
     tile.b_next = plan.pack_b ? plan.nr * plan.room : plan.nr;
-    tile.out_row = product.result ? product.result_row : plan.nc;
+    tile.out_row = product.result ? product.matmul.result_row : plan.nc;
   }
 
   // The depths of the first pass from `k` on, which starts at a whole vector. Past the last, there are none.
@@ -130,7 +168,7 @@ template <class T> class ByTiles {
   }
 
   INLINE void prepare(Range columns, Range pass, bool b_is_packed) {
-    if (plan.pack_b && !b_is_packed) plan.pack_b(product.b, columns, pass, panels, plan.room);
+    if (plan.pack_b && !b_is_packed) plan.pack_b(product.b, columns, pass, panels, plan.room, plan.nr);
     if (tile.a_step == IRREGULAR)
       for (i64 k = 0; k < pass.size(); k++) depths_of_a[k] = product.a.depth(pass.start + k);
   }
@@ -139,7 +177,7 @@ template <class T> class ByTiles {
     const bool is_last_pass = !next_pass.size();
     for (i64 i = rows.start; i < rows.end; i += plan.mb) {
       const Range band = piece(rows, i, plan.mb);
-      if (plan.pack_a) plan.pack_a(product.a, band, pass, strips, plan.room);
+      if (plan.pack_a) plan.pack_a(product.a, band, pass, strips, plan.room, plan.mr);
       wanted.count = wanted.asked = 0;
       if (product.result) product.foresee(wanted, piece(product.rows, band.end, plan.mb), columns);
       else if (is_last_pass) product.foresee(wanted, band, columns);
@@ -175,7 +213,7 @@ template <class T> class ByTiles {
   }
 
   // Adds the terms of one pass to the sums of a band.
-  __attribute__((noinline)) void all_tiles(T* sums, Range band, Range columns, Range pass) {
+  NOINLINE void all_tiles(T* sums, Range band, Range columns, Range pass) {
     const Operand<T> &a = product.a, &b = product.b;
     const T* const start_of_a = a.data + (tile.a_step == IRREGULAR ? 0 : a.depth(pass.start));
     const T* const start_of_b = plan.pack_b ? panels : b.data + b.depth(pass.start);
@@ -213,8 +251,8 @@ template <class T> class ByTiles {
 
 // Computes a Product whose operands are both contiguous in depth. With few rows, this saves packing.
 template <class T> struct ByDots {
-  __attribute__((noinline)) static void multiply(const Product<T>& product) {
-    const Plan<T>& plan = product.plan;
+  NOINLINE static void multiply(const Product<T>& product) {
+    const Plan<T>& plan = product.matmul.plan;
     T* const block = (T*)product.scratch;
     Tile<T> tile;
     Wanted unused;

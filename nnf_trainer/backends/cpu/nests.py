@@ -1,12 +1,26 @@
 """Loops around a kernel's instructions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ...schedule.index import Var
 from ...schedule.program import Store
+from .captures import LARGEST_LITERAL, Captures
 from .expressions import Expressions, stored_values
+from .machine import Split
 
 Ranges = Callable[[Var], tuple[str, str]]
+
+
+def ranges_of(split: Split, captures: Captures, steps: Mapping[Var, int]) -> Ranges:
+    """Where the part numbered `part` starts and stops each variable. `steps` has those that skip."""
+
+    def range_of(variable: Var) -> tuple[str, str]:
+        # Even a long loop with one part has bounds, so that its code serves any number of threads.
+        if variable == split.variable and (split.parts > 1 or variable.extent > LARGEST_LITERAL):
+            return captures.bounds(split.bounds)
+        return "0", captures.extent(variable, steps.get(variable, 1))
+
+    return range_of
 
 
 def vector_last(code: Expressions, variables: Iterable[Var]) -> list[Var]:

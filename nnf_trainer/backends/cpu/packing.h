@@ -10,8 +10,8 @@ namespace nnf {
 constexpr int PREFETCH_ROWS = 6;  // how far ahead packing looks: hardware does not prefetch across pages
 
 struct Axis {
-  i64 stride;          // between the positions of one tile, or IRREGULAR
-  i64 (*offset)(u64);  // null if the stride holds throughout
+  Word stride;               // between the positions of one tile, or IRREGULAR
+  Closure<i64, u64> offset;  // null if the stride holds throughout
 
   INLINE i64 operator()(i64 position) const { return offset ? offset(position) : position * stride; }
 };
@@ -28,7 +28,7 @@ struct Range {
 
 // Adds the cache lines of a block of an operand that is laid out as `x`, at `data`.
 template <class T>
-__attribute__((noinline)) void want(Wanted& wanted, const Operand<T> x, const T* data, Range outers, Range depths) {
+NOINLINE void want(Wanted& wanted, const Operand<T> x, const T* data, Range outers, Range depths) {
   if (x.outer.stride == 1) {
     data += x.outer(outers.start);
     for (i64 k = depths.start; k < depths.end; k++) wanted.add(data + x.depth(k), outers.size());
@@ -43,12 +43,14 @@ __attribute__((noinline)) void want(Wanted& wanted, const Operand<T> x, const T*
   }
 }
 
-// Copies x(i, k) to panels of [room][WIDTH] elements, each of which holds WIDTH adjacent values of i.
-template <class T> using Packer = void(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room);
+// Copies x(i, k) to panels of [room][width] elements, each of which holds `width` adjacent values of i.
+// A packer with the template argument WIDTH takes no other.
+template <class T>
+using Packer = void(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64 width);
 
 // A packer for an operand in which each vector of i is one load.
 template <class T, int L, int WIDTH>
-void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64) {
   const i64 columns = outers.size(), whole = columns - columns % WIDTH;
   i64* const offsets = (i64*)__builtin_alloca(sizeof(i64) * (columns / L + 1));
   for (i64 j = 0; j < columns; j += L) offsets[j / L] = x.outer(outers.start + j);
@@ -73,66 +75,66 @@ void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels,
 
 // Copies a square of `rows` by `count` elements, transposed. Missing rows are zero.
 template <class T, int L>
-__attribute__((noinline)) void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out,
-                                           i64 width) {
+NOINLINE void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out, i64 width) {
   vec<T, L> square[L];
   UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(data + outers[l], l < rows ? count : 0);
   transpose(square);
   UNROLL for (int k = 0; k < L; k++) store(out + k * width, square[k]);
 }
 
-// As `pack_square`, for as many whole squares as `count` depths hold, in panels of WIDTH.
-template <class T, int L, int WIDTH>
-__attribute__((noinline)) void pack_squares(const T* data, vec<i32, L> outers, int count, T* out) {
+// As `pack_square`, for as many whole squares as `count` depths hold.
+template <class T, int L>
+NOINLINE void pack_squares(const T* data, vec<i32, L> outers, int count, T* out, i64 width) {
   const T* rows[L];
   UNROLL for (int l = 0; l < L; l++) rows[l] = data + outers[l];
   for (i64 k = 0; k + L <= count; k += L) {
     vec<T, L> square[L];
     UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(rows[l] + k);
     transpose(square);
-    UNROLL for (int l = 0; l < L; l++) store(out + (k + l) * WIDTH, square[l]);
+    UNROLL for (int l = 0; l < L; l++, out = opaque(out + width)) store(out, square[l]);
   }
 }
 
 // Calls copy(offsets, n, out) for each n values of i that make one vector in the panels.
-template <int L, int WIDTH, class T, class F>
-INLINE void for_each_vector(const Operand<T>& x, Range outers, T* panels, i64 room, F copy) {
-  for (i64 j = 0; j < outers.size(); j += L) {
+template <int L, class T, class F>
+INLINE void for_each_vector(const Operand<T>& x, Range outers, T* panels, i64 room, i64 width, F copy) {
+  for (i64 j = 0, within = 0; j < outers.size(); j += L, within += L) {
+    if (within == width) panels += width * room, within = 0;
     const int n = least(L, outers.size() - j);
     const auto offsets = build<L>(n, [&](int l) { return i32(x.outer(outers.start + j + l)); });
-    copy(offsets, n, panels + j / WIDTH * WIDTH * room + j % WIDTH);
+    copy(offsets, n, panels + within);
   }
 }
 
 // A packer for an operand in which each vector of k is one load.
-template <class T, int L, int WIDTH>
-void pack_by_transposing(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+template <class T, int L>
+void pack_by_transposing(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64 width) {
   const int count = depths.size();
-  for_each_vector<L, WIDTH>(x, outers, panels, room, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
+  for_each_vector<L>(x, outers, panels, room, width, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
     int k = 0;
     if (x.depth.stride == 1 && n == L) {
-      pack_squares<T, L, WIDTH>(x.data + depths.start, offsets, count, out);
+      pack_squares<T, L>(x.data + depths.start, offsets, count, out, width);
       k = count - count % L;
     }
     for (; k < count; k += L) {
       const T* square = x.data + x.depth(depths.start + k);
-      pack_square<T, L>(square, offsets, n, least(L, count - k), out + k * WIDTH, WIDTH);
+      pack_square<T, L>(square, offsets, n, least(L, count - k), out + k * width, width);
     }
   });
 }
 
 // A packer for any operand.
-template <class T, int L, int WIDTH>
-void pack_by_gathering(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
-  for_each_vector<L, WIDTH>(x, outers, panels, room, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
-    for (i64 k = depths.start; k < depths.end; k++, out += WIDTH)
+template <class T, int L>
+void pack_by_gathering(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64 width) {
+  for_each_vector<L>(x, outers, panels, room, width, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
+    for (i64 k = depths.start; k < depths.end; k++, out += width)
       store(out, gather<L>(x.data + x.depth(k), offsets, n));
   });
 }
 
 // A packer for panels no wider than a tile is tall, of an operand in which adjacent i are adjacent in memory.
 template <class T, int WIDTH, bool PREFETCH>
-void pack_strips(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room) {
+void pack_strips(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64) {
   // A copy of a power of two is one load and one store. The next depth overwrites what was too much.
   constexpr int WIDE = WIDTH <= 2 ? WIDTH : WIDTH <= 4 ? 4 : 8;
   const i64 rows = outers.size();

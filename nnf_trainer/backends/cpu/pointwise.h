@@ -10,7 +10,7 @@ namespace nnf {
 #define FROM_LIBM(name, function)                                       \
   INLINE f32 name(f32 x) { return __builtin_##function##f(x); }         \
   INLINE f64 name(f64 x) { return __builtin_##function(x); }            \
-  template <class V> __attribute__((noinline)) V name##_by_lane(V x) {  \
+  template <class V> NOINLINE V name##_by_lane(V x) {                   \
     return build<lanes<V>>(lanes<V>, [&](int l) { return name(x[l]); }); \
   }
 FROM_LIBM(exp, exp)
@@ -81,6 +81,11 @@ template <class V> INLINE V mix(V x) { return bits<V>(scramble(bits<vec<u32, lan
 template <class V> INLINE V sqrt(V x) {
 #if defined(__AVX512F__) && !defined(__clang__)
   if constexpr (sizeof(V) == 64 && is_single<V>) return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+  if constexpr (sizeof(V) == 64 && !is_single<V>) return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4);
+#endif
+#if defined(__AVX__) && !defined(__clang__)
+  if constexpr (sizeof(V) == 32 && is_single<V>) return __builtin_ia32_sqrtps256(x);
+  if constexpr (sizeof(V) == 32 && !is_single<V>) return __builtin_ia32_sqrtpd256(x);
 #endif
   UNROLL for (int l = 0; l < lanes<V>; l++) x[l] = sqrt(x[l]);
   return x;

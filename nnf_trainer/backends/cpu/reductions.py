@@ -8,9 +8,10 @@ from ...graph import ops
 from ...graph.op_table import FLOAT_MAPS, REDUCTIONS
 from ...schedule.index import Var
 from ...schedule.program import Access, Kernel, Store
-from .expressions import Expressions, block, literal, stored_values
+from .expressions import Expressions, stored_values
 from .machine import PAGE, Split, pieces
-from .nests import nest_around, vector_last
+from .nests import Ranges, nest_around, vector_last
+from .syntax import block, literal
 
 # How each reduction takes in one more term.
 COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
@@ -23,9 +24,11 @@ _FEWEST_REREADS = 2  # of each element, for a reduction to wait on arithmetic ra
 _MOST_TERMS_IN_TURN = 31  # the processor overlaps such short sums by itself
 
 
-def render_reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[str]:
-    generate = _reduction_by_blocks if _gains_by_blocks(code) else _reduction
-    return generate(code, vector_last(code, outer), split)
+def render_reduction(code: Expressions, outer: Sequence[Var], split: Split, ranges: Ranges) -> list[str]:
+    outer = vector_last(code, outer)
+    if _gains_by_blocks(code):
+        return _reduction_by_blocks(code, _ColumnBlock(code, outer, split, ranges), ranges)
+    return _reduction(code, outer, ranges)
 
 
 def _rounds(kernel: Kernel) -> list[int]:
@@ -36,7 +39,7 @@ def _rounds(kernel: Kernel) -> list[int]:
     return rounds
 
 
-def _reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[str]:
+def _reduction(code: Expressions, outer: Sequence[Var], ranges: Ranges) -> list[str]:
     """For each row, one pass for each round of reductions that wait for earlier ones, then one to store."""
     kernel, dependence = code.kernel, code.kernel.dependence()
     inner = vector_last(code, kernel.inner)
@@ -55,14 +58,14 @@ def _reduction(code: Expressions, outer: Sequence[Var], split: Split) -> list[st
         reductions = [i for i, x in enumerate(kernel.body) if x.op in REDUCTIONS and rounds[i] == now + 1]
         stores = [store for store in element_stores if rounds[store.value] == now]
         if reductions or stores:
-            lines += _pass_over_row(code, split, reductions, stores, known, stashed)
+            lines += _pass_over_row(code, ranges, reductions, stores, known, stashed)
     before_any_pass = [i for i in per_row if rounds[i] == 0]
-    return nest_around(code, outer, split.range_of, before_any_pass, [*lines, *map(code.store, row_stores)])
+    return nest_around(code, outer, ranges, before_any_pass, [*lines, *map(code.store, row_stores)])
 
 
 def _pass_over_row(
     code: Expressions,
-    split: Split,
+    ranges: Ranges,
     reductions: Sequence[int],
     stores: Sequence[Store],
     known: Sequence[int],
@@ -82,10 +85,10 @@ def _pass_over_row(
         for i in (i for i in values if kernel.body[i].op in _COSTLY):
             stashed[i] = f"stash{i}[u64({row.name}) / {step}]"
             element_type = code.type(kernel.body[i].dtype, code.varies[i])
-            declarations.append(f"{element_type} stash{i}[{math.ceil(row.extent / step)}];")
+            declarations.append(f"{element_type} stash{i}[{_LONGEST_STASH // step}];")
             body.append(f"{stashed[i]} = v{i};")
     totals = [_accumulation(code, i) for i in reductions]
-    loop = nest_around(code, inner, split.range_of, [], [*body, *(total.inside for total in totals)])
+    loop = nest_around(code, inner, ranges, [], [*body, *(total.inside for total in totals)])
     return [*declarations, *(total.before for total in totals), *loop, *(total.after for total in totals)]
 
 
@@ -132,13 +135,12 @@ def _rereads(kernel: Kernel) -> bool:
     return all(terms >= _FEWEST_REREADS * access.buffer.size for access in kernel.reads)
 
 
-def _reduction_by_blocks(code: Expressions, outer: Sequence[Var], split: Split) -> list[str]:
+def _reduction_by_blocks(code: Expressions, columns: "_ColumnBlock", ranges: Ranges) -> list[str]:
     """As `_reduction`, but each step down the columns takes a block of vectors.
 
     So memory is read in order, and no addition waits for the one before.
     """
     kernel, dependence, rounds = code.kernel, code.kernel.dependence(), _rounds(code.kernel)
-    columns = _ColumnBlock(code, outer, split)
     row_stores = [store for store in kernel.stores if store.access.index.variables.isdisjoint(kernel.inner)]
     lines: list[str] = []
     for now in range(max(rounds) + 1):
@@ -159,10 +161,10 @@ def _reduction_by_blocks(code: Expressions, outer: Sequence[Var], split: Split) 
         for i in reductions:
             total, term = columns.place(i), code.value(kernel.body[i].args[0], code.varies[i])
             step.append(f"{total} = {COMBINE[kernel.body[i].op].format(total, term)};")
-        lines += nest_around(code, kernel.inner, split.range_of, [], columns.sweep(roots, step, is_hot=True))
+        lines += nest_around(code, kernel.inner, ranges, [], columns.sweep(roots, step, is_hot=True))
         columns.held += reductions
     lines += columns.sweep(stored_values(row_stores), list(map(code.store, row_stores)))
-    return nest_around(code, columns.outside, split.range_of, [], columns.for_each_block(lines))
+    return nest_around(code, columns.outside, ranges, [], columns.for_each_block(lines))
 
 
 def _continues_columns(code: Expressions, variable: Var) -> bool:
@@ -181,8 +183,8 @@ class _ColumnBlock:
     Where the columns come in short groups, a block takes several groups.
     """
 
-    def __init__(self, code: Expressions, outer: Sequence[Var], split: Split) -> None:
-        self._code, self._split = code, split
+    def __init__(self, code: Expressions, outer: Sequence[Var], split: Split, ranges: Ranges) -> None:
+        self._code, self._ranges = code, ranges
         self.held: list[int] = []
         vectors = pieces(max(split.sizes_of(code.variable)), code.lanes)
         self._vectors = pieces(vectors, pieces(vectors, _BLOCK_VECTORS))
@@ -225,20 +227,22 @@ class _ColumnBlock:
 
     def for_each_block(self, lines: Sequence[str]) -> list[str]:
         code, width = self._code, self._vectors * self._code.lanes
-        shape = f"[{self._vectors}]" if self._group is None else f"[{self._groups}][{self._vectors}]"
+        room = self._vectors if self._fits_registers else _BLOCK_VECTORS
+        shape = f"[{room}]" if self._group is None else f"[{self._groups}][{self._vectors}]"
         types = {i: code.type(code.kernel.body[i].dtype, code.varies[i]) for i in self.held}
         lines = [*(f"{name} held{i}{shape};" for i, name in types.items()), *lines]
         if self._group is not None:
-            lines = _in_blocks(
-                "first_group", "end_group", self._split.range_of(self._group), self._groups, lines
-            )
-        low, high = self._split.range_of(code.variable)
+            lines = _in_blocks("first_group", "end_group", self._ranges(self._group), self._groups, lines)
+        low, high = self._ranges(code.variable)
         if self._is_whole:
             return [f"const i64 low = {low}, high = {high};", *lines]
-        return _in_blocks("low", "high", (low, high), width, lines)
+        size = width if self._fits_registers else code.captures.size("block", width)
+        return _in_blocks("low", "high", (low, high), size, lines)
 
 
-def _in_blocks(start: str, stop: str, whole: tuple[str, str], size: int, lines: Sequence[str]) -> list[str]:
+def _in_blocks(
+    start: str, stop: str, whole: tuple[str, str], size: int | str, lines: Sequence[str]
+) -> list[str]:
     """Runs `lines` with the variables `start` and `stop` at the ends of each block of a range."""
     low, high = whole
     header = f"for (i64 {start} = {low}; {start} < {high}; {start} += {size})"

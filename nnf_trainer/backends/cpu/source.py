@@ -1,24 +1,21 @@
-"""A program as C++ source.
+"""A program as C++ functions, and the data that says how to call them.
 
-    extern "C" int nnf_run(void* const* table, int segment);
-
-runs one segment: the statements between two library calls. `table` points at the arena, at scratch memory,
-at a `ThreadPool` if there are several threads, and then at each of `CppSource.buffers`. The result is 0, or
-one more than the position of a check that failed.
-
-`nnf_repeat` runs a program of one segment many times: see `repeat` in team.h.
+`run` in team.h runs one segment of it: the statements between two library calls. Its table points at the
+arena, at scratch memory, at a `ThreadPool` if there are several threads, and then at each of
+`CppSource.buffers`. The result is 0, or one more than the position of a check that failed.
 """
 
 import dataclasses
+import enum
 import itertools
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ...schedule.program import Buffer, Call, Loop, Program, Require, Statement
-from .expressions import TYPES, block
 from .kernels import KernelCode
 from .machine import PAGE, Machine, round_up
+from .syntax import block
 from .team import (
     Action,
     Barrier,
@@ -29,38 +26,41 @@ from .team import (
     useful_threads,
     verify_actions,
 )
+from .words import Image, Word, place, sequence, translation_unit
 
 ARENA, SCRATCH, POOL, FIRST_BUFFER = range(4)  # positions in the table
-_ACTIONS_IN_A_FUNCTION = 64  # compilers take more than linear time over long functions
-_INCLUDES = '#include "matmul.h"\n#include "pointwise.h"\n#include "team.h"\n'
+_LINE_WIDTH = 110
+
+
+class _Kind(enum.IntEnum):
+    """Of an `Action` in team.h."""
+
+    BARRIER, OWN_PARTS, ANY_PARTS, LOCKSTEP_LOOP, INDEPENDENT_LOOP, CHECK = range(6)
 
 
 @dataclass(frozen=True)
 class CppSource:
-    kernels: tuple[str, ...]  # each a function
-    driver: str  # the functions that call them
+    image: Image  # whose roots are the segments
     buffers: tuple[Buffer, ...]  # those outside the arena, in the table's order
     schedule: tuple[int | Call, ...]  # segments and library calls, in order
     checks: tuple[Require, ...]
     scratch_bytes: int
     threads: int  # the most that it uses
 
-    def files(self, count: int) -> list[str]:
-        """The source, as at most `count` translation units of about equal length."""
-        count = max(1, min(count, len(self.kernels)))
-        units: list[list[str]] = [[] for _ in range(count)]
-        lengths = [0] * count
-        for text in (self.driver, *sorted(self.kernels, key=len, reverse=True)):
-            shortest = lengths.index(min(lengths))
-            units[shortest].append(text)
-            lengths[shortest] += len(text)
-        return ["\n".join([_INCLUDES, "namespace nnf {\n", *unit, "}  // namespace nnf\n"]) for unit in units]
+    def whole(self, name: str) -> str:
+        """A program of one segment as a file, which defines `extern "C" int name(void* const* table)`."""
+        (segment,) = self.image.roots
+        words = textwrap.wrap(", ".join(self.image.initializers("words")), _LINE_WIDTH)
+        run = f"return run((const Segment*)(words + {segment}), table);"
+        data = block(f"static const Word words[{len(self.image.words)}] =", words, "};\n")
+        entry = block(f'extern "C" int {name}(Table table)', [run])
+        return translation_unit(self.image.functions, [*data, *entry])
 
 
 def render(program: Program, machine: Machine, one_by_one: bool = False) -> CppSource:
     """With `one_by_one`, each statement is a segment of its own, so that it can be timed."""
     machine = dataclasses.replace(machine, threads=useful_threads(program.steps, machine.threads))
-    writer = _CppWriter(program, machine.threads)
+    writer = _Writer(program, machine.threads)
 
     def segment(statements: Sequence[Statement]) -> int:
         actions = plan_actions(statements, machine, program.offsets)
@@ -93,120 +93,60 @@ def _writes_state(statement: Statement) -> bool:
     return any(access.buffer.kind == "input" for access in statement.writes)
 
 
-def _loop_header(loop: Loop) -> str:
+def _iterations(loop: Loop) -> tuple[int, int, int]:
+    """The start, the stop and the step."""
     count = loop.variable.extent
-    if loop.reverse:
-        return f"for (i64 t = {count - 1}; t >= 0; t--)"
-    return f"for (i64 t = 0; t < {count}; t++)"
+    return (count - 1, -1, -1) if loop.reverse else (0, count, 1)
 
 
-class _KernelFunction(NamedTuple):
-    """All but the name, so that kernels which differ only in their buffers are compiled once."""
-
-    parameters: str
-    body: tuple[str, ...]
-
-
-class _CppWriter:
-    """Writes actions as calls, and collects the functions, checks and scratch memory that they need."""
+class _Writer:
+    """Writes actions as the structs of team.h, and collects the checks and scratch memory that they need."""
 
     def __init__(self, program: Program, threads: int) -> None:
         self._offsets, self._threads = program.offsets, threads
         external = [buffer for buffer in program.buffers if buffer.kind != "arena"]
         self._slots = {buffer: slot for slot, buffer in enumerate(external, FIRST_BUFFER)}
-        self._names: dict[_KernelFunction, str] = {}
-        self._segments: list[list[list[str]]] = []  # the lines of each action of each segment
+        self._segments: list[Word] = []  # the actions of each
         self._checks: list[Require] = []
         self._scratch_bytes = 0  # for each thread, in whole pages
 
     def add_segment(self, actions: Sequence[Action]) -> int:
         """Returns its number."""
-        self._segments.append([self._lines(action) for action in actions])
+        self._segments.append(sequence(map(self._action, actions)))
         return len(self._segments) - 1
 
-    def _lines(self, action: Action, in_loop: bool = False) -> list[str]:
+    def _action(self, action: Action) -> Word:
         match action:
             case Barrier():
-                return ["worker.barrier();"]
+                return (_Kind.BARRIER,)
             case SharedKernel(code=code, owned=owned):
-                arguments = [str(code.split.parts), "t" if in_loop else "0", self._name(code)]
-                arguments += map(self._pointer, code.pointers)
-                return [f"worker.{'own_parts' if owned else 'any_parts'}({', '.join(arguments)});"]
+                return _Kind.OWN_PARTS if owned else _Kind.ANY_PARTS, code.split.parts, self._kernel(code)
             case LockstepLoop():
-                lines = [line for inner in action.body for line in self._lines(inner, in_loop=True)]
-                return block(_loop_header(action.loop), lines)
+                body = sequence(map(self._action, action.body))
+                return _Kind.LOCKSTEP_LOOP, *_iterations(action.loop), body
             case IndependentLoop():
-                parts = action.body[0].split.parts
-                taking = (
-                    f"for (int part = worker.start({parts}); part != NO_PART; part = worker.take({parts}))"
-                )
-                return block(taking, block(_loop_header(action.loop), list(map(self._call, action.body))))
+                body = sequence(map(self._kernel, action.body))
+                return _Kind.INDEPENDENT_LOOP, *_iterations(action.loop), action.body[0].split.parts, body
             case Require(holds=holds):
                 self._checks.append(action)
-                return [f"if (!({self._pointer(holds.buffer)})[{holds.index}]) return {len(self._checks)};"]
+                return _Kind.CHECK, holds.buffer, holds.index.constant, len(self._checks)
 
-    def _call(self, code: KernelCode) -> str:
-        arguments = ["part", "true", "t", "worker.scratch", *map(self._pointer, code.pointers)]
-        return f"{self._name(code)}({', '.join(arguments)});"
-
-    def _name(self, code: KernelCode) -> str:
-        """Of the function, which is a `Kernel` of team.h."""
+    def _kernel(self, code: KernelCode) -> Word:
         self._scratch_bytes = max(self._scratch_bytes, round_up(code.scratch_bytes, PAGE))
-        parameters = ["int part", "bool first", "i64 t", "void* scratch"]
-        parameters += [f"{TYPES[buffer.dtype]}* __restrict {name}" for buffer, name in code.pointers.items()]
-        function = _KernelFunction(", ".join(parameters), tuple(code.lines))
-        return self._names.setdefault(function, f"{code.kernel.kind}{len(self._names)}")
+        return code.closure
 
-    def _pointer(self, buffer: Buffer) -> str:
-        if buffer in self._offsets:
-            return f"({TYPES[buffer.dtype]}*)(arena + {self._offsets[buffer]})"
-        return f"({TYPES[buffer.dtype]}*)table[{self._slots[buffer]}]"
+    def _place(self, buffer: Buffer) -> int:
+        return (
+            place(ARENA, self._offsets[buffer]) if buffer in self._offsets else place(self._slots[buffer], 0)
+        )
 
     def finish(self, schedule: tuple[int | Call, ...]) -> CppSource:
-        declarations, definitions = [], []
-        for function, name in self._names.items():
-            signature = f"void {name}({function.parameters})"
-            declarations.append(f"{signature};")
-            definitions.append("\n".join(block(f"KERNEL {signature}", function.body, "}\n")))
+        segments = [(self._threads, self._scratch_bytes, actions) for actions in self._segments]
         return CppSource(
-            kernels=tuple(definitions),
-            driver="\n".join([*declarations, *self._driver()]),
+            image=Image.of(segments, self._place),
             buffers=tuple(self._slots),
             schedule=schedule,
             checks=tuple(self._checks),
             scratch_bytes=self._scratch_bytes * self._threads,
             threads=self._threads,
         )
-
-    def _driver(self) -> list[str]:
-        functions, cases = [], []
-        for number, actions in enumerate(self._segments):
-            calls = []
-            for first in range(0, len(actions), _ACTIONS_IN_A_FUNCTION):
-                name = f"segment{number}_{first}"
-                functions += ["", *self._function(name, actions[first : first + _ACTIONS_IN_A_FUNCTION])]
-                calls.append(f"if (int failed = {name}(table, worker)) return failed;")
-            cases += block(f"if (segment == {number})", calls)
-        team = f"in_team<{self._threads}>((const ThreadPool*)table[{POOL}], [=](Worker worker)"
-        run = block(f"return {team}", [*cases, "return 0;"], "});")
-        repeat = f"return repeat(nnf_run, table, strides, {FIRST_BUFFER + len(self._slots)}, count, done);"
-        return [
-            *functions,
-            "",
-            *block('extern "C" EXPORT int nnf_run(void* const* table, int segment)', run),
-            "",
-            *block(
-                'extern "C" EXPORT int nnf_repeat(void** table, const i64* strides, i64 count, i64* done)',
-                [repeat],
-            ),
-            "",
-        ]
-
-    def _function(self, name: str, actions: Sequence[Sequence[str]]) -> list[str]:
-        body = [
-            f"char* const arena = (char*)table[{ARENA}];",
-            f"worker.scratch = (char*)table[{SCRATCH}] + worker.id * {self._scratch_bytes}ll;",
-            *itertools.chain.from_iterable(actions),
-            "return 0;",
-        ]
-        return block(f"KERNEL static int {name}(void* const* table, Worker& worker)", body)

@@ -3,7 +3,7 @@
 // Only what shapes the loop is a template argument. The rest is given when it runs, so that many products share
 // a few functions, and the compiler has little to do.
 #pragma once
-#include "vector.h"
+#include "words.h"
 
 namespace nnf {
 
@@ -54,8 +54,8 @@ template <class T> struct Tile {
 
 // A function that computes tiles of this size.
 template <class T> struct Tiler {
-  int rows, columns;
-  void (*run)(const Tile<T>&, Wanted&);
+  Word rows, columns;
+  Pointer<void(const Tile<T>&, Wanted&)> run;
 };
 
 // For each depth, MR elements of `a`, each times COLUMNS adjacent elements of `b`.
@@ -73,7 +73,8 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
   const auto step = [&]() INLINE_LAMBDA {
     if constexpr (A_STEP == IRREGULAR) at = *depth++;
     vec<T, L> columns[NV];
-    UNROLL for (int j = 0; j < NV; j++) columns[j] = in_register(load<L>(b + j * L, least(L, COLUMNS - j * L)));
+    UNROLL for (int j = 0; j < COLUMNS / L; j++) columns[j] = in_register(load<L>(b + j * L));
+    if constexpr (COLUMNS % L != 0) columns[NV - 1] = in_register(load<L>(b + (NV - 1) * L, COLUMNS % L));
     UNROLL for (int i = 0; i < MR; i++) {
       const vec<T, L> factor = splat<L>(rows[i][at]);
       // The hints keep each sum in one register throughout. With none to spare, GCC would move and spill them.

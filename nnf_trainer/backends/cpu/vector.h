@@ -5,6 +5,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace nnf {
@@ -55,11 +56,18 @@ template <int L, class F> INLINE auto build(int n, F lane) {
   return result;
 }
 
-// Loads and stores touch only the first n lanes' memory.
+template <int L, class T> INLINE vec<T, L> load(const T* p) {
+  return *(const typename vector_of<T, L>::unaligned*)p;
+}
+template <class T, class V> INLINE void store(T* p, V x) {
+  *(typename vector_of<T, lanes<V>>::unaligned*)p = x;
+}
+
+// These two touch only the first n lanes' memory. They take several times as long to compile.
 // AVX2's masks count in units of 4 bytes, 8 / L to a lane.
-template <int L, class T> INLINE vec<T, L> load(const T* p, int n = L) {
+template <int L, class T> INLINE vec<T, L> load(const T* p, int n) {
   using V [[maybe_unused]] = vec<T, L>;
-  if (__builtin_constant_p(n) && n == L) return *(const typename vector_of<T, L>::unaligned*)p;
+  if (__builtin_constant_p(n) && n == L) return load<L>(p);
 #if defined(__AVX512BW__) && defined(__AVX512VL__)
   if constexpr (sizeof(V) == 64 && sizeof(T) == 4)
     return bits<V>(__builtin_ia32_loadups512_mask((const f32*)p, vec<f32, 16>{}, (1u << n) - 1));
@@ -70,13 +78,12 @@ template <int L, class T> INLINE vec<T, L> load(const T* p, int n = L) {
   if constexpr (sizeof(V) == 32 && sizeof(T) >= 4)
     return bits<V>(__builtin_ia32_maskloadps256((const vec<f32, 8>*)p, lane_numbers<8>() < n * (8 / L)));
 #endif
-  return n == L ? *(const typename vector_of<T, L>::unaligned*)p : build<L>(n, [=](int l) { return p[l]; });
+  return n == L ? load<L>(p) : build<L>(n, [=](int l) { return p[l]; });
 }
 
-template <class T, class V> INLINE void store(T* p, V x, int n = lanes<V>) {
+template <class T, class V> INLINE void store(T* p, V x, int n) {
   constexpr int L = lanes<V>;
-  using Memory = typename vector_of<T, L>::unaligned;
-  if (__builtin_constant_p(n) && n == L) return void(*(Memory*)p = x);
+  if (__builtin_constant_p(n) && n == L) return store(p, x);
 #if defined(__AVX512BW__) && defined(__AVX512VL__)
   if constexpr (sizeof(V) == 64 && sizeof(T) == 4)
     return __builtin_ia32_storeups512_mask((f32*)p, bits<vec<f32, 16>>(x), (1u << n) - 1);
@@ -88,7 +95,7 @@ template <class T, class V> INLINE void store(T* p, V x, int n = lanes<V>) {
     return __builtin_ia32_maskstoreps256((vec<f32, 8>*)p, lane_numbers<8>() < n * (8 / L),
                                          bits<vec<f32, 8>>(x));
 #endif
-  if (n == L) return void(*(Memory*)p = x);
+  if (n == L) return store(p, x);
   for (int l = 0; l < n; l++) p[l] = x[l];
 }
 

@@ -120,16 +120,16 @@ class CFunction:
         lines += [f" *   {name}: {type_name(x.shape, x.dtype)}" for name, x in (inputs | outputs).items()]
         return "\n".join([*lines, " */", f"{self._signature()};"])
 
-    def kernels(self) -> str:
-        """Each program is generated with the same names, so macros keep the two apart."""
-        renames = [f"#define {x} {self._renamed(x)}\n" for x in ("nnf", "nnf_run", "nnf_repeat")]
-        return "".join([*renames, *self.source.files(1)])
+    @property
+    def _entry(self) -> str:
+        return f"nnf_run_{self.name}_program"
 
-    def _renamed(self, generated: str) -> str:
-        return f"{generated}_{self.name}_program"
+    def kernels(self) -> str:
+        """Each program is generated in the same namespace, so a macro keeps the two apart."""
+        return f"#define nnf nnf_{self.name}_program\n{self.source.whole(self._entry)}"
 
     def definition(self) -> str:
-        run = self._renamed("nnf_run")
+        run = self._entry
         messages = ['""', *(_literal(check.message) for check in self.source.checks)]
         any_is_null = " || ".join(f"!{name}" for name in ("model", *self._inputs.values()))
         body = [
@@ -140,14 +140,14 @@ class CFunction:
             "void *const table[] = {",
             *(f"  {pointer}," for pointer in self._table()),
             "};",
-            f"if (int failed = {run}(table, 0)) {{",
+            f"if (int failed = {run}(table)) {{",
             "  model->batch_error = failures[failed];",
             "  return NNF_BAD_BATCH;",
             "}",
             *(self._copy_out(buffer) for buffer, _ in self.program.outputs),
             "return NNF_OK;",
         ]
-        lines = [f'extern "C" int {run}(void *const *table, int segment);', "", f"{self._signature()} {{"]
+        lines = [f'extern "C" int {run}(void *const *table);', "", f"{self._signature()} {{"]
         return "\n".join([*lines, *(f"  {line}" for line in body), "}", ""])
 
     def _constants(self) -> Iterable[str]:

@@ -1,0 +1,63 @@
+// A step's data: its sizes, constants and buffers, and which functions it calls. Code is the same for many steps.
+//
+// words.py lays that data out as lists of words. A struct that is read from such a list has only words in it.
+#pragma once
+#include "vector.h"
+
+// Marks a generated function. It is written in vectors, with what is invariant outside its loops, so most of
+// GCC's passes find nothing in it. Without them it compiles in half the time. The tiles do need them.
+// GCC clears the upper halves of registers on return only with "expensive-optimizations".
+#if defined(__OPTIMIZE__) && !defined(__clang__)
+#define GENERATED                                                                                            \
+  __attribute__((optimize("O1", "expensive-optimizations", "align-loops", "strict-aliasing", "no-tree-pta",  \
+                          "no-tree-dominator-opts", "no-thread-jumps", "no-tree-reassoc", "no-tree-bit-ccp", \
+                          "no-tree-sink", "no-tree-slsr", "no-dse", "no-tree-copy-prop", "no-ipa-modref")))
+#else
+#define GENERATED
+#endif
+
+namespace nnf {
+
+using Word = i64;
+using Table = void* const*;  // of the step's memory, as source.py describes it
+
+// The address of a function or of another list, or null.
+template <class T> struct Pointer {
+  Word address;
+
+  INLINE operator T*() const { return (T*)address; }
+  INLINE T* operator->() const { return (T*)address; }
+};
+
+// A list that holds a function and then the data that it captures, or null.
+template <class Result, class... Arguments> struct Closure {
+  Pointer<const Word> words;
+
+  INLINE explicit operator bool() const { return words.address; }
+  INLINE Result operator()(Arguments... x) const {
+    return ((Result(*)(const Word* data, Arguments...))*words)(words + 1, x...);
+  }
+};
+
+// A list that holds a count, and then so many items of one word each.
+template <class T> struct Sequence {
+  Pointer<const Word> words;
+
+  INLINE const T* begin() const { return (const T*)(words + 1); }
+  INLINE const T* end() const { return begin() + *words; }
+};
+
+// A buffer's place is a slot of the table, above an offset in bytes.
+constexpr int OFFSET_BITS = 40;
+INLINE void* buffer(Table table, Word place) {
+  return (char*)table[place >> OFFSET_BITS] + (place & ((1ll << OFFSET_BITS) - 1));
+}
+
+// A word holds any floating-point number as a double.
+INLINE f64 real(Word word) { return __builtin_bit_cast(f64, word); }
+
+// Computes one part of a kernel, in iteration `t` of its loop.
+// `first` tells it that the thread's scratch memory holds nothing from an earlier part.
+using Kernel = Closure<void, Table, i64 /* t */, int /* part */, bool /* first */, void* /* scratch */>;
+
+}  // namespace nnf
