@@ -59,6 +59,40 @@ def test_the_entries_used_longest_ago_are_evicted(monkeypatch):
     assert builds == ["a", "b", "c", "b"]
 
 
+def aliased(key, aliases, size=1):
+    with cache.entry([key], lambda folder: (folder / "code").write_text(key * size), aliases):
+        pass
+
+
+def found(aliases):
+    return cache.entries_with(aliases, lambda folder: (folder / "code").read_text()[0])
+
+
+def test_an_entry_is_found_by_its_aliases_until_it_is_evicted(monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 2500)
+    for key, aliases in {"a": "wx", "b": "y"}.items():
+        aliased(key, aliases, 1000)
+    assert found("wxyz") == {"w": "a", "x": "a", "y": "b"}
+    time.sleep(0.02)  # file times are coarse
+    found("y")
+    aliased("c", "z", 1000)
+    assert found("wxyz") == {"y": "b", "z": "c"}
+    assert len(list(cache.root().glob("aliases/*"))) == 2
+
+
+@pytest.mark.parametrize("damage", ["emptied", "garbled", "led to another entry", "its entry changed"])
+def test_a_damaged_alias_finds_nothing_until_its_entry_is_asked_for_again(damage):
+    aliased("a", "x")
+    ((alias,), (code,)) = cache.root().glob("aliases/*"), cache.root().glob("*/code")
+    aliased("b", "y")
+    (other,) = set(cache.root().glob("aliases/*")) - {alias}
+    contents = {"emptied": b"", "garbled": b"../" * 99}.get(damage, other.read_bytes())
+    (code if damage == "its entry changed" else alias).write_bytes(contents)
+    assert found("xy") == {"y": "b"}
+    aliased("a", "x")
+    assert found("xy") == {"x": "a", "y": "b"}
+
+
 def test_the_cache_is_private():
     folder = cache.root()
     assert folder.stat().st_mode & 0o077 == 0
@@ -164,7 +198,7 @@ def test_a_second_trainer_finds_the_library():
         return {path: path.stat().st_mtime_ns for path in cache.root().glob("*/*.so")}
 
     first = libraries()
-    assert len(first) == 1
+    assert first
     assert libraries() == first
 
 

@@ -219,8 +219,9 @@ def test_products_cut_along_two_axes(monkeypatch):
     shapes = {"x": (301, 290), "w": (290, 117), "xs": (2, 150, 131), "ws": (2, 131, 111)}
     graph, tensors = graph_of(products, **{name: torch.randn(shape) / 8 for name, shape in shapes.items()})
     assert_agrees(cpu.build, graph, tensors)
-    source = render(cpu.lower(graph, Options(CPU)), Machine(vector_bytes=32, registers=16, threads=6))
-    assert sum("across[part" in kernel for kernel in source.kernels) == 3
+    program, machine = cpu.lower(graph, Options(CPU)), Machine(vector_bytes=32, registers=16, threads=6)
+    actions = team.plan_actions(program.steps, machine, program.offsets)
+    assert sum(isinstance(x.code.split, Grid) for x in actions if isinstance(x, team.SharedKernel)) == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -330,7 +331,7 @@ def test_sums_down_short_groups_of_columns(shape):
         return {"centred": centred, "sum": ops.reduce("sum", centred, [0, 1])}
 
     graph, tensors = graph_of(function, x=torch.randn(shape), scale=torch.randn(*shape[:3], 1))
-    assert "first_group" in "".join(render(cpu.lower(graph, Options(CPU)), Machine(32, 16, 3)).kernels)
+    assert "first_group" in render(cpu.lower(graph, Options(CPU)), Machine(32, 16, 3)).whole("step")
     assert_agrees(cpu.build, graph, tensors)
 
 
@@ -410,7 +411,10 @@ def test_parts_that_threads_take_as_they_go():
     assert_agrees(cpu.build, graph, tensors)
     program = cpu.build(graph, Options(CPU))
     program.bind(tensors)
-    assert "worker.start(8)" in program._source.driver
+    actions = team.plan_actions(
+        program.program.steps, compiler.find_compiler().machine(3), program.program.offsets
+    )
+    assert [x.body[0].split.parts for x in actions if isinstance(x, team.IndependentLoop)] == [8]
     (first,) = program(())
     assert all(torch.equal(program(())[0], first) for _ in range(20))
 

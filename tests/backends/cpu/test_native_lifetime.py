@@ -78,10 +78,10 @@ def test_a_torch_without_openmp_gets_one_thread(monkeypatch):
 
 def test_a_library_goes_with_the_last_trainer_that_uses_it():
     first, second = (Twins(mlp(5, 3), F.cross_entropy).train(*labelled()) for _ in range(2))
-    assert len(loaded_libraries()) == 1
-    first.trainer.explain(*labelled())  # which loads one more for a moment
+    shared = loaded_libraries()
+    first.trainer.explain(*labelled())  # which loads them once more for a moment
     del first
-    assert len(loaded_libraries()) == 1
+    assert shared and loaded_libraries() == shared
     second.train(*labelled())
     del second
     assert not loaded_libraries()
@@ -103,7 +103,7 @@ def test_a_library_stays_while_a_call_is_in_it():
     during = loaded_libraries()
     dropped.set()
     thread.join()
-    assert len(during) == 1
+    assert during
     assert results[0].eq(4).all()
     assert not loaded_libraries()
 
