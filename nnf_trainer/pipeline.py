@@ -63,6 +63,15 @@ class Toolchain:
     engine: str
     flags: Flags
     workdir: Path | None = None
+    background: bool = False  # whether a program may be returned while its compiler is still at work
+
+    def runs_cpp_compiler(self, device: torch.device) -> bool:
+        return self.engine == "native" and BACKENDS.get(device.type) == "cpu"
+
+    def prepare(self, device: torch.device) -> None:
+        """Starts on the code that any program needs, which another core can compile during the trace."""
+        if self.runs_cpp_compiler(device):
+            backend("cpu").prepare()
 
 
 @dataclass(frozen=True)
@@ -171,7 +180,9 @@ def _options(
     last_inputs = [name for name in (LOSS_SCALE if goal.scaled else None, exported.seed) if name]
     options = options_for(device, (*exported.fed, *staged, *last_inputs), toolchain.flags)
     fresh_results = toolchain.flags.extern_result_memory or keeps_outputs
-    return replace(options, fresh_results=fresh_results, workdir=toolchain.workdir)
+    return replace(
+        options, fresh_results=fresh_results, workdir=toolchain.workdir, background=toolchain.background
+    )
 
 
 def options_for(device: torch.device, fed: tuple[str, ...], flags: Flags) -> Options:
@@ -185,7 +196,7 @@ def _cache_key(
 
     Frozen weights are in the graph and not in the model, and averaging calls into live objects.
     """
-    on_cpu = toolchain.engine == "native" and BACKENDS.get(options.device.type) == "cpu"
+    on_cpu = toolchain.runs_cpp_compiler(options.device)
     is_self_contained = toolchain.flags.training_mode and goal.averager is None and not exported.communicates
     is_worth_it = len(exported.model.graph.node) >= _FEWEST_OPERATORS_TO_CACHE
     if not (on_cpu and is_self_contained and is_worth_it) or toolchain.workdir:
@@ -195,7 +206,15 @@ def _cache_key(
     roles = results, exported.loss, _differentiated(exported), exported.updates, list(exported.fed)
     backward = exported.sparse, exported.checkpoints
     settings = torch.__version__, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
-    parts = roles, backward, goal.differentiate, goal.scaled, plan, options, settings
+    parts = (
+        roles,
+        backward,
+        goal.differentiate,
+        goal.scaled,
+        plan,
+        replace(options, background=False),
+        settings,
+    )
     return [FINGERPRINT, model, _canonical(parts), *backend("cpu").surroundings()]
 
 

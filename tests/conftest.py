@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
+from nnf_trainer.jit import account
+
 CHECKPOINT, MANUAL_SEED = torch.utils.checkpoint.checkpoint, torch.manual_seed
 
 
@@ -49,3 +51,9 @@ def device(request):
 
     with emulator.cuda_back_end():
         yield "cpu"
+
+
+@pytest.fixture(autouse=True)
+def fresh_account(monkeypatch):
+    """Each test has the budget of a new process."""
+    monkeypatch.setattr(account, "ACCOUNT", account.Account())

@@ -15,8 +15,9 @@ from torch.autograd import forward_ad
 from ..binding.numbers import Numbers
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
+from ..frontend.dynamism import Dynamism
 from ..frontend.eager_draws import same_draws
-from ..frontend.results import HostNumber, Output
+from ..frontend.results import HostNumber
 from ..frontend.tracing.captures import in_memory_order
 from ..guards.guard import layout_guard
 from ..jit.cache import Cached
@@ -72,24 +73,30 @@ class CompiledPiece(Cached):
     """
 
     def __init__(
-        self, code: FxCode, args: Sequence[Any], flags: Flags, give_up: Callable[[Exception], None]
+        self,
+        code: FxCode,
+        args: Sequence[Any],
+        dynamism: Dynamism,
+        flags: Flags,
+        give_up: Callable[[Exception], None],
     ) -> None:
         self._give_up = give_up
         self.runs = 0
         self.next_check = math.inf  # the run before which to call `verify_again`
         self._retries: dict[Request, Retries] = {}  # of the programs that no call so far could confirm
-        self.recording = recording = Recording(code, args)
-        self.numbers = Numbers(recording.exported, (), args)
-        self._is_tensor = [isinstance(x, Tensor) for x in args]
-        self._has_same_layouts = layout_guard(list(itertools.compress(args, self._is_tensor)))
+        self.recording = recording = Recording(code, args, dynamism)
+        self._padding = recording.padding
+        self.numbers = Numbers(recording.exported, (), self._padding.without_sizes(args))
+        self._is_fixed = [isinstance(x, Tensor) and i not in self._padding.shapes for i, x in enumerate(args)]
+        self._has_same_layouts = layout_guard(list(itertools.compress(args, self._is_fixed)))
         with torch.autocast(recording.device.type, enabled=False):
             self.programs = programs = Programs(recording, flags)
         self._backwards: dict[Request, BackwardPass | None] = {}
-        self._add_backward(programs.likely_request(), args, self.numbers.inputs_for(self.values_for(args)))
+        self._add_backward(programs.likely_request(), args)
         exported = recording.exported
         self.costs = Costs.of_step(len(exported.model.graph.node), programs.census, recording.device)
         self.draws = exported.seed is not None
-        self._others = [x for x in exported.leaves if not isinstance(x, Output)]
+        self._others = exported.leaves[1 + len(recording.outputs) :]
         recording.exported = replace(exported, captured={})  # the placeholders take memory
         sources = set().union(*programs.sources)
         self._copied = [i for i in recording.written if i in sources or i in recording.tracked]
@@ -101,22 +108,27 @@ class CompiledPiece(Cached):
         # Whatever is upstream of an output has less upstream of itself.
         self._gate_order = sorted(range(len(history.upstream)), key=lambda j: len(history.upstream[j]))
 
-    def _add_backward(self, request: Request, args: Sequence[Any], numbers: Sequence[Tensor]) -> None:
+    def _add_backward(self, request: Request, args: Sequence[Any]) -> None:
         with torch.autocast(self.recording.device.type, enabled=False):
             backward = self.programs.backward(request) if request.used else None
-        self._verify(request, backward, args, numbers, Retries())
+        self._verify(request, backward, args, Retries())
         self._backwards[request] = backward
 
     def _verify(
-        self,
-        request: Request,
-        backward: BackwardPass | None,
-        args: Sequence[Any],
-        numbers: Sequence[Tensor],
-        retries: Retries,
+        self, request: Request, backward: BackwardPass | None, args: Sequence[Any], retries: Retries
     ) -> None:
+        values = self.values_for(args)
         with torch.autocast(self.recording.device.type, enabled=False):
-            wait = retries.wait_after(verify(self.recording, self.programs, backward, request, args, numbers))
+            parity = verify(
+                self.recording,
+                self.programs,
+                backward,
+                request,
+                args,
+                values,
+                self.numbers.inputs_for(values),
+            )
+        wait = retries.wait_after(parity)
         if math.isfinite(wait):
             self._retries[request] = retries
             self.next_check = min(self.next_check, self.runs + wait)
@@ -124,11 +136,10 @@ class CompiledPiece(Cached):
     def verify_again(self, args: Sequence[Any]) -> None:
         """Raises `UnsupportedError` if this call shows a program to be wrong."""
         doubted, self._retries, self.next_check = self._retries, {}, math.inf
-        numbers = self.numbers.inputs_for(self.values_for(args))
         for request, retries in doubted.items():
             try:
                 with compiling_a_piece():
-                    self._verify(request, self._backwards[request], args, numbers, retries)
+                    self._verify(request, self._backwards[request], args, retries)
             except UnsupportedError:
                 self._backwards[request] = None  # for the calls whose backward pass is yet to come
                 raise
@@ -139,7 +150,9 @@ class CompiledPiece(Cached):
     # Whether it applies
 
     def mismatch(self, call: Any) -> str | None:
-        values = self.numbers.values_for(call.args)
+        if not self._has_same_layouts(*itertools.compress(call.args, self._is_fixed)):
+            return "the strides of an argument changed"
+        values = self._padding.mismatch(call.args) or self.numbers.values_for(call.args)
         return values if isinstance(values, str) else None
 
     def values_for(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -150,9 +163,9 @@ class CompiledPiece(Cached):
 
     def takes_again(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """The quick check: `values_for` the call, if it is like the first one and no verification is due."""
-        if self.runs >= self.next_check or not self._has_same_layouts(
-            *itertools.compress(args, self._is_tensor)
-        ):
+        if self._padding or self.runs >= self.next_check:
+            return None
+        if not self._has_same_layouts(*itertools.compress(args, self._is_fixed)):
             return None
         values = self.numbers.values_for(args) if self.numbers.exist else ()
         return None if isinstance(values, str) else values
@@ -168,6 +181,8 @@ class CompiledPiece(Cached):
             scalars.append(draw_seed())
         with torch.no_grad():
             outputs, saved = self.programs.forward(args, scalars)
+            if self._padding:
+                outputs = self.programs.cropped(outputs, values)
             outputs[: len(wiring.picks)] = map(Pick.laid_out, wiring.picks, outputs[: len(wiring.picks)])
         made: dict[int, Tensor] = {}
         if not self.programs.trained:
@@ -247,7 +262,7 @@ class CompiledPiece(Cached):
             self._give_up(UnsupportedError("its backward pass runs under vmap or in forward mode"))
         elif backward := self._backwards.get(request) or self._first_backward(request, call):
             given = [recording.as_output(recording.differentiable[j], x) for j, x in cotangents.items()]
-            return recording.with_owners_axes(backward(saved, given), cut)
+            return recording.with_owners_axes(backward(saved, given, call.args), cut)
         return self._eager_gradients(call, saved, cotangents, cut)
 
     def _first_backward(self, request: Request, call: _Call) -> BackwardPass | None:
@@ -259,7 +274,7 @@ class CompiledPiece(Cached):
             if len(request.cut) > _MOST_WATCHED:
                 raise UnsupportedError(f"there are more than {_MOST_WATCHED} of them")
             with compiling_a_piece():
-                self._add_backward(request, call.args, call.scalars[: len(call.scalars) - self.draws])
+                self._add_backward(request, call.args)
         except Exception as error:
             cause = f"the gradient of a result from which another is computed may be read, and {error}"
             self._give_up(UnsupportedError(cause) if request.cut else error)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..frontend.padding.mode import without_extents
 from ..support import trees
-from ..support.private.dispatch import without_function_modes
 from .wiring import memory_of
 
 # The functions whose result may be new memory that holds nothing but the elements of their operand.
@@ -29,7 +29,7 @@ class DistinctCopies(TorchFunctionMode):
     def __init__(self, args: Sequence[Any], true: Tensor) -> None:
         super().__init__()
         self._true = true
-        with without_function_modes():
+        with without_extents():
             self._memories = {memory_of(x) for x in args if isinstance(x, Tensor)}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,6 +45,6 @@ class DistinctCopies(TorchFunctionMode):
     def _is_copy(self, result: Any, operands: Sequence[Tensor]) -> bool:
         if len(operands) != 1 or not isinstance(result, Tensor):
             return False
-        with without_function_modes():
+        with without_extents():
             is_alike = result.dtype == operands[0].dtype and result.device == self._true.device
             return is_alike and memory_of(operands[0]) in self._memories - {memory_of(result)}

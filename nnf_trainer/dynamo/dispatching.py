@@ -1,10 +1,9 @@
 """The engine's cache, budget and fallback, for the calls of one piece."""
 
-import collections
 import functools
 import operator
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,38 +12,50 @@ from torch import Tensor, nn
 from ..binding.batches import leaf_text
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.dynamism import LeafAxis
+from ..frontend.dynamism import Dynamism, LeafAxis
 from ..frontend.tracing.captures import require_plain
-from ..jit.budget import Budget
+from ..frontend.tracing.fakes import memory_order
+from ..guards.retrace import with_fewer_ranges
 from ..jit.cache import Miss
-from ..jit.dispatcher import Dispatcher
+from ..jit.dispatcher import LARGE_MODEL, Dispatcher
 from ..jit.fallback import Fallback, Record
+from ..jit.ranges import FEWEST_SHAPES
 from ..jit.verification.restoring import Rollback
+from ..runtime import DRY_RUN_SEED
 from ..support.notices import log
 from ..support.private.engine import is_in_backward_pass
 from .compiled_piece import CompiledPiece, compiling_a_piece
 from .fx_code import FxCode
 
-_FIRST_SIGHTINGS = 3  # where sizes change, one must come this often before anything is compiled
-_MOST_REMEMBERED = 1024
 _MOST_UNDER_HOOKS = 3
 
 
 class PieceCall:
     """Dynamo's guards let sizes vary, and may miss a parameter's new layout. So this holds the layouts."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
-        self.args, self.compiled = args, None
+    def __init__(self, args: Sequence[Any], changing: Collection[int]) -> None:
+        """`changing` are the positions of the tensors whose sizes may change."""
+        self.args, self.compiled, self._changing = args, None, changing
+        self.missed: list[Any] = []  # a piece makes no guesses
 
     @functools.cached_property
     def _layouts(self) -> tuple[Hashable, ...]:
         return tuple(map(_layout_of, self.args))
 
+    @functools.cached_property
+    def _layouts_without_sizes(self) -> tuple[Hashable, ...]:
+        layouts: list[Any] = list(self._layouts)
+        for i in self._changing:
+            x = self.args[i]
+            order = tuple(memory_order(x.stride())) if not x.is_contiguous() else None
+            layouts[i] = type(x), x.is_inference(), order, x.dim(), x.dtype, x.device, x.requires_grad
+        return None, *layouts
+
     def signature(self, with_sizes: bool = True) -> tuple[Hashable, ...]:
-        return self._layouts
+        return self._layouts if with_sizes else self._layouts_without_sizes
 
     def sizes(self) -> dict[LeafAxis, int]:
-        return {}
+        return {(i, dim): size for i in sorted(self._changing) for dim, size in enumerate(self.args[i].shape)}
 
     def describe(self) -> str:
         return ", ".join(leaf_text(x) for x in self.args if not isinstance(x, nn.Parameter))
@@ -66,10 +77,12 @@ _properties = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
+    takes_ranges = True
+    waits_for_others = False  # Dynamo has already spent more on each piece than we will
+
     def __init__(self, code: FxCode, flags: Flags, record: Record, strict: bool) -> None:
-        super().__init__(record, Budget(has_allowance=False), strict)
+        super().__init__(record, strict)
         self._code, self._flags = code, flags
-        self._sightings: collections.Counter[Hashable] = collections.Counter()
         self.latest: CompiledPiece | None = None
         self.has_given_up = False  # what is compiled then serves only the calls that are being recomputed
 
@@ -85,29 +98,37 @@ class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
         except UnsupportedError as error:
             return self._stop_compiling(error)
 
+    def _calls_before_compiling(self, call: PieceCall) -> int:
+        """If a second call has other sizes, Dynamo makes another piece, and never calls this one again."""
+        if self._code.changing:
+            return FEWEST_SHAPES
+        return 2 if sum(x.numel() for x in call.args if isinstance(x, nn.Parameter)) >= LARGE_MODEL else 1
+
     def _will_pay(self, call: PieceCall, miss: Miss) -> bool:
-        """The budget needs the costs of one compilation to go by. Until then, sightings are counted here."""
-        if self.cache.specializations():
-            return super()._will_pay(call, replace(miss, key=(miss.key, miss.reason)))
-        if len(self._sightings) >= _MOST_REMEMBERED:
-            self._sightings.clear()
-            self.report(Fallback("its sizes keep changing. Pad batches to a few shapes"))
-        self._sightings[miss.key] += 1
-        return not self._code.has_changing_sizes or self._sightings[miss.key] >= _FIRST_SIGHTINGS
+        return super()._will_pay(call, replace(miss, key=(miss.key, miss.reason)) if miss.near else miss)
 
     def _specialize(self, call: PieceCall, miss: Miss) -> CompiledPiece | Fallback:
-        start = time.perf_counter()
+        start, history = time.perf_counter(), self.cache.history(call)
         try:
             with compiling_a_piece():
-                self.latest = CompiledPiece(self._code, call.args, self._flags, self._give_up)
+                piece = with_fewer_ranges(
+                    lambda dynamism: CompiledPiece(
+                        self._code, call.args, dynamism, self._flags, self._give_up
+                    ),
+                    history.with_ranges(Dynamism(DRY_RUN_SEED), miss.bounds if self.takes_ranges else None),
+                )
         except (OSError, ImportError):
             raise
         except Exception as error:
             if not isinstance(error, UnsupportedError):
                 self._raise_users_error(call.args)
             return self._stop_compiling(error)
-        log.info("compiled the piece at %s in %.2f s", self._code.start, time.perf_counter() - start)
-        return self._keep(call, self.latest)
+        piece.bounds = history.note_compiled(
+            piece.recording.dynamism, tuple(call.sizes().values()), piece.costs
+        )
+        seconds = time.perf_counter() - start
+        log.info("compiled the piece at %s: %s in %.2f s", self._code.start, miss.reason, seconds)
+        return self._keep(call, piece)
 
     def _checked(self, piece: CompiledPiece, call: PieceCall) -> CompiledPiece | Fallback:
         self.latest = piece
@@ -141,7 +162,7 @@ class HookedDispatcher(PieceDispatcher):
     A checkpoint needs a call to save the same tensors when it is recomputed, whatever the budget then says.
     """
 
-    may_rest = False
+    may_rest = takes_ranges = False
 
     def _will_pay(self, call: PieceCall, miss: Miss) -> bool:
         return len(self.cache.specializations()) < _MOST_UNDER_HOOKS

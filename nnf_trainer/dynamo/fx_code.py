@@ -36,8 +36,8 @@ class FxCode:
         self.checkpointed = [
             i for i, x in enumerate(placeholders) if not x.users.keys().isdisjoint(checkpoints)
         ]
-        self.gpus = list({x.device for x in example_inputs if isinstance(x, Tensor) and x.is_cuda})
-        self.has_changing_sizes = any(isinstance(x, torch.SymInt) for x in example_inputs)
+        # The tensors whose sizes Dynamo has seen change, and lets change.
+        self.changing = frozenset(i for i, x in enumerate(placeholders) if _has_symbolic_size(x))
         names = list(map(_name_of, self._calls))
         self.leaves_autocast_open = names.count("_enter_autocast") != names.count("_exit_autocast")
 
@@ -61,7 +61,13 @@ class FxCode:
     @property
     def start(self) -> str:
         """The line of the user's code at which it starts."""
-        return next(filter(None, map(_user_line, self._calls)), "an unknown line")
+        return next(filter(None, map(_user_line, self._calls)), self._first_module())
+
+    def _first_module(self) -> str:
+        """For code that is all torch's own, such as an `nn.Sequential`."""
+        stacks = (node.meta.get("nn_module_stack", {}) for node in self._calls)
+        kinds = [kind for stack in stacks for _, kind in stack.values() if isinstance(kind, type)]
+        return f"a {kinds[0].__name__} module" if kinds else "a line of torch's own"
 
     def with_user_lines(self, message: str) -> str:
         """Replaces the lines of generated code that `message` cites by those from which they came."""
@@ -80,6 +86,11 @@ def _name_of(node: fx.Node) -> str:
 def _user_line(node: fx.Node) -> str | None:
     lines = _USER_LINE.findall(node.stack_trace or "")
     return ":".join(lines[-1]) if lines else None
+
+
+def _has_symbolic_size(placeholder: fx.Node) -> bool:
+    example = placeholder.meta.get("example_value")
+    return isinstance(example, Tensor) and any(isinstance(size, torch.SymInt) for size in example.shape)
 
 
 def _is_boxed(placeholder: fx.Node, example: Any) -> bool:

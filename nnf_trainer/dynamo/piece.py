@@ -7,12 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ..codegen_flags import Flags
-from ..errors import UnsupportedError
-from ..frontend.eager_draws import same_draws
+from ..frontend.eager_draws import program_draws
 from ..frontend.scalars.symbolic_numbers import is_number
 from ..frontend.tracing.fakes import Layout, intersect
 from ..jit.fallback import Fallback, Record
-from ..runtime import draw_seed
 from ..support import private
 from ..support.private.autograd import has_saved_tensor_hooks
 from ..support.private.dispatch import storage_id
@@ -20,20 +18,19 @@ from ..support.private.engine import is_in_backward_pass, is_in_forward_mode
 from .compiled_piece import has_tangent
 from .dispatching import HookedDispatcher, PieceCall, PieceDispatcher
 from .fx_code import FxCode
-from .routes import Routes, generator_states, shapes_of
+from .routes import Routes, shapes_of
 
 _FEWEST_OPERATORS = 3  # a smaller piece has too little to fuse to pay for the call
 
 
 class DynamoPiece:
-    """Sends each call by one of two routes, compiled or eager, and a recomputation by the same one."""
+    """Runs each call compiled or eagerly. A checkpoint's recomputation goes as its first pass went."""
 
     def __init__(self, code: FxCode, routes: Routes, flags: Flags, strict: bool) -> None:
         self._code, self._routes, self._flags, self._strict = code, routes, flags, strict
         record = Record(subject=f"The piece that starts at {code.start}")
         self._plain = PieceDispatcher(code, flags, record, strict)
         self._hooked = HookedDispatcher(code, flags, record, strict)
-        self._draws: bool | None = None  # which is not known before the first call
         self._is_small = code.operators < _FEWEST_OPERATORS
         self._unsupported_torch = private.complaint()
         if self._unsupported_torch:
@@ -44,14 +41,20 @@ class DynamoPiece:
             return self._code(given)
         if is_in_forward_mode() and has_tangent(given):
             self._plain.report(Fallback("an argument has a tangent, for forward-mode differentiation"))
-            return self._code(given)
+            return self._eagerly(given)
         is_hooked = has_saved_tensor_hooks()
-        if self._strict or (self._draws is False and not is_hooked):
+        if is_hooked and not self._strict:
+            results = self._under_hooks(given)
+        else:
             results = self._compiled(given, is_hooked, self._strict)
-            return self._code(given) if results is None else results
-        return self._under_hooks(given) if is_hooked else self._drawing(given)
+        return self._eagerly(given) if results is None else results
 
-    def _under_hooks(self, given: Sequence[Any]) -> Sequence[Any]:
+    def _eagerly(self, given: Sequence[Any]) -> Sequence[Any]:
+        """With a program's draws, so that a recomputation repeats them whichever way it goes."""
+        with program_draws():
+            return self._code(given)
+
+    def _under_hooks(self, given: Sequence[Any]) -> Sequence[Any] | None:
         """A call keeps its route. A recomputation that is new to this piece takes that of its shapes."""
         routes, shapes = self._routes, shapes_of(given)
         call = id(self), shapes, *filter(is_number, self._code.arguments(given))
@@ -61,31 +64,7 @@ class DynamoPiece:
         results = None if was_compiled is False else self._compiled(given, True, bool(was_compiled))
         for key in (call, shapes):
             routes.note(key, results is not None)
-        return self._code(given) if results is None else results
-
-    def _drawing(self, given: Sequence[Any]) -> Sequence[Any]:
-        """A call that finds the generators as an earlier one did must make the same draws."""
-        states = generator_states(self._code.gpus)
-        call = shapes_of(given), states
-        was_compiled = self._routes.was_compiled(call)
-        results = None if was_compiled is False else self._compiled(given, False, bool(was_compiled))
-        is_compiled = results is not None or bool(was_compiled)
-        if results is None:
-            results = self._with_compiled_draws(given) if was_compiled else self._code(given)
-        self._draws = self._draws or states != generator_states(self._code.gpus)
-        if self._draws:
-            self._routes.note(call, is_compiled)
         return results
-
-    def _with_compiled_draws(self, given: Sequence[Any]) -> Sequence[Any]:
-        """In eager PyTorch, where another piece has run this call compiled."""
-        if self._code.has_checkpoints:
-            raise UnsupportedError(
-                f"the piece that starts at {self._code.start} cannot be compiled for a recomputation, "
-                "and in eager PyTorch could not repeat the random draws of its checkpoints"
-            )
-        with same_draws(draw_seed()):
-            return self._code(given)
 
     def _compiled(self, given: Sequence[Any], is_hooked: bool, insist: bool) -> Sequence[Any] | None:
         """The results, or None to leave the call to eager PyTorch. To insist overrides the budget."""
@@ -96,7 +75,7 @@ class DynamoPiece:
         piece = dispatcher.latest
         values = piece.takes_again(args) if piece else None
         if piece is None or values is None:
-            if (piece := dispatcher.find(PieceCall(args), insist)) is None:
+            if (piece := dispatcher.find(PieceCall(args, self._code.changing), insist)) is None:
                 return None
             values = piece.values_for(args)
         if (written := piece.recording.written) and _overlaps_another(given, written):
@@ -104,7 +83,7 @@ class DynamoPiece:
                 return self._in_parts(*given)
             dispatcher.report(Fallback("it writes to an argument that shares memory with another"))
             return None
-        dispatcher.budget.eager_streak = 0
+        dispatcher.budget.note_hit()
         return piece(args, values)
 
     @functools.cached_property

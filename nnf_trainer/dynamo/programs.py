@@ -11,7 +11,8 @@ from torch import Tensor
 from .. import pipeline
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.exporter import Output
+from ..frontend.results import Computed, Resolver, outputs_in
+from ..frontend.tracing.batch import padded
 from ..frontend.tracing.fakes import memory_order
 from ..graph import autodiff, composites, ops
 from ..graph.ir import Graph, Node, behind_views, substitute, toposort
@@ -19,8 +20,9 @@ from ..graph.op_table import OPS
 from ..graph.outline import Census
 from ..graph.verify import verify_graph
 from ..pipeline import gradient_name, positions_name
+from .padding import without_padding
 from .partition import partition
-from .recording import Recording, argument_name
+from .recording import Recording
 
 _CUT = "cut_{}"
 _ROUNDING = 1e-2  # what two runs may differ by, with a sum in another order in half precision
@@ -76,9 +78,16 @@ class BackwardPass:
     """Gives a gradient, or None, for each of `Programs.trained`, and then for each tensor of the cut."""
 
     def __init__(
-        self, graph: Graph, program: _Program, saved: Sequence[_Saved], likes: Mapping[str, Tensor]
+        self,
+        graph: Graph,
+        program: _Program,
+        saved: Sequence[_Saved],
+        likes: Mapping[str, Tensor],
+        padded: Mapping[int, int],
     ) -> None:
-        self.program = program
+        """`padded` has the position of the argument behind each gradient that has padding."""
+        self.program, self._padded = program, padded
+        self._shapes = [x.shape for x in graph.inputs.values()][len(saved) :]  # of the cotangents
         self._saved = [(i, saved[i]) for i in program.positions if i < len(saved)]
         self._cotangents = [i - len(saved) for i in program.positions if i >= len(saved)]
         positions = {name: i for i, name in enumerate(graph.outputs)}
@@ -90,11 +99,19 @@ class BackwardPass:
             elif gradient_name(name) in positions and not like.is_contiguous():
                 self._permuted.append((i, ops.inverse(memory_order(like.stride()))))
 
-    def __call__(self, saved: Callable[[int], Tensor], cotangents: Sequence[Tensor]) -> list[Any]:
+    def __call__(
+        self, saved: Callable[[int], Tensor], cotangents: Sequence[Tensor], args: Sequence[Any]
+    ) -> list[Any]:
         """It asks `saved` only for what it reads, since the rest may have been changed or freed."""
         fed = [each.as_input(saved(i)) for i, each in self._saved]
-        outputs = self.program([*fed, *(cotangents[i].resolve_neg().contiguous() for i in self._cotangents)])
+        for i in self._cotangents:
+            cotangent, shape = cotangents[i].resolve_neg(), self._shapes[i]
+            fed.append(cotangent.contiguous() if cotangent.shape == shape else padded(cotangent, shape))
+        outputs = self.program(fed)
         gradients: list[Any] = [None if i is None else outputs[i] for i in self._positions]
+        for i, position in self._padded.items():
+            if gradients[i] is not None:
+                gradients[i] = without_padding(gradients[i], args[position].shape)
         for i, order in self._permuted:
             gradients[i] = gradients[i].permute(order)
         for i, position, shape in self._sparse:
@@ -108,22 +125,22 @@ class Programs:
     def __init__(self, recording: Recording, flags: Flags) -> None:
         exported, self._device, self._flags = recording.exported, recording.device, flags
         graph, checkpoints = pipeline.forward_graph(exported, flags)
-        self._activations = [graph.inputs[argument_name(i)] for i in recording.activations]
+        self._activations = [graph.inputs[recording.names[i]] for i in recording.activations]
         # The tracer takes every argument for a weight, and so does not list it among a checkpoint's inputs.
         self._checkpoints = [replace(x, inputs=(*x.inputs, *self._activations)) for x in checkpoints]
         self._recording, self._inputs, self._sparse = recording, graph.inputs, exported.sparse
-        names = [x.name for x in exported.leaves[1:] if isinstance(x, Output)]  # the first is the loss
+        names = [outputs_in(x)[0].name for x in recording.outputs]
         self.overwritten = [i for i in recording.written if i not in recording.tracked]
         self._differentiable = [graph.outputs[names[i]] for i in recording.differentiable]
         self.output_count = len(names)
-        names += [exported.updates[argument_name(i)] for i in self.overwritten]
+        names += [exported.updates[recording.names[i]] for i in self.overwritten]
         graph = replace(graph, outputs={name: graph.outputs[name] for name in names})
         self._cotangents = {
             f"cotangent_{i}": ops.placeholder(f"cotangent_{i}", x.shape, x.dtype)
             for i, x in enumerate(self._differentiable)
         }
 
-        positions = {argument_name(i): i for i in range(recording.argument_count)}
+        positions = {name: i for i, name in recording.names.items()}
         gradients = self._gradients(Request(tuple(range(len(self._differentiable)))), exported.trained)
         trained = [name for name in exported.trained if gradient_name(name) in gradients]
         if self._differentiable and not trained:
@@ -174,6 +191,8 @@ class Programs:
         return pipeline.gradient_outputs(gradients, self._sparse)
 
     def _exposed(self, position: int) -> Node:
+        if self._recording.padding:
+            raise UnsupportedError("its sizes change")
         if position not in self._recording.exposed_outputs:
             raise UnsupportedError("it is a view of another tensor")
         return self._differentiable[self._recording.exposed_outputs[position]]
@@ -187,7 +206,9 @@ class Programs:
     def _saving(self, graph: Graph, joint: Graph, recording: Recording) -> Graph:
         """The forward graph, with the values to store for the backward pass as further outputs."""
         arguments = {
-            graph.inputs[argument_name(i)]: i for i in recording.tensors if argument_name(i) in graph.inputs
+            graph.inputs[recording.names[i]]: i
+            for i in recording.tensors
+            if recording.names[i] in graph.inputs
         }
         saved = {**recording.history.saved, **dict.fromkeys(recording.code.checkpointed, True)}
         saved_by_eager = {x for x, i in arguments.items() if i in saved and i not in recording.written}
@@ -230,12 +251,20 @@ class Programs:
             if not x.is_contiguous()
         }
 
+    def cropped(self, outputs: Sequence[Tensor], values: Sequence[Any]) -> list[Tensor]:
+        """The outputs of `forward` with their real sizes, which are among the call's numbers."""
+        size_of, cropped = Resolver({}, values), list(outputs)
+        for i, output in enumerate(self._recording.outputs):
+            if isinstance(output, Computed):
+                cropped[i] = without_padding(outputs[i], list(map(size_of, output.operands[1:])))
+        return cropped
+
     def forward(self, args: Sequence[Any], scalars: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and then the next values of the `overwritten` arguments, and the saved tensors.
 
         `scalars` are the fed numbers and the seed. Call it with grad disabled.
         """
-        given, orders = (*args, *self._constants, *scalars), self._orders
+        given, orders = (*self._recording.padding.pad(args), *self._constants, *scalars), self._orders
         outputs = self._forward(
             [given[i].permute(orders[i]).contiguous() if i in orders else given[i] for i in self._fed]
         )
@@ -269,7 +298,10 @@ class Programs:
         cotangents = list(self._cotangents.items())
         graph = replace(graph, inputs=inputs | dict(cotangents[i] for i in request.used))
         likes = self._likes | {_CUT.format(i): torch.empty(0, device="meta") for i in request.cut}
-        return BackwardPass(graph, _Program(graph, self._device, self._flags), self._saved, likes)
+        with_padding = {i: x for i, x in enumerate(self.trained) if x in self._recording.padding.shapes}
+        return BackwardPass(
+            graph, _Program(graph, self._device, self._flags), self._saved, likes, with_padding
+        )
 
     def likely_request(self) -> Request:
         """Beside a loss, other outputs are mostly for metrics."""

@@ -2,25 +2,31 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..codegen_flags import Flags
 from ..errors import UnsupportedError
+from ..frontend.dynamism import Dynamism
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
+from ..frontend.padding.mode import without_extents
 from ..frontend.scalars.symbolic_numbers import NumberInputs, is_number
 from ..frontend.tracing.fakes import Layout
 from ..graph.ops import inverse
 from ..guards.settings import Settings
+from ..pipeline import Toolchain
 from ..support.private.autograd import version_of
-from ..support.private.dispatch import UNSAFE_VIEW, without_function_modes
+from ..support.private.dispatch import UNSAFE_VIEW
 from ..support.process import tracing
 from .copies import DistinctCopies
 from .fx_code import FxCode
 from .history import EagerHistory, edge_of
+from .padding import PaddedArguments
 from .wiring import Wiring
 
 
@@ -41,12 +47,14 @@ class Recording:
     differentiable: list[int]  # the outputs that require grad
     history: EagerHistory
 
-    def __init__(self, code: FxCode, args: Sequence[Any]) -> None:
+    def __init__(self, code: FxCode, args: Sequence[Any], dynamism: Dynamism) -> None:
         if code.leaves_autocast_open:
             raise UnsupportedError("it enters autocast, or leaves it, for the code that follows")
-        self.code, self.argument_count = code, len(args)
+        self.code, self.dynamism, self.padding = code, dynamism, PaddedArguments(args, dynamism.ranges)
+        self.names = {i: argument_name(i) for i in range(len(args))}  # of the arguments' inputs
         tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
         self.device = next((x.device for x in tensors.values() if not x.is_cpu), torch.device("cpu"))
+        Toolchain("native", Flags()).prepare(self.device)
         self.tensors = list(tensors)
         self.activations = [i for i, x in tensors.items() if not isinstance(x, nn.Parameter)]  # and buffers
         self._grad_enabled = torch.is_grad_enabled()
@@ -58,24 +66,45 @@ class Recording:
             placeholders = {i: _placeholder(x) for i, x in tensors.items()}
             self._true = torch.ones((), dtype=torch.bool, device=self.device)
         self.exported = self._export(args, placeholders)
-        self.written = [i for i in tensors if argument_name(i) in self.exported.updates]
+        self.written = [i for i in tensors if self.names[i] in self.exported.updates]
+        # What stands for each output, after the loss: an `Output`, or the cropping of one.
+        self.outputs = self.exported.leaves[1:][: len(self.wiring.picks) + len(self.tracked)]
         self._refuse_what_programs_lack(placeholders)
 
     def _export(self, args: Sequence[Any], placeholders: dict[int, Tensor]) -> Exported:
-        def objective(*numbers: Any) -> dict[str, Any]:
-            return self._traced([placeholders.get(i, x) for i, x in enumerate(numbers)])
+        """The tracer takes a tensor with a range as part of the batch, and any other as a weight."""
+        weights = {i: x for i, x in placeholders.items() if i not in self.padding.shapes}
 
-        trained = [x for x in placeholders.values() if x.requires_grad]
-        names = {argument_name(i): x for i, x in placeholders.items()}
-        numbers = [None if i in placeholders else x for i, x in enumerate(args)]
-        inputs = NumberInputs(frozenset(_input_positions(args)))
+        def objective(*leaves: Any) -> dict[str, Any]:
+            return self._traced(self.padding.with_sizes([weights.get(i, x) for i, x in enumerate(leaves)]))
+
+        described = Objective(
+            objective,
+            self.device,
+            trained=[x for x in weights.values() if x.requires_grad],
+            names={argument_name(i): x for i, x in weights.items()},
+            dynamism=self.dynamism if self.padding else None,
+            differentiates_inputs=bool(self.padding),
+        )
+        args = self.padding.without_sizes(args)
+        leaves = [None if i in weights else placeholders.get(i, x) for i, x in enumerate(args)]
         with tracing():
-            return export(Objective(objective, self.device, trained, names=names), numbers, {}, inputs)
+            exported = export(described, leaves, {}, NumberInputs(frozenset(_input_positions(args))))
+        # From here on, a padded tensor is an input like any other.
+        padded = {name: i for name, i in exported.fed.items() if i in self.padding.shapes}
+        self.names |= {i: name for name, i in padded.items()}
+        likes = {name: args[i].new_empty(self.padding.shapes[i], device="meta") for name, i in padded.items()}
+        return replace(
+            exported,
+            fed={name: i for name, i in exported.fed.items() if name not in padded},
+            captured={**exported.captured, **likes},
+            trained=[*exported.trained, *exported.autograd_inputs],
+        )
 
     def _traced(self, placeholders: Sequence[Any]) -> dict[str, Any]:
         args = self._writable(placeholders)
         tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
-        with without_function_modes():
+        with without_extents():
             before = {i: (x.grad_fn, version_of(x), _outside_of(x)) for i, x in tensors.items()}
             edges = {i: edge_of(x) for i, x in tensors.items() if x.requires_grad}
         with torch.set_grad_enabled(self._grad_enabled):
@@ -84,18 +113,20 @@ class Recording:
                 results = self.code(args)
             if settings.mismatch() or torch.is_grad_enabled() != self._grad_enabled:
                 raise UnsupportedError("it changes a global setting of torch for the code that follows")
-        with without_function_modes():
+        with without_extents() as is_padded:
             self.tracked = [i for i, x in tensors.items() if x.grad_fn not in (None, before[i][0])]
             self.counted = {i for i, x in tensors.items() if version_of(x) != before[i][1]}
             if any(_outside_of(x) != before[i][2] for i, x in tensors.items() if i not in self.tracked):
                 raise UnsupportedError("it changes the shape or the requires_grad of an argument in place")
             self.wiring = Wiring.of(args, results)
+            if self.wiring.has_views_of(is_padded, args, results):
+                raise UnsupportedError("a result is a view of a tensor whose size changes")
         owners = self._owners(args, results)
         outputs = [self.as_output(i, x) for i, x in enumerate(owners)]
         self.differentiable = [i for i, x in enumerate(outputs) if x.requires_grad]
         others = [x for x in results if not isinstance(x, Tensor)]
         self._refuse_results(owners, others)
-        with without_function_modes():
+        with without_extents():
             exposed = self._exposed(args, results)
             self.history = EagerHistory.of(args, edges, [owners[i] for i in self.differentiable], exposed)
         # For each exposed tensor that is the owner of an output, that output's place in `differentiable`.
@@ -152,13 +183,13 @@ class Recording:
 
     def _refuse_what_programs_lack(self, placeholders: dict[int, Tensor]) -> None:
         exported = self.exported
-        if exported.early_guesses:
+        if exported.early_guesses or exported.guesses:
             raise UnsupportedError("a tensor's value is read in Python")
         if exported.rebound or exported.resized:
             raise UnsupportedError("it replaces the .data of an argument")
         if exported.communicates:
             raise UnsupportedError("it calls a collective")
-        arguments = set(map(argument_name, placeholders))
+        arguments = {self.names[i] for i in placeholders}
         for name, tensor in exported.captured.items():
             if tensor.requires_grad or name in exported.updates:
                 if name not in arguments:
@@ -188,6 +219,8 @@ class Recording:
         wrt, args = [args[i] for i in trained], self._writable(args)
         with self.as_when_traced(), torch.set_grad_enabled(self._grad_enabled):
             results = self.code(args)
+        if self.padding and not self.wiring.is_like(Wiring.of(args, results)):
+            raise UnsupportedError("with padding, its results would lie in memory in another way")
         owners, exposed = self._owners(args, results), self._exposed(args, results)
         outputs = [self.as_output(i, x) for i, x in enumerate(owners)]
         if not cotangents:

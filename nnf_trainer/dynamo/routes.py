@@ -1,7 +1,7 @@
 """Remembers whether a call was compiled or ran in eager PyTorch, so that its recomputation does the same.
 
-The two routes draw other random numbers, and save other tensors. A recomputation may come after the budget
-has changed its mind, and may go to another piece, since Dynamo has one for each grad mode and kind of size.
+The two routes save other tensors, and a checkpoint needs the same ones both times. A recomputation may go to
+another piece, since Dynamo has one for each grad mode and kind of size.
 """
 
 import collections
@@ -44,9 +44,3 @@ class Routes:
 def shapes_of(args: Sequence[Any]) -> Hashable:
     """The same for any piece. Each orders its arguments in its own way, and may take a number as a scalar."""
     return frozenset([x.shape for x in args if isinstance(x, Tensor) and x.dim() and not x.is_nested])
-
-
-def generator_states(devices: Sequence[torch.device]) -> int:
-    """A hash of the CPU's generator and those of these GPUs. Whoever repeats draws has restored them."""
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
-    return hash(tuple([state.numpy().tobytes() for state in states]))

@@ -40,6 +40,8 @@ def _part(
 ) -> fx.GraphModule:
     graph = fx.Graph()
     made = {x: graph.placeholder(x.name) for x in inputs}
+    for x, placeholder in made.items():
+        placeholder.meta = dict(x.meta)
     for node in nodes:
         made[node] = graph.node_copy(node, made.__getitem__)
     graph.output(tuple(made[x] for x in outputs))

@@ -26,18 +26,20 @@ def verify(
     backward: BackwardPass | None,
     request: Request,
     args: Sequence[Any],
+    values: Sequence[Any],
     numbers: Sequence[Tensor],
 ) -> Parity:
     """Raises `UnsupportedError` if they differ. Nothing is written, and no random number is drawn."""
     with torch.no_grad():
         outputs, saved = programs.forward(args, [*numbers, DRY_RUN_SEED])
         programs.wait()  # before eager CUDA meets a bad index, which is fatal to it
+        outputs = programs.cropped(outputs, values)
         generator = torch.Generator().manual_seed(0)
         chosen = {i: outputs[recording.differentiable[i]] for i in request.used}
         cotangents = {
             i: torch.randn(x.shape, generator=generator, device="cpu").to(x) for i, x in chosen.items()
         }
-        gradients = backward(saved.__getitem__, list(cotangents.values())) if backward else []
+        gradients = backward(saved.__getitem__, list(cotangents.values()), args) if backward else []
         seeds = {i: recording.as_owner(recording.differentiable[i], x) for i, x in cotangents.items()}
     ours = _outcome(programs, outputs, recording.with_owners_axes(gradients, request.cut))
     del saved, gradients

@@ -16,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ..errors import UnsupportedError
 from ..frontend.tracing.fakes import Layout, memory_order
+from ..graph.ops import inverse
 from ..support.private.autograd import root_of
 from ..support.private.dispatch import storage_id
 
@@ -41,6 +42,8 @@ class Pick(NamedTuple):
         """With eager's strides. It is no view, since autograd forbids writes to a view that a node gave."""
         if (layout := self.layout) is None:
             return output
+        if layout.is_dense and output.numel() < math.prod(layout.shape):  # its padding has been cut off
+            return output.permute(inverse(self.order)).detach()
         if layout.is_dense:
             return output.as_strided(layout.shape, layout.strides).detach()
         return output.new_empty_strided(layout.shape, layout.strides).copy_(output)
@@ -90,6 +93,27 @@ class Wiring:
                 else:
                     wires[i] = Wire("result", parent, _view_like(results[parent], results[i]))
         return Wiring(picks, [wires.get(i) for i in range(len(results))])
+
+    def has_views_of(
+        self, is_chosen: Callable[[Tensor], bool], args: Sequence[Any], results: Sequence[Any]
+    ) -> bool:
+        """Whether a result is a view of a chosen tensor, other than one that only reorders its axes."""
+        owners = [pick.owner_among(results) for pick in self.picks]
+        gapped = [x for x, pick in zip(owners, self.picks) if pick.layout and not pick.layout.is_dense]
+        sources = {"argument": args, "output": owners, "result": results}
+        viewed = [sources[wire.source][wire.position] for wire in self.wires if wire and wire.view]
+        return any(is_chosen(x) or is_chosen(root_of(x)) for x in (*gapped, *viewed))
+
+    def is_like(self, other: "Wiring") -> bool:
+        """Whether the two differ in nothing but sizes."""
+
+        def outline(wiring: Wiring) -> list[Any]:
+            picks = [
+                (x.result, x.of_base, x.order, x.layout is None or x.layout.is_dense) for x in wiring.picks
+            ]
+            return [*picks, *(x and (x.source, x.position, x.view is None) for x in wiring.wires)]
+
+        return outline(self) == outline(other)
 
     def result(
         self, position: int, args: Sequence[Any], outputs: Sequence[Tensor], made: MutableMapping[int, Tensor]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ..frontend.dynamism import RetraceError
+from ..frontend.dynamism import Dynamism, RetraceError
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
 from ..frontend.scalars.symbolic_numbers import NumberInputs
@@ -88,6 +88,20 @@ def trace_and_build(
         exact = replace(objective, dynamism=dynamism.narrowed(dynamism.ranges, str(built)))
         return trace_and_build(exact, arguments, on_module, changing, build)
     return traced, built
+
+
+def with_fewer_ranges(build: Callable[[Dynamism], _Built], dynamism: Dynamism) -> _Built:
+    """For code that someone else guards: calls `build` until it succeeds, or has no range left to give up."""
+    while True:
+        try:
+            return build(dynamism)
+        except RetraceError as request:
+            request.prepare()
+            dynamism = request.dynamism
+        except Exception as error:
+            if not dynamism.ranges:
+                raise
+            dynamism = dynamism.narrowed(dynamism.ranges, str(error))
 
 
 def trace_unguarded(objective: Objective, arguments: Arguments) -> Exported:

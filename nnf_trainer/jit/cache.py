@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from ..binding.batches import Identity
 from ..frontend.dynamism import LeafAxis
+from .account import Account, saved_by
 from .costs import Costs
 from .fallback import Refusal
 from .ranges import BatchSizes, SizeBounds, SizeHistory
@@ -19,6 +20,7 @@ class CallArguments(Protocol):
     """The arguments of a call, as the cache looks them up. `Batch` has the meaning of each member."""
 
     compiled: Any
+    missed: list[Any]
 
     def signature(self, with_sizes: bool = True) -> tuple[Hashable, ...]: ...
     def sizes(self) -> dict[LeafAxis, int]: ...
@@ -30,7 +32,13 @@ class Cached(abc.ABC):
 
     costs: Costs
     runs: int
+    account: Account | None = None  # which has paid for it
     bounds: SizeBounds | None = None  # the sizes that it takes, if it has ranges
+
+    def __del__(self) -> None:
+        """What it has saved stays in the account."""
+        if self.account is not None:
+            self.account.add(saved_by(self))
 
     @abc.abstractmethod
     def mismatch(self, call: Any) -> str | None:
@@ -49,6 +57,7 @@ class Miss:
     key: Hashable = None  # equal for calls that one new specialization would probably serve
     bounds: SizeBounds | None = None  # the sizes that it should take, if more than the call's own
     near: tuple[Any, ...] = ()  # the entries that take the call's arguments, but whose guards fail
+    is_outgrown: bool = False  # whether a size is past the capacity of a range
     is_paid_for: bool = False  # whether the padding that it will save has already cost a compilation
 
 
@@ -57,7 +66,7 @@ def _sizes_of(call: CallArguments) -> BatchSizes:
 
 
 class SpecializationCache(Generic[CachedT]):
-    """An entry with ranges is filed under a signature without sizes."""
+    """An entry that serves other sizes too is filed under a signature without sizes."""
 
     def __init__(self) -> None:
         # Signatures stand in the order of their last use, and the entries of each in the reverse of that.
@@ -71,7 +80,8 @@ class SpecializationCache(Generic[CachedT]):
         return [x for entries in self._entries.values() for x in entries if not isinstance(x, Refusal)]
 
     def refusals(self, call: CallArguments) -> list[Refusal]:
-        return [x for x in self._entries.get(call.signature(), ()) if isinstance(x, Refusal)]
+        keys = call.signature(), call.signature(with_sizes=False)
+        return [x for key in keys for x in self._entries.get(key, ()) if isinstance(x, Refusal)]
 
     def search(self, call: CallArguments) -> CachedT | Refusal | Miss:
         """Refusals come last, since one may stand for a branch that this call does not take."""
@@ -91,8 +101,8 @@ class SpecializationCache(Generic[CachedT]):
         ranged = self._ranged_for(call)
         if found := first_match(ranged):
             return self._tighter(call, found) or self._used(call.signature(with_sizes=False), found)
-        if refusal := first_match(x for x in exact if isinstance(x, Refusal)):
-            return self._used(signature, refusal)
+        if refusal := first_match(self.refusals(call)):
+            return self._used(signature if refusal in exact else call.signature(with_sizes=False), refusal)
 
         history, sizes = self.history(call), _sizes_of(call)
         history.note(sizes)
@@ -102,7 +112,7 @@ class SpecializationCache(Generic[CachedT]):
             reason = f"{'new inputs' if self._entries else 'first call'}: {call.describe()}"
             bounds = history.bounds_for(sizes)
         key = self._key(call.signature(with_sizes=bounds is None)), bounds and history.key_of(bounds, sizes)
-        return Miss(reason, key, bounds, near=tuple(mismatches))
+        return Miss(reason, key, bounds, tuple(mismatches), history.is_outgrown(sizes))
 
     def _ranged_for(self, call: CallArguments) -> list[CachedT]:
         """The specializations whose ranges take the call's sizes, the smallest first."""
@@ -139,10 +149,9 @@ class SpecializationCache(Generic[CachedT]):
         entries.insert(0, entries.pop(entries.index(entry)))
         return entry
 
-    def add(self, call: CallArguments, entry: CachedT | Refusal) -> None:
-        has_ranges = not isinstance(entry, Refusal) and entry.bounds is not None
-        self._has_ranges |= has_ranges
-        signature = call.signature(with_sizes=not has_ranges)
+    def add(self, call: CallArguments, entry: CachedT | Refusal, for_other_sizes: bool) -> None:
+        self._has_ranges |= for_other_sizes
+        signature = call.signature(with_sizes=not for_other_sizes)
         self._entries[signature] = [entry, *self._entries.pop(signature, [])]
         if sum(map(len, self._entries.values())) > MOST_ENTRIES:
             self.remove(next(iter(self._entries.values()))[-1])

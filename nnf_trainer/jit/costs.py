@@ -30,8 +30,9 @@ class Costs:
     compiling: float
     eager_step: float
     compiled_step: float
-    skipping_padding: float = 0.0  # the part of `compiled_step` that would spend no time on padding
+    padded_work: float = 0.0  # the part of `compiled_step` that would grow with padding
     tracing: float = _REFUSING  # the part of `compiling` that gives the ONNX model
+    building: float = 0.0  # and the part that is the C++ compiler's
 
     @property
     def spot_check(self) -> float:
@@ -43,12 +44,14 @@ class Costs:
         """`operators` counts the nodes of the exported objective."""
         kind = "cuda" if device.type == "cuda" else "cpu"
         products, traffic = _MULTIPLY_ADD[kind] * census.multiply_adds, _ELEMENT[kind] * census.elements
+        skipping_padding = _MULTIPLY_ADD[kind] * census.dense_multiply_adds if kind == "cpu" else 0.0
         generating = _COMPILING_A_NODE * census.distinct_nodes
         return Costs(
             compiling=_COMPILER_START + _TRACING_AN_OPERATOR * operators + generating,
             eager_step=_EAGER_START + _EAGER_OPERATOR * operators + products + traffic,
             compiled_step=_COMPILED_START + products + traffic / 4,
-            skipping_padding=_MULTIPLY_ADD[kind] * census.dense_multiply_adds if kind == "cpu" else 0.0,
+            padded_work=products + traffic / 4 - skipping_padding,
+            building=generating / 2,
             tracing=_REFUSING + _TRACING_AN_OPERATOR * operators,
         )
 

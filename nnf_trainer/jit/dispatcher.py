@@ -1,57 +1,79 @@
 """Chooses for each call between a specialization from the cache, a new one, and eager PyTorch."""
 
 import abc
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from ..support.notices import announced_if_slow
-from .budget import Budget
+from ..support.notices import announced_if_slow, log
+from .budget import Budget, has_waited_long
 from .cache import CachedT, CallArguments, Miss, SpecializationCache
 from .fallback import Fallback, Record
+from .ranges import SAMPLE
 
 CallT = TypeVar("CallT", bound=CallArguments)
+
+_STEPS_BETWEEN_LOGS = 200
+LARGE_MODEL = 1 << 22  # elements of weights. Such a model takes seconds to compile
 
 
 class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
     """The policy that every compiled function shares. A subclass says how to compile and how to verify."""
 
     may_rest = True  # whether, after many eager steps in a row, most calls skip the search
+    waits_for_others = True  # whether the debts of other functions hold back the first programs
 
-    def __init__(self, record: Record, budget: Budget, strict: bool) -> None:
+    def __init__(self, record: Record, strict: bool) -> None:
         self.cache: SpecializationCache[CachedT] = SpecializationCache()
-        self.record, self.budget, self.strict = record, budget, strict
+        self.record, self.budget, self.strict = record, Budget(), strict
         self.final_fallback: Fallback | None = None  # once this is set, nothing more is compiled
+        self.is_refused = False  # whether the last call that was looked at cannot be compiled
         self._has_complained = False
+        self._last_deferred: Hashable = None
 
     def find(self, call: CallT, insist: bool = False) -> CachedT | None:
-        """A specialization to run, or None after any warning that is due. To insist overrides the budget."""
+        """A specialization to run, or None after any warning that is due. To insist overrides the budget.
+
+        The caller tells the budget of the hit, once it knows that no guess was wrong.
+        """
         insist = insist or self.strict
-        is_resting = self.may_rest and not insist and self.budget.is_resting()
-        found = None if is_resting else self._choose(call, insist)
-        if found is not None and not isinstance(found, Fallback):
-            self.budget.eager_streak = 0
-            return found
-        if found is not None:
-            self.record.note_fallback(found, self.strict)
-        self.budget.note_eager_step()
+        if insist or not (self.may_rest and self.budget.is_resting()):
+            found = self._choose(call, insist)
+            self.is_refused = isinstance(found, Fallback)
+            if isinstance(found, Fallback):
+                self.record.note_fallback(found, self.strict)
+            elif found is not None:
+                return found
+        self.budget.note_eager_step(not self.is_refused, len(call.missed))
         return None
 
     def _choose(self, call: CallT, insist: bool) -> CachedT | Fallback | None:
         found = self._search(call)
-        if isinstance(found, Miss):
-            if insist or found.is_paid_for or self._will_pay(call, found):
-                found = self._compile(call, found)
-            elif reused := self._without_compiling(call, found):
-                found = reused
-            else:
-                return self._complaint(found)
-        return found if isinstance(found, Fallback) else self._checked(found, call)
+        if not isinstance(found, Miss):
+            return found if isinstance(found, Fallback) else self._checked(found, call)
+        if insist or found.is_paid_for or self._will_pay(call, found):
+            made = self._compile(call, found)
+        elif (reused := self._without_compiling(call, found)) is not None:
+            made = reused
+        else:
+            self._explain_waiting(call, found)
+            return None
+        return made if isinstance(made, Fallback) else self._checked(made, call)
 
     def _search(self, call: CallT) -> CachedT | Fallback | Miss:
         found = self.cache.search(call)
         return self.final_fallback if self.final_fallback and isinstance(found, Miss) else found
 
     def _will_pay(self, call: CallT, miss: Miss) -> bool:
-        return self.budget.allows(miss.key, self.cache.specializations())
+        history, budget = self.cache.history(call), self.budget
+        is_first_range = miss.bounds is not None and not history.has_tried_ranges
+        if is_first_range or budget.awaits_first_program():
+            has_seen_enough = history.calls >= (
+                SAMPLE if is_first_range else self._calls_before_compiling(call)
+            )
+            return has_seen_enough and (not self.waits_for_others or budget.allows_first())
+        # One more exact size is most often a short last batch, or the first of many that a range will serve.
+        is_another_size = not miss.near and history.calls > 1 and not miss.is_outgrown
+        return (not is_another_size and budget.allows_at_once()) or budget.allows_after_sighting(miss.key)
 
     def _compile(self, call: CallT, miss: Miss) -> CachedT | Fallback:
         with announced_if_slow("nnf_trainer: compiling. Later runs will find the code in the cache."):
@@ -59,25 +81,44 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         return found
 
     def _keep(self, call: CallT, specialization: CachedT) -> CachedT:
-        self.cache.add(call, specialization)
-        self.budget.charge(specialization.costs, specialization)
+        self.cache.add(call, specialization, for_other_sizes=specialization.bounds is not None)
+        self.budget.charge(specialization, is_forced=self.strict)
         return specialization
 
-    def _complaint(self, miss: Miss) -> Fallback | None:
-        """Once, when it is clear that compiling does not pay. With no program at all, the user knows why."""
-        compiled = [] if self._has_complained else self.cache.specializations()
-        if not compiled or not self.budget.has_given_up(compiled):
-            return None
+    def _explain_waiting(self, call: CallT, miss: Miss) -> None:
+        """Logs the reason now and then, and warns once when calls keep changing or have waited for long."""
+        if self._has_complained:
+            return
+        if (deferred := (miss.key, self.budget.eager_steps // _STEPS_BETWEEN_LOGS)) != self._last_deferred:
+            self._last_deferred = deferred
+            log.info("running in eager PyTorch until compiling will pay: %s", miss.reason)
+        compiled = self.cache.specializations()
+        if compiled and self.budget.has_given_up(compiled):
+            cause = (
+                f"compiling is not paying, since calls keep needing another program ({miss.reason}). "
+                f"{self._advice(call, miss)}. A call that comes back often will still be compiled"
+            )
+        elif has_waited_long():
+            cause = (
+                f"compiling has not yet paid for itself in this process, so it is put off ({miss.reason}). "
+                "It follows if the job goes on. Pass strict=True to compile at once"
+            )
+        else:
+            return
         self._has_complained = True
-        advice = (
-            "Keep that value the same, or keep it in a tensor"
-            if miss.near
-            else "Pad batches to a few shapes, and pass only tensors and numbers that change"
-        )
-        return Fallback(
-            f"compiling is not paying, since calls keep needing another program ({miss.reason}). {advice}. "
-            "A call that comes back often will still be compiled"
-        )
+        self.report(Fallback(cause))
+
+    def _advice(self, call: CallT, miss: Miss) -> str:
+        if call.missed:
+            return "Choose between the branches with torch.where, or with a mask"
+        if miss.near:
+            return "Keep that value the same, or keep it in a tensor"
+        if cause := self.cache.history(call).why_exact():
+            return f"Each size needs its own, because {cause}. Change that, or pad batches to a few shapes"
+        return "Pad batches to a few shapes, and pass only tensors and numbers that change"
+
+    def report(self, fallback: Fallback) -> None:
+        self.record.note_fallback(fallback, self.strict)
 
     @abc.abstractmethod
     def _specialize(self, call: CallT, miss: Miss) -> CachedT | Fallback:
@@ -87,6 +128,10 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
     def _checked(self, specialization: CachedT, call: CallT) -> CachedT | Fallback | None:
         """What is to run, after any comparison with eager PyTorch that is due."""
 
-    def _without_compiling(self, call: CallT, miss: Miss) -> CachedT | None:
-        """A specialization that can be made to serve the call, for less than a compilation costs."""
+    @abc.abstractmethod
+    def _calls_before_compiling(self, call: CallT) -> int:
+        """How many to see, this one included, lest the first program serve only sizes that never return."""
+
+    def _without_compiling(self, call: CallT, miss: Miss) -> CachedT | Fallback | None:
+        """What can be found out about the call for less than a compilation costs."""
         return None

@@ -8,8 +8,8 @@ import torch
 
 from ..binding.batches import Batch
 from ..binding.target import JitTarget
-from ..frontend.eager_draws import same_draws
-from ..runtime import WrongGuessError, draw_seed
+from ..frontend.eager_draws import program_draws
+from ..runtime import WrongGuessError
 from . import eager
 from .fallback import Record
 from .specialization import Specialization
@@ -44,9 +44,13 @@ class JitFunction:
         """Tries programs until one guesses right. `scale` multiplies the gradients."""
         while True:
             try:
-                return self._execute(self._find(batch), batch, scale)
+                result = self._execute(program := self._find(batch), batch, scale)
             except WrongGuessError as error:
                 wrong_guess = error
+            else:
+                if program is not None:
+                    self.specializer.budget.note_hit()
+                return result
             self.specializer.note_wrong_guess(wrong_guess, batch)  # outside the handler, as it may raise
 
     def _find(self, batch: Batch) -> Specialization | None:
@@ -71,8 +75,15 @@ class JitFunction:
     def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
         if program is not None:
             return program.apply(batch, 1.0 if scale is None else scale)
-        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad(), _draws_for(batch):
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad(), self._drawing():
             return eager.detached(self._run_eagerly(batch, scale))
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        """No draw may depend on which steps are compiled. A function that never is keeps torch's draws."""
+        return nullcontext() if self._is_always_eager() else program_draws()
+
+    def _is_always_eager(self) -> bool:
+        return self.specializer.is_refused and not self.programs()
 
     def _run_eagerly(self, batch: Batch, scale: Any) -> Any:
         function = self.target.function
@@ -85,9 +96,3 @@ class JitFunction:
         """Raises any failure that a device has yet to report."""
         for program in self.programs():
             program.executable.wait()
-
-
-def _draws_for(batch: Batch) -> AbstractContextManager[None]:
-    """After a wrong guess about random draws, new ones would make the guessed branch likelier than it is."""
-    has_guessed_a_draw = any(program.exported.seed for program in batch.missed)
-    return same_draws(draw_seed()) if has_guessed_a_draw else nullcontext()

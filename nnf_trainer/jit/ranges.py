@@ -1,6 +1,7 @@
 """Chooses the ranges of sizes to compile for, from the sizes that calls have had."""
 
 import math
+import statistics
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,11 @@ from .costs import Costs
 
 BatchSizes = tuple[int, ...]  # of every axis of every tensor of a batch
 
-FEWEST_SHAPES = 3  # two are common in a job whose shapes are fixed, since its last batch is short
+FEWEST_SHAPES = 3  # two that differ in their rows are common where shapes are fixed: the last batch is short
+SAMPLE = 6  # calls, from which the spread of a size can be told
+_DEVIATIONS = 1.5  # of a size's logarithm, for which a range has room above their mean
+_GROWTHS = (16, 4, 2, 1)  # the factors by which a range that was outgrown may leave room
+_CHEAP_PADDING = 0.25  # of an eager step's time
 _REMEMBERED = 256
 _FIRST_REVIEW = 64  # calls. Each later one comes when there have been half as many again
 _CANDIDATES = 16  # the latest calls, around whose sizes a tighter program might be made
@@ -42,13 +47,21 @@ class SizeHistory:
         self._axes = axes
         self._seen: dict[BatchSizes, None] = {}
         self._exact: frozenset[int] = frozenset()  # the axes that the last trace could not leave open
+        self._why_exact: str | None = None
         self.refusal: str | None = None  # why no ranges are to be tried
+        self.calls, self.has_tried_ranges = 0, False
+        self._latest: deque[BatchSizes] = deque(maxlen=_REMEMBERED)
+        self._widest: SizeBounds | None = None  # of the programs so far
+        self._widest_costs: Costs | None = None
+        self._times_outgrown = 0
         # The calls that programs with ranges have served, and the volume of the best program for each.
-        self._calls, self._next_review = 0, _FIRST_REVIEW
+        self._served_count, self._next_review = 0, _FIRST_REVIEW
         self._served: deque[tuple[BatchSizes, float]] = deque(maxlen=_REMEMBERED)
         self._wanted: SizeBounds | None = None
 
     def note(self, sizes: BatchSizes) -> None:
+        self.calls += 1
+        self._latest.append(sizes)
         self._seen[sizes] = None
         if len(self._seen) > _REMEMBERED:
             del self._seen[next(iter(self._seen))]
@@ -66,20 +79,52 @@ class SizeHistory:
         return {axis: past for axis, past in enumerate(zip(*self._seen)) if len(set(past)) > 1}
 
     def bounds_for(self, sizes: BatchSizes) -> SizeBounds | None:
-        """Room for the largest sizes so far. Axes that have always been equal are taken to stay so."""
-        if len(self._seen) < FEWEST_SHAPES:
+        """The ranges to compile for, if any. Axes that have always been equal are taken to stay so."""
+        varying = self._varying()
+        only_rows_vary = all(self._axes[axis][1] == 0 for axis in varying)
+        if len(self._seen) < FEWEST_SHAPES and only_rows_vary:
             return None
         groups, most = defaultdict(list), list(sizes)
-        for axis, past in self._varying().items():
+        for axis, past in varying.items():
             if sizes[axis] >= SMALLEST:
                 groups[past].append(axis)
-                most[axis] = rounded_up(max(past))
+                most[axis] = self._capacity(axis, max(past))
         return self._bounds(most, list(groups.values())) if groups else None
+
+    def _capacity(self, axis: int, largest: int) -> int:
+        """Room for the largest size so far, and for those that are likely to come."""
+        sizes = [each[axis] for each in self._latest]
+        if self._widest is not None and any(axis in group for group in self._widest.groups):
+            known = self._widest.most[axis]
+            return known if largest <= known else rounded_up(largest * self._growth())
+        # A size that is the largest and comes first, or comes again, is a full batch or a limit on lengths.
+        has_ceiling = sizes[0] == largest or sizes.count(largest) > 1
+        if len(sizes) < SAMPLE or has_ceiling:
+            return rounded_up(largest)
+        logarithms = [math.log(max(size, 1)) for size in sizes]
+        likely = math.exp(statistics.fmean(logarithms) + _DEVIATIONS * statistics.stdev(logarithms))
+        return rounded_up(max(largest, min(round(likely), 2 * largest)))
+
+    def _growth(self) -> int:
+        """Much room where padding costs next to nothing, and twice the room for a size that keeps growing."""
+        assert self._widest_costs is not None
+        costs = self._widest_costs
+        cheap = (x for x in _GROWTHS if x == 1 or x * costs.padded_work <= _CHEAP_PADDING * costs.eager_step)
+        return max(next(cheap), 2 if self._times_outgrown else 1)
+
+    def is_outgrown(self, sizes: BatchSizes) -> bool:
+        widest = self._widest
+        return widest is not None and any(sizes[group[0]] > widest.most[group[0]] for group in widest.groups)
 
     def key_of(self, bounds: SizeBounds, sizes: BatchSizes) -> Hashable:
         """Equal for calls that one program will probably serve."""
         exact = range(len(sizes)) if self.refusal else self._exact
-        return tuple(sizes[axis] if axis in exact else most for axis, most in enumerate(bounds.most))
+        ranged = {axis for group in bounds.groups for axis in group}.difference(exact)
+        return tuple(None if axis in ranged else size for axis, size in enumerate(sizes))
+
+    def why_exact(self) -> str | None:
+        """Why a size that changes has no range."""
+        return self.refusal or self._why_exact
 
     def with_ranges(self, dynamism: Dynamism, bounds: SizeBounds | None) -> Dynamism:
         """Asks a trace for these bounds. After a refusal their axes are exact, and say why."""
@@ -88,13 +133,18 @@ class SizeHistory:
         dynamism = replace(dynamism, ranges=ranges)
         return dynamism.narrowed(ranges, self.refusal) if self.refusal else dynamism
 
-    def note_compiled(self, dynamism: Dynamism, sizes: BatchSizes) -> SizeBounds | None:
+    def note_compiled(self, dynamism: Dynamism, sizes: BatchSizes, costs: Costs) -> SizeBounds | None:
         """The bounds of a program that a trace gave with this dynamism, unless it has only exact sizes."""
         groups = [list(map(self._axes.index, each.axes)) for each in dynamism.ranges]
         capacities = {axis: each.capacity for each, group in zip(dynamism.ranges, groups) for axis in group}
         bounds = self._bounds([capacities.get(axis, size) for axis, size in enumerate(sizes)], groups)
         if dynamism.ranges or dynamism.exact_axes:
+            self.has_tried_ranges = True
             self._exact = frozenset(map(self._axes.index, dynamism.exact_axes))
+            self._why_exact = next(iter(dynamism.exact_axes.values()), None)
+        if groups and (self._widest is None or bounds.volume > self._widest.volume):
+            self._times_outgrown += self.is_outgrown(sizes)
+            self._widest, self._widest_costs = bounds, costs
         self._wanted = None
         return bounds if groups else None
 
@@ -102,13 +152,13 @@ class SizeHistory:
 
     def tighter(self, sizes: BatchSizes, bounds: SizeBounds, costs: Costs) -> SizeBounds | None:
         """Counts a call that a program with these bounds and these costs is about to serve."""
-        self._calls += 1
+        self._served_count += 1
         self._served.append((sizes, bounds.volume))
-        if self._calls >= self._next_review:
-            self._next_review += self._calls // 2
+        if self._served_count >= self._next_review:
+            self._next_review += self._served_count // 2
             best = max(self._candidates(bounds), key=self._saving)
-            seconds = self._saving(best) * (costs.compiled_step - costs.skipping_padding) / bounds.volume
-            self._wanted = best if _FUTURE * self._calls * seconds >= costs.compiling else None
+            seconds = self._saving(best) * costs.padded_work / bounds.volume
+            self._wanted = best if _FUTURE * self._served_count * seconds >= costs.compiling else None
         if self._wanted is None or not self._wanted.admits(sizes):
             return None
         wanted, self._wanted = self._wanted, None

@@ -26,6 +26,7 @@ class Specialization(BoundProgram, Cached):
         self.reason = reason  # why it was compiled
         self.costs = Costs.of_step(len(self.exported.model.graph.node), self.outline.census, self.device)
         self.seconds = 0.0  # that compiling took, for the log alone
+        self.head_start = 0  # the calls that are still to run eagerly, while its compiler works
         self.is_verified = False
         self.rounding, self._retries = Rounding(), Retries()
         self.unchecked_runs, self._checked_at = 0, 0  # between the last two checks, and at the last one

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .. import pipeline
+from ..backends.cpu.openmp import core_count
 from ..binding.batches import Batch
 from ..binding.fused_update import plan_update
 from ..binding.numbers import BakedIntegers
@@ -20,17 +22,18 @@ from ..errors import UnsupportedError
 from ..frontend.dynamism import Dynamism
 from ..frontend.exporter import Exported
 from ..frontend.objective import Objective
+from ..graph.outline import Census
 from ..guards.facts import Fact
 from ..guards.python.places import Place
 from ..guards.reads.reachability import OnModule
 from ..guards.refusals import require_affordable
 from ..guards.retrace import Arguments, Traced, trace, trace_and_build
+from ..onnx_io.importer import to_graph
 from ..runtime import WrongGuessError, next_seed
 from ..support.notices import log, warn
-from .budget import Budget
 from .cache import Miss
 from .costs import Costs
-from .dispatcher import Dispatcher
+from .dispatcher import LARGE_MODEL, Dispatcher
 from .fallback import Fallback, Record, Refusal
 from .specialization import Specialization
 from .verification import dry_runs, spot_checks
@@ -38,13 +41,15 @@ from .verification.comparison import Parity, compare_if_it_fits
 
 MOST_STALE = 3  # a function whose programs have gone stale this often is left to eager PyTorch
 FEWEST_TRIES = 2  # of programs that guess wrong. More are tried only while that costs less than eager does
+_WORTH_A_HEAD_START = 1.0  # seconds of the C++ compiler
+_LONGEST_HEAD_START = 16  # calls
 
 Found = Specialization | Fallback
 
 
 class Specializer(Dispatcher[Batch, Specialization]):
     def __init__(self, target: JitTarget, record: Record) -> None:
-        super().__init__(record, Budget(), target.options.strict)
+        super().__init__(record, target.options.strict)
         self._target = target
         self.modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # that the function has reached
         self.latest: Specialization | None = None  # the last that was found for a call
@@ -52,6 +57,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         self._changing: dict[Any, None] = {}
         self._dynamism = Dynamism(next_seed())  # what traces so far have learnt of the function
         self._times_stale = 0
+        self._last_refused: Any = None
         if complaint := target.function.unsupported_torch():
             self.final_fallback = Fallback(complaint)
 
@@ -69,7 +75,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
 
     def ready(self, batch: Batch) -> Specialization | None:
         """What `find` would return, if that takes no compiling or comparing."""
-        found = self._search(batch) if self.budget.eager_streak == 0 else None
+        found = self._search(batch) if self.budget.has_just_hit() else None
         if not isinstance(found, Specialization) or found.fallback_for(batch):
             return None
         return found if found.is_verified and found.runs < found.next_check else None
@@ -79,8 +85,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         while True:
             found = self._search(batch)
             found = self._compile(batch, found) if isinstance(found, Miss) else found
-            if isinstance(found, Specialization):
-                found = found.fallback_for(batch) or found
+            found = self._usable(found, batch)
             try:
                 if isinstance(found, Specialization) and found.guesses:
                     dry_runs.compiled(found, batch, differentiate=False)
@@ -112,8 +117,10 @@ class Specializer(Dispatcher[Batch, Specialization]):
         # Whatever values these numbers take next, a program that has them as inputs will serve.
         return replace(miss, reason=reason, key=(miss.key, tuple(changed) or reason))
 
-    def _without_compiling(self, batch: Batch, miss: Miss) -> Specialization | None:
+    def _without_compiling(self, batch: Batch, miss: Miss) -> Found | None:
         """A new trace may show that the change has left the program as it was."""
+        if self.budget.costs is None:
+            return None if self.budget.allows_first() else self._estimate(batch, miss)
         candidates, compiled = _may_adopt(miss, batch), self.cache.specializations()
         if not (candidates and self.budget.allows_trace(miss.key, compiled)):
             return None
@@ -122,10 +129,35 @@ class Specializer(Dispatcher[Batch, Specialization]):
             self.budget.charge_trace(miss.key, candidates[0].costs, compiled, is_new=True)
         return adopter
 
+    def _estimate(self, batch: Batch, miss: Miss) -> Refusal | None:
+        """Tells the budget what a function costs whose first program has to wait, unless it is refused."""
+        target = self._target
+        if not self.budget.allows_estimate():
+            self.budget.costs = Costs.of_refusal(len(target.function.named_modules()))
+            return None
+        traced = trace(*self._to_trace(batch, miss))
+        if isinstance(traced.outcome, Exception):
+            return self._refused(traced.outcome, traced, batch, miss)
+        model, device = traced.outcome.model, target.function.current_device()
+        census = Census.of(to_graph(model))
+        if target.differentiates:  # the backward pass does about twice the work of the forward one
+            census = replace(census, elements=3 * census.elements, multiply_adds=3 * census.multiply_adds)
+        self.budget.charge_estimate(Costs.of_step(len(model.graph.node), census, device))
+        return None
+
+    def _calls_before_compiling(self, batch: Batch) -> int:
+        """Sequences of indices, such as tokens, mostly change in length. A second call will tell."""
+        tensors = [x for x in batch.leaves if isinstance(x, torch.Tensor)]
+        if not any(x.dim() >= 2 and not x.is_floating_point() for x in tensors):
+            return 1
+        weights = {*self._target.parameters(), *self._target.function.modules().parameters()}
+        return 2 if sum(x.numel() for x in weights if not is_lazy(x)) >= LARGE_MODEL else 1
+
     # Tracing and compiling
 
     def _specialize(self, batch: Batch, miss: Miss) -> Found:
         start = time.perf_counter()
+        self._toolchain().prepare(self._target.function.current_device())
         traced, built = trace_and_build(
             *self._to_trace(batch, miss),
             lambda traced: self._adopting(traced, batch, miss) or self._build(traced, batch, miss),
@@ -137,7 +169,9 @@ class Specializer(Dispatcher[Batch, Specialization]):
         if (dynamism := built.exported.dynamism) is not None:
             sizes, files = dynamism.data_sizes, dynamism.conversion_files
             self._dynamism = replace(self._dynamism, data_sizes=sizes, conversion_files=files)
-            built.bounds = self.cache.history(batch).note_compiled(dynamism, tuple(batch.sizes().values()))
+            built.bounds = self.cache.history(batch).note_compiled(
+                dynamism, tuple(batch.sizes().values()), built.costs
+            )
         built.seconds = time.perf_counter() - start
         self.record.compilations.append(f"{self._target.name}: {miss.reason}")
         return self._keep(batch, built)
@@ -176,6 +210,10 @@ class Specializer(Dispatcher[Batch, Specialization]):
             built = Specialization(self._target, variant, compiled, miss.reason, self._times_stale > 0)
             if not self.strict:
                 require_affordable(traced.facts, built.costs.eager_step)
+            if not self.strict and self._toolchain().runs_cpp_compiler(device):
+                built.head_start = _head_start(built.costs)
+            if not built.head_start:
+                built.executable.wait_until_built()
         except UnsupportedError as error:
             return error
         return built
@@ -192,7 +230,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         workdir = options.workdir
         if workdir is not None and earlier:
             workdir = workdir / f"{earlier + 1}_{self._target.name}"
-        return pipeline.Toolchain(options.engine, options.flags, workdir)
+        return pipeline.Toolchain(options.engine, options.flags, workdir, background=True)
 
     def _refused(self, error: Exception, traced: Traced, batch: Batch, miss: Miss) -> Refusal:
         """Raises instead if the fault is the input's or the machine's."""
@@ -204,7 +242,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         refusal = self._remember(Fallback.of_error(error), traced.facts, batch)
         if refusal not in miss.near:
             self.record.compilations.append(f"{self._target.name}: {miss.reason}")
-            self.budget.charge(Costs.of_refusal(len(self.modules)), None)
+            self.budget.charge_refusal(Costs.of_refusal(len(self.modules)))
             log.info("left %s to eager PyTorch", self.record.compilations[-1])
         return refusal
 
@@ -214,7 +252,11 @@ class Specializer(Dispatcher[Batch, Specialization]):
                 earlier.postpone(batch)
                 return earlier
         refusal = Refusal(fallback, facts, batch, self._target.function.current_device())
-        self.cache.add(batch, refusal)
+        # What is refused for one cause at two sizes is most likely refused at any.
+        kind = batch.signature(with_sizes=False), fallback.cause
+        is_for_any_size = not self.strict and fallback.parity is None and kind == self._last_refused
+        self.cache.add(batch, refusal, for_other_sizes=is_for_any_size)
+        self._last_refused = kind
         return refusal
 
     # Comparing with eager PyTorch
@@ -226,10 +268,25 @@ class Specializer(Dispatcher[Batch, Specialization]):
             and _has_tried_enough(specialization, batch)
         ):
             return None
-        found = self._verify(specialization.fallback_for(batch) or specialization, batch)
+        if specialization.head_start:
+            specialization.head_start -= 1
+            return None
+        found = self._verify(self._usable(specialization, batch), batch)
         if isinstance(found, Fallback) or found.runs < found.next_check:
             return found
         return self._spot_check(found, batch)
+
+    def _usable(self, found: Found, batch: Batch) -> Found:
+        """Waits for its compiler, and gives a fallback if it cannot run on this batch after all."""
+        if isinstance(found, Fallback):
+            return found
+        if not found.is_verified:
+            try:
+                found.executable.wait_until_built()
+            except UnsupportedError as error:
+                return self._refuse(found, batch, Fallback.of_error(error))
+            found.head_start = 0
+        return found.fallback_for(batch) or found
 
     def _verify(self, found: Found, batch: Batch) -> Found:
         if isinstance(found, Fallback):
@@ -267,10 +324,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         return self._remember(fallback, specialization.facts, batch)
 
     def _replacement(self, batch: Batch, miss: Miss) -> Found:
-        found = self._compile(batch, miss)
-        if isinstance(found, Specialization):
-            found = found.fallback_for(batch) or found
-        return self._verify(found, batch)
+        return self._verify(self._usable(self._compile(batch, miss), batch), batch)
 
     def _spot_check(self, checked: Specialization, batch: Batch) -> Found:
         comparison = compare_if_it_fits(checked, batch)
@@ -293,6 +347,17 @@ class Specializer(Dispatcher[Batch, Specialization]):
             "Keep such a value in an attribute"
         )
         return self._replacement(batch, Miss(f"a spot check found that {change}", bounds=checked.bounds))
+
+
+def _head_start(costs: Costs) -> int:
+    """How many calls run eagerly while a spare core compiles. It is a count, so that a seeded run repeats.
+
+    With the code in the disk cache these calls are a loss, so they cover only a part of the wait.
+    """
+    has_spare_core = core_count() > torch.get_num_threads()
+    if not has_spare_core or costs.building < _WORTH_A_HEAD_START:
+        return 0
+    return min(_LONGEST_HEAD_START, round(costs.building / 2 / costs.eager_step))
 
 
 def _may_adopt(miss: Miss, batch: Batch) -> list[Specialization]:

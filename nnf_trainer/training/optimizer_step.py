@@ -13,10 +13,12 @@ from ..binding.fused_update import has_stock_method
 from ..binding.gradients import Gradients
 from ..binding.target import JitOptions, JitTarget, PythonFunction
 from ..binding.wrappers import is_wrapper, unwrapped
+from ..frontend.eager_draws import program_draws
 from ..guards.python.introspection import are_identical
 from ..guards.python.places import Place
 from ..jit import eager
-from ..jit.budget import ALLOWANCE, EVIDENCE
+from ..jit.account import ALLOWANCE
+from ..jit.budget import EVIDENCE
 from ..jit.costs import Costs
 from ..jit.fallback import Record
 from ..jit.function import JitFunction
@@ -118,7 +120,7 @@ class Updater:
         self._owners, self._eager_updates = owners, 0
         self.compiled: JitFunction | None = None
 
-    def __call__(self) -> None:
+    def __call__(self, may_compile: bool = True) -> None:
         """Clips, and updates from `.grad`."""
         optimizers = self._optimizers
         owners = [x for pair in optimizers.groups() for x in pair]  # loading a checkpoint replaces the groups
@@ -126,13 +128,15 @@ class Updater:
             self._start(owners)
         receivers = [x for x in optimizers.parameters() if x.grad is not None]
         gradients: list[Any] = [x.grad for x in receivers]
-        if self.compiled is None and self._is_worth_tracing(gradients):
+        if self.compiled is None and may_compile and self._is_worth_tracing(gradients):
             self._step = OptimizerStep(list(optimizers), gradients[0].device)
             self.compiled = JitFunction(JitTarget("update", self._step, self._options), Record(is_quiet=True))
             self.compiled.specializer.expect_to_change(self._step.hyperparameters())
-        if self.compiled is None or self.compiled.record.fallbacks or any(x.is_sparse for x in gradients):
+        is_refused = self.compiled is not None and self.compiled.specializer.is_refused
+        if self.compiled is None or is_refused or not may_compile or any(x.is_sparse for x in gradients):
             self._eager_updates += 1
-            update_eagerly(self._gradients)
+            with program_draws():
+                update_eagerly(self._gradients)
             return
         self._step.receivers[:], self._step.max_norm[0] = receivers, optimizers.max_grad_norm
         with eager.without_autocast(self._step.current_device()):

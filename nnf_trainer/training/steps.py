@@ -157,7 +157,7 @@ class TrainingStep(Accumulation):
         return results[0]
 
     def _update(self, program: Specialization | None) -> None:
-        if program is None:
+        if program is None and self._is_always_eager():
             update_eagerly(self.gradients)
         else:
-            self.updater()
+            self.updater(may_compile=program is not None)

@@ -135,10 +135,11 @@ def test_bad_input_raises_eagers_error_and_spoils_nothing(specializations):
 
 
 def test_sizes_that_never_come_back_are_not_compiled(specializations):
-    call, w = compiled(wave, strict=False), variable(5)
-    for rows in range(2, 100):
-        train_once(call, torch.randn(rows, 5), w)
-    assert len(specializations) == 1
+    call, w = compiled(lambda x, w: wave(x, w).median(0).values, strict=False), variable(5)
+    with pytest.warns(FallbackWarning, match="not paying.*median"):
+        for rows in range(2, 100):
+            train_once(call, torch.randn(rows, 5), w)
+    assert len(specializations) == 2  # the first size, and the one with which a range was tried
 
 
 def test_a_size_that_comes_back_is_compiled_within_the_budget(specializations):

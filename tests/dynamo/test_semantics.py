@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nnf_trainer import FallbackWarning
 from nnf_trainer.dynamo import dispatching
-from nnf_trainer.jit.budget import Budget
+from nnf_trainer.jit.dispatcher import Dispatcher
 
 slow = pytest.mark.slow
 
@@ -360,7 +360,7 @@ RECOMPUTATIONS = {
 def test_a_recomputation_takes_the_route_of_the_first_pass(way, monkeypatch, specializations):
     """The budget changes its mind at random, and Dynamo goes over to changing sizes between two passes."""
     choose = random.Random(0)
-    monkeypatch.setattr(Budget, "allows", lambda *_: choose.random() < 0.2)
+    monkeypatch.setattr(Dispatcher, "_will_pay", lambda *_: choose.random() < 0.4)
     monkeypatch.setattr(dispatching, "_MOST_UNDER_HOOKS", 1)
     call = compiled(dropped, strict=False)
     for _ in range(4):

@@ -11,7 +11,7 @@ from helpers import Twins, compilations, labelled, mlp
 from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer
-from nnf_trainer.jit import budget, cache
+from nnf_trainer.jit import account, budget, cache
 
 LENIENT = {"engine": "reference", "strict": False}
 FEW = 5
@@ -21,10 +21,15 @@ def compiled_runs(trainer):
     return sum(step.runs for step in trainer._main.programs())
 
 
+def row_by_row(out, y):
+    """It needs a program for each size."""
+    return sum(map(F.cross_entropy, out, y)) / len(y)
+
+
 def test_ever_new_shapes_stop_compiling_after_one_warning():
-    pair = Twins(mlp(), F.cross_entropy, **LENIENT)
-    with pytest.warns(FallbackWarning, match=r"(?s)not paying.*new inputs.*Pad batches") as caught:
-        for rows in range(1, 101):
+    pair = Twins(mlp(), row_by_row, **LENIENT)
+    with pytest.warns(FallbackWarning, match=r"(?s)not paying.*new inputs.*pad batches") as caught:
+        for rows in range(1, 41):
             pair.step(*labelled(rows))
     assert len(caught) == 1
     assert compilations(pair.trainer) <= FEW
@@ -33,10 +38,10 @@ def test_ever_new_shapes_stop_compiling_after_one_warning():
 
 @pytest.mark.filterwarnings("ignore::nnf_trainer.FallbackWarning")
 def test_a_case_that_comes_back_often_is_compiled_later():
-    trainer = Trainer(mlp(), F.cross_entropy, **LENIENT)
+    trainer = Trainer(mlp(), row_by_row, **LENIENT)
     for rows in range(1, 20):
         trainer(*labelled(rows))
-    before, batch = compilations(trainer), labelled(50)
+    before, batch = compilations(trainer), labelled(21)
     for _ in range(3000):
         trainer(*batch)
         if compilations(trainer) > before:
@@ -48,7 +53,7 @@ def test_a_case_that_comes_back_often_is_compiled_later():
 
 @pytest.mark.filterwarnings("error")
 def test_a_short_last_batch_is_no_cause_for_a_warning(monkeypatch):
-    monkeypatch.setattr(budget, "ALLOWANCE", 0.0)
+    monkeypatch.setattr(account, "ALLOWANCE", 0.0)
     trainer = Trainer(mlp(), F.cross_entropy, **LENIENT)
     trainer.fit(labelled(18), epochs=5, batch_size=4)
     assert (compilations(trainer), compiled_runs(trainer)) == (1, 20)
@@ -112,6 +117,7 @@ def test_a_seeded_run_repeats_bit_for_bit(monkeypatch):
     monkeypatch.setattr(budget, "EVIDENCE", 0.002)
 
     def run():
+        monkeypatch.setattr(account, "ACCOUNT", account.Account())
         torch.manual_seed(5)
         trainer = Trainer(nn.Sequential(nn.Dropout(0.2), mlp()), F.cross_entropy, **LENIENT)
         losses = [trainer(*labelled(int(torch.randint(1, 12, ())))).item() for _ in range(120)]

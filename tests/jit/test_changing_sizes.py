@@ -289,7 +289,7 @@ def test_dropout_draws_do_not_depend_on_the_padding():
     x = torch.randn(4, 5, 5)
     results = [(torch.manual_seed(1), trainer.predict(x))[1] for trainer in (ranged, exact)]
     torch.testing.assert_close(*results)
-    assert compilations(ranged) == 3
+    assert compilations(ranged) == 2
 
 
 def test_an_index_past_the_extent_is_out_of_range():

@@ -10,7 +10,7 @@ from torch import nn
 
 from nnf_trainer import FallbackWarning
 from nnf_trainer.guards import retrace
-from nnf_trainer.jit import budget, specializer
+from nnf_trainer.jit import account, budget, specializer
 from nnf_trainer.jit.verification import dry_runs
 
 
@@ -46,7 +46,7 @@ def traces(monkeypatch):
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_the_program_is_kept_with_no_compilation_or_verification(monkeypatch, caplog, strict):
-    monkeypatch.setattr(budget, "ALLOWANCE", 0.0)
+    monkeypatch.setattr(account, "ALLOWANCE", 0.0)
     pair = Twins(Labelled(), optimizer=torch.optim.Adam, engine="reference", strict=strict)
     step(pair, "a")
     monkeypatch.setattr(dry_runs, "compiled", None)
@@ -69,12 +69,12 @@ def test_a_value_that_keeps_changing_is_soon_left_to_eager(traces):
         for i in range(150):
             step(pair, f"a{i}")
     (only,) = pair.trainer._main.programs()
-    assert (len(traces) - budget.FREE_TRACES - 1) * only.costs.tracing < budget.ALLOWANCE
+    assert (len(traces) - budget.FREE_TRACES - 1) * only.costs.tracing < account.ALLOWANCE
     assert len(traces) < 100
 
 
 def test_a_new_program_that_the_budget_holds_back_is_traced_once(monkeypatch, traces):
-    monkeypatch.setattr(budget, "ALLOWANCE", 0.0)
+    monkeypatch.setattr(account, "ALLOWANCE", 0.0)
     pair = Twins(Labelled(), engine="reference", strict=False)
     for label in "abbbbb":
         step(pair, label)

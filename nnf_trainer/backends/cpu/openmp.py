@@ -33,7 +33,7 @@ def _runtime() -> ctypes.CDLL | None:
 
 
 @functools.cache
-def _cores() -> int:
+def core_count() -> int:
     runtime = _runtime()
     return runtime.omp_get_num_procs() if runtime else 1
 
@@ -56,4 +56,4 @@ def pool_size(useful_threads: int) -> int:
     """
     threads = torch.get_num_threads()
     work = useful_threads**2  # the inverse of `team.useful_threads`, for a small step
-    return 1 if threads > _cores() and work <= threads * _WORK_TO_WAKE_A_SLEEPER else threads
+    return 1 if threads > core_count() and work <= threads * _WORK_TO_WAKE_A_SLEEPER else threads

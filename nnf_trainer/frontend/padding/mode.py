@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from ...support.private.autograd import base_of, is_in_custom_function
 from ...support.private.dispatch import OpOverload, new_wrapper, schema, without_function_modes
+from ...support.private.objects import active_modes
 from ..dynamism import Range
 from ..tracing.fakes import Intercepting
 from ..tracing.trace import Trace
@@ -238,3 +239,14 @@ def _has_unknown(tree: Any) -> bool:
 
 def _like(padded: Padded, result: Any) -> Any:
     return padded.holding(result) if isinstance(result, Tensor) else result
+
+
+@contextlib.contextmanager
+def without_extents() -> Iterator[Callable[[Tensor], bool]]:
+    """For an objective of ours that looks at memory and histories. Inside, torch sees the padded tensors.
+
+    It gives a function that tells whether a tensor has padding.
+    """
+    padder = next((mode for mode in active_modes() if isinstance(mode, Padder)), None)
+    with padder._seeing_padding() if padder else contextlib.nullcontext(), without_function_modes():
+        yield lambda tensor: padder is not None and padder.involves(tensor)

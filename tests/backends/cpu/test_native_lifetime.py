@@ -24,7 +24,7 @@ X = ops.placeholder("x", (64, 64), torch.float32)
 def two_of_five_threads(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path_factory.getbasetemp() / "lifetime"))
     monkeypatch.setattr(source, "useful_threads", lambda program, most: min(2, most))
-    monkeypatch.setattr(openmp, "_cores", lambda: 5)
+    monkeypatch.setattr(openmp, "core_count", lambda: 5)
     before = torch.get_num_threads()
     torch.set_num_threads(5)
     yield
@@ -65,7 +65,7 @@ def test_results_do_not_depend_on_how_many_threads_torch_has_by_now():
 
 def test_with_more_threads_than_cores_only_a_small_step_runs_alone(monkeypatch):
     assert [openmp.pool_size(useful) for useful in (2, 5)] == [5, 5]
-    monkeypatch.setattr(openmp, "_cores", lambda: 4)
+    monkeypatch.setattr(openmp, "core_count", lambda: 4)
     assert [openmp.pool_size(useful) for useful in (2, 5)] == [1, 5]
 
 
