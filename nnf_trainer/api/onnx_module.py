@@ -22,6 +22,7 @@ from ..onnx_io.importer import to_graph
 from ..onnx_io.initializers import Role, module_state, separate_copies
 from ..onnx_io.provenance import Provenance, listed
 from ..support.notices import warn
+from .onnx_sizes import Dim, graph_shape, import_symbolically
 
 _Declared = tuple[str, torch.dtype, tuple[int | str, ...]]  # an input, whose symbolic sizes are text
 _Signature = tuple[tuple[str, Shape, torch.dtype], ...]
@@ -97,9 +98,15 @@ class OnnxModule(nn.Module):
             inputs = [(name, tuple(map(int, sizes)), dtype) for name, dtype, sizes in self._inputs]
             _imported(self._structure, (*inputs, *_signature_of(self._state())), self.training)
 
+    def _graph_for(self, signature: _Signature) -> Graph:
+        arguments = self._structure, signature, self.training
+        if dims := [size for _, shape, _ in signature for size in shape if isinstance(size, Dim)]:
+            return import_symbolically(dims, lambda: _import(*arguments))
+        return _imported(*arguments)
+
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         tensors = {**_bound(self._inputs, inputs, named), **self._state()}
-        graph = _imported(self._structure, _signature_of(tensors), self.training)
+        graph = self._graph_for(_signature_of(tensors))
         device = next((x.device for x in tensors.values()), torch.device("cpu"))
         for seed_name in graph.inputs.keys() - tensors.keys():  # the input that the importer adds, if any
             tensors[seed_name] = torch.randint(2**31, (2,), device=device).int()
@@ -123,7 +130,7 @@ class OnnxModule(nn.Module):
 
 
 def _signature_of(tensors: Mapping[str, Tensor]) -> _Signature:
-    return tuple((name, tuple(x.shape), x.dtype) for name, x in tensors.items())
+    return tuple((name, graph_shape(x), x.dtype) for name, x in tensors.items())
 
 
 def _add_submodule(owner: nn.Module, name: str) -> str:

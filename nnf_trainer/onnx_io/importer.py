@@ -3,6 +3,7 @@
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -46,6 +47,7 @@ STANDARD_RULES: dict[str, Callable[..., Node | Sequence[Node]]] = {
     if name[0].isupper() and inspect.isfunction(rule)
 }
 _TABLES = {**dict.fromkeys(STANDARD_DOMAINS, STANDARD_RULES), domain.DOMAIN: domain.RULES}
+current_node = ContextVar("current_node", default="")  # the one that is being imported, for messages
 
 
 def to_graph(model: onnx.ModelProto, inputs: Mapping[str, Node] | None = None) -> Graph:
@@ -132,6 +134,7 @@ def _convert(ctx: Context, graph: onnx.GraphProto) -> list[Node]:
         if follows_a_refusal:
             continue
         label = f"{node.op_type} {node.name!r}" if node.name else node.op_type
+        current_node.set(label)
         try:
             scope.update(zip(node.output, _apply_rule(ctx, node)))
         except UnsupportedError as error:

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
-import torch
 
 from ...errors import UnsupportedError
 from ...graph import ops
-from ...graph.interpreter import evaluate
-from ...graph.ir import Body, Check, Node, Shape, toposort
+from ...graph.ir import Body, Check, Node, Shape, SymbolicDim, toposort
+from .. import shape_arithmetic
 from ..element_types import onnx_dtype, torch_dtype
 
-__all__ = ["Context", "ints", "known", "onnx_dtype", "torch_dtype"]
+__all__ = ["Context", "ints", "known", "onnx_dtype", "sizes_in", "torch_dtype"]
 
 Ints = Node | Sequence[int]  # many attributes became inputs in later opsets
 
@@ -53,16 +52,26 @@ def is_static(x: Node) -> bool:
     return all(node.op not in ("input", "param") for node in toposort([x]))
 
 
-def known(x: Node) -> torch.Tensor:
-    """The value of a node that only constants and shapes decide."""
+def known(x: Node) -> list[Any]:
+    """The elements of a node that only constants and shapes decide. Some may be symbolic sizes."""
     if not is_static(x):
         raise UnsupportedError("an argument that must be known when compiling depends on a tensor's values")
-    return evaluate([x], {}, torch.device("cpu"))[0]
+    return shape_arithmetic.elements(x)
+
+
+def sizes_in(x: Ints) -> list[Any]:
+    """Integers of which only arithmetic is asked, so that they may be symbolic sizes."""
+    numbers = known(x) if isinstance(x, Node) else x
+    return [number if isinstance(number, SymbolicDim) else int(number) for number in numbers]
 
 
 def ints(x: Ints) -> list[int]:
-    numbers = known(x).flatten().tolist() if isinstance(x, Node) else x
-    return [int(number) for number in numbers]
+    return [int(number) for number in sizes_in(x)]
+
+
+def upper_bound(size: Any) -> int:
+    """A plain size itself, or the most that a symbolic one may be."""
+    return size if isinstance(size, int) else size.largest
 
 
 def ceiling_quotient(a: int, b: int) -> int:

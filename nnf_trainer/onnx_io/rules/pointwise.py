@@ -73,7 +73,7 @@ def Mod(ctx: Context, a: Node, b: Node, *, fmod: int = 0) -> Node:
 def Pow(ctx: Context, x: Node, y: Node) -> Node:
     has_one_known_exponent = y.size == 1 and y.rank <= x.rank and is_static(y)
     if has_one_known_exponent:
-        exponent, wide = known(y).item(), ops.widened(x)
+        exponent, wide = known(y)[0], ops.widened(x)
         if exponent in (1, 2, 3):
             return ops.cast(functools.reduce(Node.__mul__, [wide] * int(exponent)), x.dtype)
         if exponent in (0.5, -0.5) and x.dtype.is_floating_point:

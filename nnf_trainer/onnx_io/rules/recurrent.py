@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ...errors import UnsupportedError
 from ...graph import composites, ops
-from ...graph.ir import Node, apply, full, reshape
-from .context import Context, ints, is_static
+from ...graph.ir import Node, SymbolicDim, apply, full, reshape
+from .context import Context, is_static, sizes_in, upper_bound
 
 _Activation = Callable[[Node], Node]
 _ACTIVATIONS: dict[str, _Activation] = {
@@ -95,6 +97,12 @@ def _activations(names: Sequence[str], clip: float | None) -> list[_Activation]:
     return functions
 
 
+def _are_all(lengths: Node, count: int) -> bool:
+    if lengths.op == "full":  # of any batch size
+        return lengths.attrs["value"] == count
+    return is_static(lengths) and set(sizes_in(lengths)) == {count}
+
+
 def _sweep(step: _Step, initial: list[Node], inputs: Node, lengths: Node | None, reverse: bool) -> list[Node]:
     """Runs one direction. Gives the hidden state at every time, and then the last value of each state.
 
@@ -102,12 +110,16 @@ def _sweep(step: _Step, initial: list[Node], inputs: Node, lengths: Node | None,
     states of an empty sequence are zeros, and not the initial ones.
     """
     count = inputs.shape[0]
+    if isinstance(count, SymbolicDim):  # a scan has a fixed length, so the steps past the end are masked
+        lengths = lengths or full(inputs.shape[1:2], count, torch.int32)
+        padded = ops.take(inputs, ops.iota(upper_bound(count)), 0)
+        history, *last_states = _sweep(step, initial, padded, lengths, reverse)
+        return [ops.narrow(history, 0, 0, count), *last_states]
     if count == 0:
         return [full((0, *initial[0].shape), 0, inputs.dtype), *map(ops.zeros_like, initial)]
     # A scan stacks each state's initial value too: first, or last when it runs in reverse.
     first_output, last_state = (0, 0) if reverse else (1, count)
-    are_all_full = lengths is not None and is_static(lengths) and set(ints(lengths)) == {count}
-    if lengths is None or are_all_full:
+    if lengths is None or _are_all(lengths, count):
         stacks = ops.scan(lambda state, items: step(state, items[0]), initial, [inputs], count, reverse)
         history = ops.narrow(stacks[0], 0, first_output, count)
         return [history, *(ops.select(stack, 0, last_state) for stack in stacks)]

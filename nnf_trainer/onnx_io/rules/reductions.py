@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...graph import composites, ops
-from ...graph.ir import Node, Scalar, Slot, apply, full, reshape
-from .context import Context, Ints, ints, normalized_axis
+from ...graph.ir import Node, Scalar, Slot, SymbolicDim, apply, full, reshape
+from .context import Context, Ints, ints, normalized_axis, upper_bound
 
 _MOST_PASSES = 8  # TopK finds up to this many elements one at a time, and otherwise sorts
 
@@ -121,15 +121,21 @@ def _accumulate(op: str, identity: Scalar, x: Node, along: Node, exclusive: int,
     """Running totals under `op`. Each pass doubles how many elements a total covers."""
     axis = normalized_axis(ints(along)[0], x.rank)
 
+    length = x.shape[axis]
+
     def shifted(y: Node, distance: int) -> Node:
         before = -distance if reverse else distance
+        if isinstance(length, SymbolicDim):  # which may be less than the distance
+            sources = ops.iota(length) - before
+            is_inside = reshape((sources >= 0) & (sources < length), ops.resized((1,) * x.rank, axis, length))
+            return ops.where(is_inside, ops.take(y, sources, axis), identity)
         return ops.pad(y, axis, before, -before, identity)
 
     totals = ops.widened(x)
     if exclusive and x.size:
         totals = shifted(totals, 1)
     covered = 1
-    while covered < x.shape[axis]:
+    while covered < upper_bound(length):
         totals = apply(op, totals, shifted(totals, covered))
         covered *= 2
     return ops.cast(totals, x.dtype)

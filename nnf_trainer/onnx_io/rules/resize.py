@@ -9,7 +9,7 @@ import torch
 from ...errors import UnsupportedError
 from ...graph import ops
 from ...graph.ir import Node, broadcast, reshape
-from .context import Context, ints, known
+from .context import Context, known, sizes_in
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -99,13 +99,14 @@ def _targets(
 ) -> list[tuple[int, float]]:
     """The new size and the scale of each resized axis."""
     if scales is not None and scales.size:
-        return [(int(np.float32(s) * np.float32(old)), s) for s, old in zip(known(scales).tolist(), olds)]
-    news = ints(sizes or ())
-    ratios = [new / old for new, old in zip(news, olds, strict=True)]
+        pairs = zip(known(scales), olds)
+        return [(old if s == 1 else int(np.float32(s) * np.float32(int(old))), s) for s, old in pairs]
+    news = sizes_in(sizes or ())
+    ratios = [1.0 if new == old else int(new) / int(old) for new, old in zip(news, olds, strict=True)]
     if policy == "stretch":
         return list(zip(news, ratios))
     ratio = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(ratio * old + 0.5), ratio) for old in olds]
+    return [(int(ratio * int(old) + 0.5), ratio) for old in olds]
 
 
 def Resize(
@@ -135,6 +136,7 @@ def Resize(
         old = x.shape[axis]
         if new == old and scale == 1:
             continue
+        old, new = int(old), int(new)
         if mode == "nearest":
             # A scale such as 0.2 is stored rounded. Only in the same precision is 1 / 0.2 exactly 5 again.
             coordinates = _coordinates(coordinate_transformation_mode, old, new, scale, np.float32)

@@ -27,7 +27,7 @@ def Dropout(
     *,
     seed: int = 0,
 ) -> list[Node]:
-    if training_mode is None or not known(training_mode).item():
+    if training_mode is None or not known(training_mode)[0]:
         return [x, full(x.shape, True, torch.bool)]
     dropped = reshape(ratio, ()) if isinstance(ratio, Node) else full((), 0.5, torch.float32)
     kept = ctx.uniform(x.shape) >= ops.cast(dropped, torch.float32)

@@ -9,11 +9,13 @@ import onnx
 import torch
 
 from ...graph import ops
-from ...graph.ir import Node, apply, broadcast, broadcast_shapes, full, reshape
-from .context import Context, Ints, ceiling_quotient, ints, known, normalized_axis, torch_dtype
+from ...graph.ir import Node, SymbolicDim, apply, broadcast, broadcast_shapes, full, reshape
+from .context import Context, Ints, ceiling_quotient, ints, known, normalized_axis, sizes_in, torch_dtype
 
 
-def _integers(values: int | Sequence[int]) -> Node:
+def _integers(values: Sequence[int]) -> Node:
+    if any(isinstance(value, SymbolicDim) for value in values):
+        return ops.concat([full((1,), value, torch.int64) for value in values], 0)
     return ops.constant(torch.tensor(values, dtype=torch.int64, device="cpu"))
 
 
@@ -31,22 +33,22 @@ def Constant(
     if value_float is not None or value_floats is not None:
         floats = value_floats if value_float is None else value_float
         return ops.constant(torch.tensor(floats, dtype=torch.float32, device="cpu"))
-    return _integers(value_ints if value_int is None else value_int)
+    return _integers(value_ints) if value_int is None else full((), value_int, torch.int64)
 
 
 def ConstantOfShape(ctx: Context, shape: Node, *, value: torch.Tensor | None = None) -> Node:
     if value is None:
-        return full(ints(shape), 0, torch.float32)
-    return full(ints(shape), value.item(), value.dtype)
+        return full(sizes_in(shape), 0, torch.float32)
+    return full(sizes_in(shape), value.item(), value.dtype)
 
 
 def Range(ctx: Context, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    first, last, step = (known(x).item() for x in (start, limit, delta))
+    first, last, step = (known(x)[0] for x in (start, limit, delta))
     if start.dtype.is_floating_point:
         count, dtype = math.ceil((last - first) / step), torch.float64
     else:
-        count, dtype = ceiling_quotient(int(last - first), int(step)), start.dtype
-    return ops.cast(ops.iota(max(int(count), 0), dtype) * step + first, start.dtype)
+        count, dtype = ceiling_quotient(last - first, step), start.dtype
+    return ops.cast(ops.iota(max(count, 0), dtype) * step + first, start.dtype)
 
 
 def EyeLike(ctx: Context, x: Node, *, dtype: int | None = None, k: int = 0) -> Node:
@@ -59,7 +61,7 @@ def Shape(ctx: Context, x: Node, *, start: int = 0, end: int | None = None) -> N
 
 
 def Size(ctx: Context, x: Node) -> Node:
-    return _integers(x.size)
+    return full((), x.size, torch.int64)
 
 
 def Identity(ctx: Context, x: Node) -> Node:
@@ -69,11 +71,11 @@ def Identity(ctx: Context, x: Node) -> Node:
 def If(
     ctx: Context, condition: Node, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
 ) -> list[Node]:
-    return ctx.subgraph(then_branch if known(condition).item() else else_branch, [])
+    return ctx.subgraph(then_branch if known(condition)[0] else else_branch, [])
 
 
 def Reshape(ctx: Context, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
-    sizes = ints(shape)
+    sizes = sizes_in(shape)
     if not allowzero:  # a zero keeps the input's size
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1 and 0 not in sizes:
@@ -105,12 +107,12 @@ def Transpose(ctx: Context, x: Node, *, perm: Sequence[int] | None = None) -> No
 
 
 def Expand(ctx: Context, x: Node, shape: Node) -> Node:
-    return broadcast(x, broadcast_shapes(x.shape, tuple(ints(shape))))
+    return broadcast(x, broadcast_shapes(x.shape, tuple(sizes_in(shape))))
 
 
 def Tile(ctx: Context, x: Node, repeats: Node) -> Node:
     """Puts a new axis before each old one, repeats along it, and merges the two."""
-    pairs = list(zip(ints(repeats), x.shape, strict=True))
+    pairs = list(zip(sizes_in(repeats), x.shape, strict=True))
     spaced = reshape(x, [n for size in x.shape for n in (1, size)])
     repeated = broadcast(spaced, [n for pair in pairs for n in pair])
     return reshape(repeated, [count * size for count, size in pairs])
@@ -124,7 +126,7 @@ def Split(
     ctx: Context, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Node]:
     length = x.shape[normalized_axis(axis, x.rank)]
-    sizes = ints(split or ())
+    sizes = sizes_in(split or ())
     if not sizes:  # equal parts, of which the last may be shorter or empty
         part = ceiling_quotient(length, ctx.outputs)
         sizes = [max(min(part, length - i * part), 0) for i in range(ctx.outputs)]
@@ -134,16 +136,23 @@ def Split(
     return [ops.narrow(x, axis, start, size) for start, size in zip(starts, sizes)]
 
 
+def _within(position: int, length: int, lowest: int, highest: int) -> int:
+    """A position that may count from the end, counted from the start and clamped."""
+    return min(max(position + length if position < 0 else position, lowest), highest)
+
+
 def Slice(
     ctx: Context, x: Node, starts: Node, ends: Node, axes: Node | None = None, steps: Node | None = None
 ) -> Node:
     chosen = ints(axes or range(starts.size))
     strides = ints(steps or [1] * starts.size)
-    for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides):
+    for axis, start, end, step in zip(chosen, sizes_in(starts), sizes_in(ends), strides):
         length = x.shape[normalized_axis(axis, x.rank)]
-        # ONNX slices as Python does, but a start before the first element is that element, even backwards.
-        picked = range(length)[max(start, -length) : end : step]
-        x = ops.narrow(x, axis, picked.start, len(picked), step)
+        if step > 0:
+            start, end = _within(start, length, 0, length), _within(end, length, 0, length)
+        else:  # unlike in Python, a start before the first element is that element
+            start, end = _within(start, length, 0, length - 1), _within(end, length, -1, length - 1)
+        x = ops.narrow(x, axis, start, max(ceiling_quotient(end - start, step), 0), step)
     return x
 
 
@@ -156,7 +165,7 @@ def Pad(
     *,
     mode: str = "constant",
 ) -> Node:
-    widths, chosen = ints(pads), ints(axes or range(x.rank))
+    widths, chosen = sizes_in(pads), ints(axes or range(x.rank))
     fill = full((), 0, x.dtype) if value is None or value.size == 0 else reshape(value, ())
     for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         added = max(before, 0), max(after, 0)
