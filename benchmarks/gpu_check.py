@@ -81,14 +81,14 @@ def _torch_step(loss: Callable[..., torch.Tensor], optimizer: torch.optim.Optimi
 
 def ours(name: str, device: str) -> Step:
     """Checks every gradient, and then the losses of several steps, against eager PyTorch."""
-    workload, twin = MODELS[name](device), MODELS[name](device)
+    workload, baseline = MODELS[name](device), MODELS[name](device)
     trainer = Trainer(workload.model, workload.loss, optimizer=workload.optimizer, strict=True)
     parity = trainer.check(*workload.batch)
     if not parity.ok:
         raise AssertionError(str(parity))
-    eager_step = _torch_step(_loss(twin), twin.optimizer, twin.batch)
+    eager_step = _torch_step(_loss(baseline), baseline.optimizer, baseline.batch)
     for _ in range(5):  # cuDNN defaults to TF32, and a deep network magnifies its rounding
-        tolerance = 3e-2 if any(x.dim() > 2 for x in twin.model.parameters()) else 1e-4
+        tolerance = 3e-2 if any(x.dim() > 2 for x in baseline.model.parameters()) else 1e-4
         torch.testing.assert_close(trainer(*workload.batch), eager_step(), rtol=tolerance, atol=0)
     return lambda: trainer(*workload.batch)
 

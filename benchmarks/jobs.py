@@ -105,16 +105,16 @@ class _Compilations(logging.Handler):
 
 def _run(build: Callable[[], tuple] | str, steps: int, strict: bool = False) -> Times:
     build = JOBS[build] if isinstance(build, str) else build
-    (twin, twin_optimizer, draw), (model, optimizer, _) = build(), build()
+    (baseline, baseline_optimizer, draw), (model, optimizer, _) = build(), build()
     trainer, times = Trainer(model, optimizer=optimizer, strict=strict), Times()
     log = logging.getLogger("nnf_trainer")
     log.setLevel(logging.INFO)
     log.addHandler(_Compilations(times.compiling))
 
     def eager_step(*batch: object) -> None:
-        twin_optimizer.zero_grad()
-        twin(*batch).backward()
-        twin_optimizer.step()
+        baseline_optimizer.zero_grad()
+        baseline(*batch).backward()
+        baseline_optimizer.step()
 
     with (
         tempfile.TemporaryDirectory() as cache,

@@ -34,7 +34,7 @@ def main() -> None:
     train, test = digits.load(args)
     torch.manual_seed(0)
     model = MLP()
-    twin = copy.deepcopy(model).to(args.device)
+    baseline = copy.deepcopy(model).to(args.device)
 
     codegen_flags = {
         "autodiff": True,  # add the backward pass and the update
@@ -55,7 +55,7 @@ def main() -> None:
     mnist_common.report_time(seconds)
 
     if args.plot:
-        eager = mnist_common.pytorch_step(twin, torch.optim.SGD(twin.parameters(), args.lr))
+        eager = mnist_common.pytorch_step(baseline, torch.optim.SGD(baseline.parameters(), args.lr))
         eager_losses = [eager(*batch).item() for batch in mnist_common.batches(train, BATCH, args)]
         mnist_common.plot_losses({"nnf_trainer": losses, "PyTorch": eager_losses}, args.plot)
     mnist_common.report_accuracy(model, MLP(), test, args.save)

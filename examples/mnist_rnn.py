@@ -102,11 +102,11 @@ def main() -> None:
     train, test = digits.load(args)
     torch.manual_seed(0)
     model = RowReader(CELLS[args.cell])
-    twin = copy.deepcopy(model)
+    baseline = copy.deepcopy(model)
     losses = fit(model, args.backend, train, args)
     if args.plot:
         mnist_common.plot_losses(
-            {args.backend: losses, "PyTorch": fit(twin, "pytorch", train, args)}, args.plot
+            {args.backend: losses, "PyTorch": fit(baseline, "pytorch", train, args)}, args.plot
         )
     mnist_common.report_accuracy(model, RowReader(CELLS[args.cell]), test, args.save)
 
