@@ -5,6 +5,7 @@ There is one account for all functions, so that a search over many short jobs ca
 
 import math
 import weakref
+from collections.abc import Hashable
 from typing import Protocol
 
 from .costs import Costs
@@ -31,6 +32,7 @@ class Account:
         self._ticks = round(ALLOWANCE * _TICKS)
         self._earners: weakref.WeakSet[Earner] = weakref.WeakSet()
         self._is_new = True
+        self._built: set[Hashable] = set()  # the kinds of program so far
         # The eager steps since a program was last found, which only the budget has kept from compiling.
         self.steps_waited, self.seconds_waited = 0, 0.0
 
@@ -41,11 +43,16 @@ class Account:
     def add(self, seconds: float) -> None:
         self._ticks += round(seconds * _TICKS)
 
+    def price_of(self, costs: Costs) -> float:
+        """It goes by what this process has compiled, and never by the disk cache."""
+        return costs.compiling + (0.0 if costs.kind in self._built else costs.building)
+
     def pay_for(self, earner: Earner, is_forced: bool) -> None:
         """What the user asked for leaves no debt: the first program, and any under `strict`."""
         if not is_forced:
-            self.add(-min(earner.costs.compiling, ALLOWANCE if self._is_new else math.inf))
+            self.add(-min(self.price_of(earner.costs), ALLOWANCE if self._is_new else math.inf))
             self._is_new = False
+        self._built.add(earner.costs.kind)
         earner.account = self
         self._earners.add(earner)
 

@@ -110,8 +110,8 @@ class Budget:
         return False
 
     def charge(self, program: Earner, is_forced: bool) -> None:
+        self._spent += account.ACCOUNT.price_of(program.costs)
         account.ACCOUNT.pay_for(program, is_forced)
-        self._spent += program.costs.compiling
         self.costs, self._last, self._has_compiled = program.costs, program, True
         self._new_programs.clear()
 

@@ -1,20 +1,23 @@
 """Rough times, worked out from counts and sizes. No decision reads the clock, so a seeded run repeats."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ..graph.outline import Census
 
-# In seconds, on two cores of a recent processor. Only their ratios matter, and only to a factor of two.
-_COMPILER_START = 0.3
+# In seconds, on two cores. Only their ratios matter, and only to a factor of two.
+_COMPILING_START = 0.05
 _TRACING_AN_OPERATOR = 1e-3
-_COMPILING_A_NODE = 6e-3
+_COMPILING_A_NODE = 1.2e-3
+_BUILDING_START = 0.3
+_BUILDING_A_NODE = 5e-3
 _REFUSING = 0.02
 _TRACING_A_MODULE = 8e-3
-_EAGER_START = 1e-4
-_EAGER_OPERATOR = 8e-6  # dispatch and autograd, for the operator and its gradient
+_EAGER_START = 1.5e-4
+_EAGER_OPERATOR = 1e-5  # dispatch and autograd, for the operator and its gradient
+_EAGER_UPDATE = 2e-5  # for each tensor of weights or state that a step writes
 _EAGER_MODULE = 5e-5
 _COMPILED_START = 2e-5
 _CHECK_START = 6e-4
@@ -32,7 +35,9 @@ class Costs:
     compiled_step: float
     padded_work: float = 0.0  # the part of `compiled_step` that would grow with padding
     tracing: float = _REFUSING  # the part of `compiling` that gives the ONNX model
-    building: float = 0.0  # and the part that is the C++ compiler's
+    # What the C++ compiler adds the first time. Programs of one `kind` share most of their compiled code.
+    building: float = 0.0
+    kind: Hashable = None
 
     @property
     def spot_check(self) -> float:
@@ -40,19 +45,25 @@ class Costs:
         return _CHECK_START + 2 * self.compiled_step + self.eager_step
 
     @staticmethod
-    def of_step(operators: int, census: Census, device: torch.device) -> "Costs":
-        """`operators` counts the nodes of the exported objective."""
+    def of_step(operators: int, census: Census, device: torch.device, updates: int = 0) -> "Costs":
+        """`operators` counts the nodes of the exported objective, and `updates` the tensors written."""
         kind = "cuda" if device.type == "cuda" else "cpu"
         products, traffic = _MULTIPLY_ADD[kind] * census.multiply_adds, _ELEMENT[kind] * census.elements
         skipping_padding = _MULTIPLY_ADD[kind] * census.dense_multiply_adds if kind == "cpu" else 0.0
-        generating = _COMPILING_A_NODE * census.distinct_nodes
+        tracing = _REFUSING + _TRACING_AN_OPERATOR * operators
+        dispatching = _EAGER_START + _EAGER_OPERATOR * operators + _EAGER_UPDATE * updates
+        building = _BUILDING_START + _BUILDING_A_NODE * census.distinct_nodes
+        compiling = _COMPILING_START + tracing + _COMPILING_A_NODE * census.distinct_nodes
+        if kind == "cuda":  # Triton compiles each kernel for its own sizes
+            compiling, building = compiling + building, 0.0
         return Costs(
-            compiling=_COMPILER_START + _TRACING_AN_OPERATOR * operators + generating,
-            eager_step=_EAGER_START + _EAGER_OPERATOR * operators + products + traffic,
+            compiling,
+            eager_step=dispatching + products + traffic,
             compiled_step=_COMPILED_START + products + traffic / 4,
             padded_work=products + traffic / 4 - skipping_padding,
-            building=generating / 2,
-            tracing=_REFUSING + _TRACING_AN_OPERATOR * operators,
+            tracing=tracing,
+            building=building,
+            kind=(operators, census.ops),
         )
 
     @staticmethod
@@ -61,7 +72,7 @@ class Costs:
         kind, operators = "cuda" if gradients[0].is_cuda else "cpu", _OPERATORS_OF_AN_UPDATE * len(gradients)
         traffic = _ELEMENT[kind] * _OPERATORS_OF_AN_UPDATE * sum(x.numel() for x in gradients)
         return Costs(
-            compiling=_COMPILER_START + (_TRACING_AN_OPERATOR + _COMPILING_A_NODE / 2) * operators,
+            compiling=_BUILDING_START + (_TRACING_AN_OPERATOR + _BUILDING_A_NODE / 2) * operators,
             eager_step=_EAGER_START + _EAGER_OPERATOR / 2 * operators + traffic,
             compiled_step=_COMPILED_START + traffic / 4,
         )

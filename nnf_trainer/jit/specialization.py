@@ -24,7 +24,8 @@ class Specialization(BoundProgram, Cached):
         """`is_suspect` says that it replaces one that went stale, and so needs watching from the start."""
         super().__init__(target, variant, compiled)
         self.reason = reason  # why it was compiled
-        self.costs = Costs.of_step(len(self.exported.model.graph.node), self.outline.census, self.device)
+        operators = len(self.exported.model.graph.node)
+        self.costs = Costs.of_step(operators, self.outline.census, self.device, len(self.outline.updates))
         self.seconds = 0.0  # that compiling took, for the log alone
         self.head_start = 0  # the calls that are still to run eagerly, while its compiler works
         self.is_verified = False

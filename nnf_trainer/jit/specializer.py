@@ -31,6 +31,7 @@ from ..guards.retrace import Arguments, Traced, trace, trace_and_build
 from ..onnx_io.importer import to_graph
 from ..runtime import WrongGuessError, next_seed
 from ..support.notices import log, warn
+from . import account
 from .cache import Miss
 from .costs import Costs
 from .dispatcher import LARGE_MODEL, Dispatcher
@@ -41,7 +42,7 @@ from .verification.comparison import Parity, compare_if_it_fits
 
 MOST_STALE = 3  # a function whose programs have gone stale this often is left to eager PyTorch
 FEWEST_TRIES = 2  # of programs that guess wrong. More are tried only while that costs less than eager does
-_WORTH_A_HEAD_START = 1.0  # seconds of the C++ compiler
+_WORTH_A_HEAD_START = 2.0  # seconds of the C++ compiler
 _LONGEST_HEAD_START = 16  # calls
 
 Found = Specialization | Fallback
@@ -354,10 +355,10 @@ def _head_start(costs: Costs) -> int:
 
     With the code in the disk cache these calls are a loss, so they cover only a part of the wait.
     """
-    has_spare_core = core_count() > torch.get_num_threads()
-    if not has_spare_core or costs.building < _WORTH_A_HEAD_START:
+    building = account.ACCOUNT.price_of(costs) - costs.compiling
+    if core_count() <= torch.get_num_threads() or building < _WORTH_A_HEAD_START:
         return 0
-    return min(_LONGEST_HEAD_START, round(costs.building / 2 / costs.eager_step))
+    return min(_LONGEST_HEAD_START, round(building / 2 / costs.eager_step))
 
 
 def _may_adopt(miss: Miss, batch: Batch) -> list[Specialization]:
