@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from filelock import FileLock  # noqa: F401  likewise: its handler keeps every lock from being released
 
 from .interrupts import collector_paused, signals_held
 
