@@ -72,7 +72,7 @@ def prepare() -> None:
     with contextlib.suppress(UnsupportedError, PermissionError):  # `build` meets these again, and raises them
         compiler = find_compiler()
         transposer = packer("f32", compiler.machine(1).vector_bytes // 4, "transposing")
-        libraries.Request([RUN, REPEAT, multiplier("f32"), transposer], compiler, files=1)
+        libraries.PendingCode([RUN, REPEAT, multiplier("f32"), transposer], compiler, files=1)
 
 
 def primitives(graph: Graph) -> Graph:

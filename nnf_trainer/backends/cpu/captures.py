@@ -9,13 +9,13 @@ from ...graph.ir import Scalar
 from ...schedule.index import Index, Lookup, Var
 from ...schedule.program import Buffer
 from .syntax import TYPES, block
-from .words import Function, Word, digest
+from .words import CppFunction, Word, digest
 
 LARGEST_LITERAL = 8  # a size up to this stays in the code: such loops unroll, and such strides cost nothing
 _COST_OF_A_FUNCTION, _COST_OF_A_LINE, _COST_OF_A_LOOP = 2, 0.25, 2
 
 
-class Captures:
+class CaptureList:
     """Collects the data of one closure of words.h. Each method gives the C++ that refers to its datum.
 
     With `fixed_layout`, strides and offsets stay in the code, where they take no registers.
@@ -71,4 +71,4 @@ class Captures:
         rest = "\n".join(block(f"(const Word* data, {parameters})", body))
         name = f"{kind}_{digest(result + rest)}"
         cost = _COST_OF_A_FUNCTION + _COST_OF_A_LINE * len(body) + _COST_OF_A_LOOP * rest.count("for (")
-        return (Function(name, cost, f"GENERATED static {result} {name}{rest}\n"), *self._words)
+        return (CppFunction(name, cost, f"GENERATED static {result} {name}{rest}\n"), *self._words)

@@ -9,7 +9,7 @@ from ...graph.ir import HALVES
 from ...schedule.index import Index, Lookup, Var, remembered
 from ...schedule.lowering import register_type
 from ...schedule.program import Access, Instruction, Kernel, Store
-from .captures import Captures
+from .captures import CaptureList
 from .syntax import TYPES, block, literal
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
@@ -71,7 +71,7 @@ class Expressions:
     Vector code expects `variable` to be at the first lane, and `live` to be the number of lanes in use.
     """
 
-    def __init__(self, kernel: Kernel, variable: Var, lanes: int, captures: Captures) -> None:
+    def __init__(self, kernel: Kernel, variable: Var, lanes: int, captures: CaptureList) -> None:
         self.kernel, self.variable, self.lanes = kernel, variable, lanes
         self.varies = varying(kernel, variable)
         self.product = ("", Index())  # the pointer to a matmul's sums, and the index

@@ -15,10 +15,10 @@ from ...errors import UnsupportedError
 from ...support.process import OWN_THREAD, forks_held
 from .. import cache
 from .compiler import Compiler
-from .words import Function, translation_unit
+from .words import CppFunction, translation_unit
 
 _FILE = "functions.so"
-_COST_OF_A_BATCH = 100  # in the unit of `Function.cost`
+_COST_OF_A_BATCH = 100  # in the unit of `CppFunction.cost`
 
 # Like ctypes' own `dlopen`, this holds the interpreter lock, so no thread forks in the middle of it.
 _dlclose = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.PyDLL(None)))
@@ -41,18 +41,18 @@ class Library:
         unloading = weakref.finalize(self, _dlclose, self._library._handle)  # public, despite its name
         unloading.atexit = False  # a daemon thread may still be in a step
 
-    def address_of(self, function: Function) -> int:
+    def address_of(self, function: CppFunction) -> int:
         return ctypes.c_size_t.in_dll(self._library, function.symbol).value
 
 
-def source_of(batch: Sequence[Function]) -> str:
+def source_of(batch: Sequence[CppFunction]) -> str:
     return translation_unit(batch, (f'extern "C" EXPORT auto* const {x.symbol} = &{x.name};' for x in batch))
 
 
-def batches(functions: Collection[Function], count: int | None) -> list[list[Function]]:
+def batches(functions: Collection[CppFunction], count: int | None) -> list[list[CppFunction]]:
     """At most `count` of about equal cost, or with no count as many as gain by running side by side."""
     worthwhile = min(os.cpu_count() or 1, 1 + int(sum(x.cost for x in functions) / (2 * _COST_OF_A_BATCH)))
-    found: list[list[Function]] = [[] for _ in range(min(count or worthwhile, len(functions)))]
+    found: list[list[CppFunction]] = [[] for _ in range(min(count or worthwhile, len(functions)))]
     costs = [0.0] * len(found)
     for function in sorted(functions, key=lambda x: -x.cost):
         cheapest = costs.index(min(costs))
@@ -61,14 +61,14 @@ def batches(functions: Collection[Function], count: int | None) -> list[list[Fun
     return found
 
 
-def _alias(function: Function, compiler: Compiler) -> str:
+def _alias(function: CppFunction, compiler: Compiler) -> str:
     return f"{compiler.identity} {function.name}"
 
 
 class _Job(threading.Thread):
     """Compiles one batch and loads it. The cache keeps the library even if nobody waits for it any more."""
 
-    def __init__(self, batch: Sequence[Function], compiler: Compiler) -> None:
+    def __init__(self, batch: Sequence[CppFunction], compiler: Compiler) -> None:
         super().__init__(name=OWN_THREAD, daemon=False)
         self._source, self._compiler = source_of(batch), compiler
         self.aliases = [_alias(function, compiler) for function in batch]
@@ -91,10 +91,12 @@ class _Job(threading.Thread):
 _jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()  # by each of their aliases
 
 
-class Request:
+class PendingCode:
     """Functions that are on their way, from the cache or from at most `files` runs of the compiler."""
 
-    def __init__(self, functions: Iterable[Function], compiler: Compiler, files: int | None = None) -> None:
+    def __init__(
+        self, functions: Iterable[CppFunction], compiler: Compiler, files: int | None = None
+    ) -> None:
         self._functions = {_alias(function, compiler): function for function in functions}
         self._compiler, self._files = compiler, files
         self._libraries: dict[str, Library] = {}
@@ -122,7 +124,7 @@ class Request:
                 self._libraries |= dict.fromkeys(job.aliases, job.outcome)
         return [job.outcome for job in self._jobs if isinstance(job.outcome, Exception)]
 
-    def result(self) -> dict[Function, Library]:
+    def result(self) -> dict[CppFunction, Library]:
         """Waits for them all. What failed is tried once more, as Ctrl-C or a fork may have ended its job."""
         self._join()
         if self._missing():

@@ -5,11 +5,11 @@ from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
 from .compiler import Compiler
-from .libraries import Request
-from .words import WORD_BYTES, Function, Image
+from .libraries import PendingCode
+from .words import WORD_BYTES, CppFunction, Image
 
 # The two entry points in team.h.
-RUN, REPEAT = Function("run", cost=50), Function("repeat", cost=5)
+RUN, REPEAT = CppFunction("run", cost=50), CppFunction("repeat", cost=5)
 _Run = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
 _Repeat = ctypes.CFUNCTYPE(c_int, _Run, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p)
 
@@ -18,7 +18,7 @@ class LoadedProgram:
     """It can run once it is linked. Whoever runs it must hold this object until that returns."""
 
     def __init__(self, image: Image, compiler: Compiler, files: int | None) -> None:
-        self._image, self._request = image, Request([RUN, REPEAT, *image.functions], compiler, files)
+        self._image, self._request = image, PendingCode([RUN, REPEAT, *image.functions], compiler, files)
         self._copies: list[Any] = []  # of the words, one for each thread that came to link them
         self.is_linked = False
 

@@ -4,7 +4,7 @@ import math
 
 from ...schedule.index import Var
 from ...schedule.program import Kernel
-from .captures import Captures
+from .captures import CaptureList
 from .expressions import Expressions, lane_count, vector_cost
 from .machine import Machine, Split
 from .nests import nest, ranges_of, vector_last
@@ -21,12 +21,12 @@ _ONE = Var("one", 1)
 def render_loops(kernel: Kernel, machine: Machine) -> tuple[Word, Split]:
     """Its closure, and the parts that this takes."""
     offsets = {access.index.constant for access in (*kernel.reads, *kernel.writes)}
-    captures = Captures(fixed_layout=len(offsets) > _MOST_OFFSETS_AS_DATA)
+    captures = CaptureList(fixed_layout=len(offsets) > _MOST_OFFSETS_AS_DATA)
     lines, split = _transposition(kernel, captures, machine) or _loops(kernel, captures, machine)
     return captures.closure(kernel.kind, "void", _PARAMETERS, lines), split
 
 
-def _loops(kernel: Kernel, captures: Captures, machine: Machine) -> tuple[list[str], Split]:
+def _loops(kernel: Kernel, captures: CaptureList, machine: Machine) -> tuple[list[str], Split]:
     outer = kernel.outer or (_ONE,)
     # A scatter's stores may collide along its inner variable, which so cannot be the lanes of a vector.
     candidates = outer if kernel.kind == "scatter" else (*outer, *kernel.inner)
@@ -42,7 +42,7 @@ def _loops(kernel: Kernel, captures: Captures, machine: Machine) -> tuple[list[s
     return nest(code, vector_last(code, (*outer, *kernel.inner)), ranges, kernel.stores), split
 
 
-def _transposition(kernel: Kernel, captures: Captures, machine: Machine) -> tuple[list[str], Split] | None:
+def _transposition(kernel: Kernel, captures: CaptureList, machine: Machine) -> tuple[list[str], Split] | None:
     """A plain copy that swaps the contiguous axis, in squares of whole vectors."""
     if kernel.kind != "map" or [x.op for x in kernel.body] != ["load"] or len(kernel.stores) != 1:
         return None

@@ -15,7 +15,7 @@ from ...graph.ir import Shape, Slot
 from ...graph.outline import dtype_name
 from ...schedule.program import Call, Program, View
 from .source import FIRST_BUFFER, CppSource
-from .words import Function, Image
+from .words import CppFunction, Image
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Manifest:
 
 # In JSON, everything but a list or a plain value is an object with one key, which says what it is.
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (StridedMemory, LibraryCall, Manifest, Image, Function, Slot)
+    kind.__name__: kind for kind in (StridedMemory, LibraryCall, Manifest, Image, CppFunction, Slot)
 }
 
 

@@ -3,13 +3,13 @@
 from ...schedule.index import Index, Var
 from ...schedule.program import Buffer, Kernel
 from .blocking import Blocking, Factor
-from .captures import Captures
+from .captures import CaptureList
 from .cycles import CACHED
 from .expressions import Expressions, lane_count, lane_stride, vector_cost
 from .machine import CACHE_LINE, Machine, round_up
 from .nests import nest
 from .syntax import TYPES
-from .words import Function, Word, sequence
+from .words import CppFunction, Word, sequence
 
 _LARGEST_PREFETCHED = 64 << 10  # bytes of an operand that waits in cache beside those in use
 _SHORTEST_RUN = 2 * CACHE_LINE  # of its adjacent bytes, for listing their lines to pay
@@ -20,15 +20,15 @@ _BAND = ("rows.start", "rows.end"), ("columns.start", "columns.end")  # as the t
 _COST_OF_A_PACKER, _COST_OF_A_TILE, _COST_OF_A_SUM = 45, 25, 0.6
 
 
-def multiplier(element: str, by_dots: bool = False) -> Function:
+def multiplier(element: str, by_dots: bool = False) -> CppFunction:
     """The kernel that computes every matmul of one type."""
     method, cost = ("ByDots", 50) if by_dots else ("ByTiles", 350)
-    return Function(f"multiply<{element}, {method}<{element}>>", cost)
+    return CppFunction(f"multiply<{element}, {method}<{element}>>", cost)
 
 
-def packer(element: str, lanes: int, method: str) -> Function:
+def packer(element: str, lanes: int, method: str) -> CppFunction:
     """One of those that serve panels of any width."""
-    return Function(f"pack_by_{method}<{element}, {lanes}>", 2 * _COST_OF_A_PACKER)
+    return CppFunction(f"pack_by_{method}<{element}, {lanes}>", 2 * _COST_OF_A_PACKER)
 
 
 def render_matmul(kernel: Kernel, plan: Blocking, machine: Machine) -> Word:
@@ -60,7 +60,7 @@ def _flag(value: bool) -> str:
 
 
 def _locator(buffer: Buffer, start: Index) -> Word:
-    captures = Captures()
+    captures = CaptureList()
     element = f"{captures.pointer(buffer)} + ({captures.index(start)})"
     return captures.closure("locate", "void*", _PRODUCT, [f"return {element};"])
 
@@ -75,7 +75,7 @@ def _batch(x: Factor, kernel: Kernel, plan: Blocking, outer_stride: int | None) 
 def _axis(x: Factor, variable: Var, stride: int | None) -> tuple[Word, Word]:
     offset = None
     if x.index.stride(variable) is None:
-        captures = Captures()
+        captures = CaptureList()
         value = captures.index(x.index.part(variable))
         offset = captures.closure("offset", "i64", f"u64 {variable.name}", [f"return {value};"])
     return _IRREGULAR if stride is None else stride, offset
@@ -143,27 +143,27 @@ def _plan(plan: Blocking, element: str, upwards: bool) -> list[Word]:
     ]
 
 
-def _packer_of_a(plan: Blocking, element: str) -> Function | None:
+def _packer_of_a(plan: Blocking, element: str) -> CppFunction | None:
     name = f"pack_strips<{element}, {plan.mr}, {_flag(not plan.prefetch_a)}>"
-    return Function(name, _COST_OF_A_PACKER) if plan.pack_a else None
+    return CppFunction(name, _COST_OF_A_PACKER) if plan.pack_a else None
 
 
-def _packer_of_b(plan: Blocking, element: str) -> Function | None:
+def _packer_of_b(plan: Blocking, element: str) -> CppFunction | None:
     b = plan.part.b
     if not plan.pack_b:
         return None
     if b.outer_is_vector:
-        return Function(f"pack_by_vectors<{element}, {b.lanes}, {plan.nr}>", _COST_OF_A_PACKER)
+        return CppFunction(f"pack_by_vectors<{element}, {b.lanes}, {plan.nr}>", _COST_OF_A_PACKER)
     return packer(element, b.lanes, "transposing" if b.depth_is_vector else "gathering")
 
 
-def _tiler(plan: Blocking, element: str, height: int, width: int) -> Function:
+def _tiler(plan: Blocking, element: str, height: int, width: int) -> CppFunction:
     """The function of tile.h for tiles of this size. It fixes only the strides that many products share."""
     a, b = plan.part.a, plan.part.b
     if plan.dots:
         strides = f"{a.outer_stride}, {b.outer_stride}"
         name = f"dot_products<{element}, {a.lanes}, {height}, {width}, {plan.part.depth}, {strides}>"
-        return Function(name, _COST_OF_A_TILE + _COST_OF_A_SUM * 4 * height * width)
+        return CppFunction(name, _COST_OF_A_TILE + _COST_OF_A_SUM * 4 * height * width)
     if plan.pack_b:  # which pads a panel to whole vectors, so that they need no mask to load
         width = round_up(width, b.lanes)
     unrolled = plan.unrolled if height == plan.mr and width > plan.nr - b.lanes else 1
@@ -182,7 +182,7 @@ def _tiler(plan: Blocking, element: str, height: int, width: int) -> Function:
     steps = f"{step(a_step, 1, plan.mr)}, {step(b_step, plan.nr)}"
     turns = f"{unrolled}, {_flag(plan.part.depth % unrolled > 0)}"
     name = f"outer_products<{element}, {a.lanes}, {height}, {width}, {steps}, {turns}>"
-    return Function(name, _COST_OF_A_TILE + _COST_OF_A_SUM * unrolled * height * width / a.lanes)
+    return CppFunction(name, _COST_OF_A_TILE + _COST_OF_A_SUM * unrolled * height * width / a.lanes)
 
 
 def _foresight(kernel: Kernel, plan: Blocking) -> Word:
@@ -194,7 +194,7 @@ def _foresight(kernel: Kernel, plan: Blocking) -> Word:
         name, (low, high) = variable.name, ranges[variable]
         return f"for (i64 {name} = {low}; {name} < {high}; {name} += {step})"
 
-    captures, lines = Captures(), []
+    captures, lines = CaptureList(), []
     for access in dict.fromkeys((*kernel.loads, *kernel.writes)):
         index, per_line = access.index, CACHE_LINE // access.buffer.dtype.itemsize
         is_stream = {row, column} <= index.variables and not index.lookups and access.buffer.nbytes > CACHED
@@ -224,7 +224,7 @@ def _epilogue(kernel: Kernel, plan: Blocking, element: str, machine: Machine) ->
 
     choices = [v for v, size in ((column, plan.nc), (row, plan.mb)) if blocks_start_on_a_vector(v, size)]
     vectorized = min(choices, key=lambda v: vector_cost(kernel, v, machine.vector_bytes, [in_block]))
-    captures = Captures()
+    captures = CaptureList()
     code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), captures)
     code.product = (f"(sums - {captures.stride(plan.nc)} * rows.start - columns.start)", in_block)
     order = [row, column] if vectorized == column else [column, row]

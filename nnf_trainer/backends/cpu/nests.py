@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ...schedule.index import Var
 from ...schedule.program import Store
-from .captures import LARGEST_LITERAL, Captures
+from .captures import LARGEST_LITERAL, CaptureList
 from .expressions import Expressions, stored_values
 from .machine import Split
 
 Ranges = Callable[[Var], tuple[str, str]]
 
 
-def ranges_of(split: Split, captures: Captures, steps: Mapping[Var, int]) -> Ranges:
+def ranges_of(split: Split, captures: CaptureList, steps: Mapping[Var, int]) -> Ranges:
     """Where the part numbered `part` starts and stops each variable. `steps` has those that skip."""
 
     def range_of(variable: Var) -> tuple[str, str]:

@@ -6,12 +6,13 @@
 
 // Marks a generated function. It is written in vectors, with what is invariant outside its loops, so most of
 // GCC's passes find nothing in it. Without them it compiles in half the time. The tiles do need them.
-// GCC clears the upper halves of registers on return only with "expensive-optimizations".
+// Of the passes that are kept, the first clears the upper halves of registers, and the second finds memsets.
 #if defined(__OPTIMIZE__) && !defined(__clang__)
 #define GENERATED                                                                                            \
-  __attribute__((optimize("O1", "expensive-optimizations", "align-loops", "strict-aliasing", "no-tree-pta",  \
-                          "no-tree-dominator-opts", "no-thread-jumps", "no-tree-reassoc", "no-tree-bit-ccp", \
-                          "no-tree-sink", "no-tree-slsr", "no-dse", "no-tree-copy-prop", "no-ipa-modref")))
+  __attribute__((optimize("O1", "expensive-optimizations", "tree-loop-distribute-patterns", "align-loops",   \
+                          "strict-aliasing", "no-tree-pta", "no-tree-dominator-opts", "no-thread-jumps",     \
+                          "no-tree-reassoc", "no-tree-bit-ccp", "no-tree-sink", "no-tree-slsr", "no-dse",    \
+                          "no-tree-copy-prop", "no-ipa-modref")))
 #else
 #define GENERATED
 #endif

@@ -22,7 +22,7 @@ def digest(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Function:
+class CppFunction:
     """A C++ function: the unit in which code is compiled, kept and shared. It calls no other by name."""
 
     name: str  # which decides the code. For a template, it has the arguments
@@ -36,7 +36,7 @@ class Function:
 
 
 # A tuple is the address of another list, a buffer is its place, and None is a null pointer.
-Word: TypeAlias = "int | Function | Buffer | tuple[Word, ...] | None"
+Word: TypeAlias = "int | CppFunction | Buffer | tuple[Word, ...] | None"
 
 
 def sequence(items: Iterable[Word]) -> Word:
@@ -49,7 +49,7 @@ def place(slot: int, offset: int) -> int:
     return slot << _OFFSET_BITS | offset
 
 
-def translation_unit(functions: Iterable[Function], ending: Iterable[str]) -> str:
+def translation_unit(functions: Iterable[CppFunction], ending: Iterable[str]) -> str:
     definitions = [function.definition for function in functions if function.definition]
     return "\n".join([_INCLUDES, "namespace nnf {\n", *definitions, *ending, "\n}  // namespace nnf\n"])
 
@@ -61,19 +61,19 @@ class Image:
     words: array[int]
     links: array[int]  # the positions of the words that point at a list
     calls: array[int]  # and of those that point at a function
-    functions: Sequence[Function]
+    functions: Sequence[CppFunction]
     roots: Sequence[int]  # where the lists that it was made of begin
 
     @staticmethod
     def of(roots: Iterable[tuple[Word, ...]], place_of: Callable[[Buffer], int]) -> Image:
         """Equal lists are stored once."""
         words, links, calls = array("q"), array("q"), array("q")
-        functions: dict[Function, int] = {}
+        functions: dict[CppFunction, int] = {}
 
         def value(word: Word) -> int:
             if isinstance(word, tuple):
                 return start_of(word)
-            if isinstance(word, Function):
+            if isinstance(word, CppFunction):
                 return functions.setdefault(word, len(functions))
             return place_of(word) if isinstance(word, Buffer) else word or 0
 
@@ -83,13 +83,13 @@ class Image:
             start = len(words)
             words.extend(values)
             links.extend(i for i, word in enumerate(items, start) if isinstance(word, tuple))
-            calls.extend(i for i, word in enumerate(items, start) if isinstance(word, Function))
+            calls.extend(i for i, word in enumerate(items, start) if isinstance(word, CppFunction))
             return start
 
         starts = list(map(start_of, roots))
         return Image(words, links, calls, list(functions), starts)
 
-    def linked(self, addresses: Mapping[Function, int]) -> array[int]:
+    def linked(self, addresses: Mapping[CppFunction, int]) -> array[int]:
         """A copy of the words, with real addresses."""
         words = array("q", self.words)
         start, _ = words.buffer_info()

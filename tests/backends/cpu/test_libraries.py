@@ -167,6 +167,19 @@ def test_a_dropped_step_leaves_only_its_entry_in_the_cache(gate, sources, tmp_pa
     assert works(built()) and len(sources) == 1
 
 
+def test_a_child_that_is_forked_meanwhile_runs_the_step_too(gate):
+    step = built(background=True)
+    threading.Timer(0.05, gate.set).start()
+    if not (child := os.fork()):
+        try:
+            torch.set_num_threads(1)
+            os._exit(0 if works(step) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert works(step)
+
+
 def test_preparing_never_raises(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     cpu.prepare()
