@@ -23,6 +23,7 @@ _COMPILED_START = 2e-5
 _CHECK_START = 6e-4
 _OPERATORS_OF_AN_UPDATE = 10  # for each parameter
 _MULTIPLY_ADD = {"cpu": 2e-11, "cuda": 1e-13}
+_SKIPPED = {"cpu": 0.8, "cuda": 0.0}  # the share of a plain matmul's time on padded rows that is saved
 _ELEMENT = {"cpu": 1e-10, "cuda": 2e-12}
 
 
@@ -49,7 +50,7 @@ class Costs:
         """`operators` counts the nodes of the exported objective, and `updates` the tensors written."""
         kind = "cuda" if device.type == "cuda" else "cpu"
         products, traffic = _MULTIPLY_ADD[kind] * census.multiply_adds, _ELEMENT[kind] * census.elements
-        skipping_padding = _MULTIPLY_ADD[kind] * census.dense_multiply_adds if kind == "cpu" else 0.0
+        skipping_padding = _SKIPPED[kind] * _MULTIPLY_ADD[kind] * census.dense_multiply_adds
         tracing = _REFUSING + _TRACING_AN_OPERATOR * operators
         dispatching = _EAGER_START + _EAGER_OPERATOR * operators + _EAGER_UPDATE * updates
         building = _BUILDING_START + _BUILDING_A_NODE * census.distinct_nodes
