@@ -182,7 +182,7 @@ class FitLoop:
     def validate(self, source: Iterable[Any]) -> float:
         """The mean loss in eval mode, with each batch weighted by its rows."""
         losses, weights = [], []
-        with self.turn, self.model.in_eval_mode(list(self.training.specializer.modules)):
+        with self.turn, self.model.in_eval_mode(list(self.training.specializer.builder.modules)):
             for batch in map(_as_batch, source):
                 losses.append(self.training.loss_in(self.evaluation.run(batch)).reshape(()).clone())
                 weights.append(_rows_in(batch))

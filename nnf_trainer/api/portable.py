@@ -36,7 +36,7 @@ def interpreted(target: JitTarget, batch: Batch) -> tuple[BoundProgram, list[nn.
         raise found.refuse()
     if found.carried:
         raise UnsupportedError(f"the step cannot be exported: it carries {found.carried[0]} by assignment")
-    return found, list(specializer.modules)
+    return found, list(specializer.builder.modules)
 
 
 def holdings_of(program: BoundProgram, called: Iterable[nn.Module]) -> Holdings:

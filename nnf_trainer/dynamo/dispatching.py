@@ -123,12 +123,9 @@ class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
             if not isinstance(error, UnsupportedError):
                 self._raise_users_error(call.args)
             return self._stop_compiling(error)
-        piece.bounds = history.note_compiled(
-            piece.recording.dynamism, tuple(call.sizes().values()), piece.costs
-        )
         seconds = time.perf_counter() - start
         log.info("compiled the piece at %s: %s in %.2f s", self._code.start, miss.reason, seconds)
-        return self._keep(call, piece)
+        return self._keep(call, piece, piece.recording.dynamism)
 
     def _checked(self, piece: CompiledPiece, call: PieceCall) -> CompiledPiece | Fallback:
         self.latest = piece

@@ -15,7 +15,6 @@ from ..jit.verification.comparison import Gap, Nudge, Parity, gaps, judge, preci
 from ..jit.verification.differences import Outcome
 from ..jit.verification.sketches import sketch
 from ..runtime import DRY_RUN_SEED
-from ..support.notices import log
 from .programs import BackwardPass, Programs, Request
 from .recording import Recording, argument_name
 
@@ -64,7 +63,6 @@ def verify(
         precision = precision_for(programs.census, recording.device)
     parity = judge(dict(gaps(ours, expected)), precision, eagers_own)
     if not parity.ok:
-        log.info("verification failed:\n%s", parity)
         raise UnsupportedError(Fallback.of_mismatch(parity).cause)
     return parity
 

@@ -30,7 +30,6 @@ STRIDE = 13
 _WORTH_OF_A_HIT = 4  # the eager steps that one call which finds a program makes up for
 _HITS_TO_END_A_REST = 3
 _MISGUESSES_TO_GIVE_UP = 8
-_LONG_WAIT_STEPS, _LONG_WAIT_SECONDS = 2000, 30.0
 
 
 class Budget:
@@ -65,7 +64,7 @@ class Budget:
             self._eager_streak = max(0, self._eager_streak - _WORTH_OF_A_HIT)
         elif self._hits_in_a_row >= _HITS_TO_END_A_REST:
             self._eager_streak = 0
-        account.ACCOUNT.steps_waited, account.ACCOUNT.seconds_waited = 0, 0.0
+        account.ACCOUNT.end_wait()
 
     def note_eager_step(self, is_waiting: bool, wrong_guesses: int) -> None:
         """`is_waiting` says that it could have been compiled. Each wrong guess has cost a part of a step."""
@@ -77,8 +76,7 @@ class Budget:
         self._trace_balance += account.SHARE * seconds
         shared.add(account.SHARE * seconds)
         if is_waiting:
-            shared.steps_waited += 1
-            shared.seconds_waited += seconds
+            shared.note_waiting(seconds)
 
     # Whether to compile
 
@@ -163,12 +161,6 @@ class Budget:
         keeps_changing = len(self._sightings) >= 4 or self._wasted >= 2
         guesses_fail = self._misguessed >= _MISGUESSES_TO_GIVE_UP and self._waited >= 2 * runs
         return guesses_fail or (keeps_changing and self._waited * 4 >= runs)
-
-
-def has_waited_long() -> bool:
-    shared = account.ACCOUNT
-    is_noticeable = shared.seconds_waited >= _LONG_WAIT_SECONDS and shared.steps_waited >= PATIENCE
-    return is_noticeable or shared.steps_waited >= _LONG_WAIT_STEPS
 
 
 def _forget_oldest(keys: dict[Hashable, Any]) -> None:

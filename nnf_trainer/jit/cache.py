@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from ..binding.batches import Identity
 from ..frontend.dynamism import LeafAxis
-from .account import Account, saved_by
+from .account import Account
 from .costs import Costs
 from .fallback import Refusal
 from .ranges import BatchSizes, SizeBounds, SizeHistory
@@ -36,9 +36,8 @@ class Cached(abc.ABC):
     bounds: SizeBounds | None = None  # the sizes that it takes, if it has ranges
 
     def __del__(self) -> None:
-        """What it has saved stays in the account."""
         if self.account is not None:
-            self.account.add(saved_by(self))
+            self.account.settle(self)
 
     @abc.abstractmethod
     def mismatch(self, call: Any) -> str | None:

@@ -4,10 +4,12 @@ import abc
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from ..frontend.dynamism import Dynamism
 from ..support.notices import announced_if_slow, log
-from .budget import Budget, has_waited_long
+from . import account
+from .budget import Budget
 from .cache import CachedT, CallArguments, Miss, SpecializationCache
-from .fallback import Fallback, Record
+from .fallback import Fallback, Record, Refusal
 from .ranges import SAMPLE
 
 CallT = TypeVar("CallT", bound=CallArguments)
@@ -54,6 +56,8 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
             made = self._compile(call, found)
         elif (reused := self._without_compiling(call, found)) is not None:
             made = reused
+        elif found.near and all(isinstance(x, Refusal) for x in found.near):
+            made = found.near[0]  # which stands until another trace can be paid for
         else:
             self._explain_waiting(call, found)
             return None
@@ -80,7 +84,11 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
             found = call.compiled = self._specialize(call, miss)
         return found
 
-    def _keep(self, call: CallT, specialization: CachedT) -> CachedT:
+    def _keep(self, call: CallT, specialization: CachedT, dynamism: Dynamism | None) -> CachedT:
+        """`dynamism` is what its trace left open."""
+        if dynamism is not None:
+            sizes, history = tuple(call.sizes().values()), self.cache.history(call)
+            specialization.bounds = history.note_compiled(dynamism, sizes, specialization.costs)
         self.cache.add(call, specialization, for_other_sizes=specialization.bounds is not None)
         self.budget.charge(specialization, is_forced=self.strict)
         return specialization
@@ -98,7 +106,7 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
                 f"compiling is not paying, since calls keep needing another program ({miss.reason}). "
                 f"{self._advice(call, miss)}. A call that comes back often will still be compiled"
             )
-        elif has_waited_long():
+        elif account.ACCOUNT.ends_long_wait():
             cause = (
                 f"compiling has not yet paid for itself in this process, so it is put off ({miss.reason}). "
                 "It follows if the job goes on. Pass strict=True to compile at once"

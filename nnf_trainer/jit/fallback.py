@@ -12,7 +12,7 @@ from ..errors import FallbackWarning, UnsupportedError
 from ..guards.facts import Fact
 from ..guards.refusals import Retry
 from ..guards.settings import Settings
-from ..support.notices import warn
+from ..support.notices import log, warn
 from .verification.comparison import Parity
 
 
@@ -34,7 +34,8 @@ class Fallback:
 
     @staticmethod
     def of_mismatch(parity: Parity) -> "Fallback":
-        """For a program that has failed verification."""
+        """For a program that has failed verification. The whole comparison goes to the log."""
+        log.info("verification failed:\n%s", parity)
         names = textwrap.shorten(", ".join(row.name for row in parity.rows if not row.ok), 200)
         return Fallback(f"compiled, it differs from eager PyTorch in {names}", parity=parity)
 

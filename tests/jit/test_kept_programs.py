@@ -10,7 +10,7 @@ from torch import nn
 
 from nnf_trainer import FallbackWarning
 from nnf_trainer.guards import retrace
-from nnf_trainer.jit import account, budget, specializer
+from nnf_trainer.jit import account, budget
 from nnf_trainer.jit.verification import dry_runs
 
 
@@ -39,8 +39,7 @@ def compiled_runs(pair):
 @pytest.fixture
 def traces(monkeypatch):
     made, real = [], retrace.trace
-    for module in (retrace, specializer):
-        monkeypatch.setattr(module, "trace", lambda *arguments: made.append(1) or real(*arguments))
+    monkeypatch.setattr(retrace, "trace", lambda *arguments: made.append(1) or real(*arguments))
     return made
 
 

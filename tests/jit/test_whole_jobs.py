@@ -13,7 +13,7 @@ from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.backends.cpu.executable import Native
-from nnf_trainer.jit import account, budget, specializer
+from nnf_trainer.jit import account, builder, specializer
 from nnf_trainer.runtime import BoundProgram
 
 LENIENT = {"engine": "reference", "strict": False}
@@ -91,7 +91,7 @@ def test_many_short_jobs_share_one_allowance():
 
 
 def test_a_debt_holds_a_long_job_back_only_for_a_while_and_says_so(monkeypatch):
-    monkeypatch.setattr(budget, "_LONG_WAIT_STEPS", 50)
+    monkeypatch.setattr(account, "_LONG_WAIT_STEPS", 50)
     account.ACCOUNT.add(-account.ALLOWANCE - 0.05)
     with pytest.warns(FallbackWarning, match="not yet paid.*first call.*strict=True") as caught:
         trainer = short_job(500)
@@ -173,9 +173,9 @@ def test_a_fixed_number_of_steps_run_eagerly_while_a_spare_core_compiles(monkeyp
     def failing(self):
         raise UnsupportedError("the compiler broke")
 
-    monkeypatch.setattr(specializer, "core_count", lambda: 99)
-    monkeypatch.setattr(specializer, "_WORTH_A_HEAD_START", 0.0)
-    monkeypatch.setattr(specializer, "_LONGEST_HEAD_START", 3)
+    monkeypatch.setattr(builder, "core_count", lambda: 99)
+    monkeypatch.setattr(builder, "_WORTH_A_HEAD_START", 0.0)
+    monkeypatch.setattr(builder, "_LONGEST_HEAD_START", 3)
     pair = Twins(mlp(), F.cross_entropy, torch.optim.Adam, strict=False).train(*labelled())
     assert (compilations(pair.trainer), compiled_runs(pair.trainer)) == (1, 0)
     if fails:
