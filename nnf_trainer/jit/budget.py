@@ -19,6 +19,7 @@ from .costs import Costs
 # A call has come back often enough once its eager steps have cost this share of a compilation.
 EVIDENCE = 0.5
 FREE_TRACES = 4
+_MOST_CHANGES_AT_ONCE = 4
 _SAVINGS_FOR_TRACES = 0.5  # the share of what programs save that traces may spend
 _FEWEST_SIGHTINGS = 3
 _MOST_REMEMBERED = 1024
@@ -42,7 +43,7 @@ class Budget:
         self._waited = 0  # how many steps have run eagerly for want of budget
         self._wasted = 0  # how many programs in a row were compiled late, and then not used again
         self._last: Earner | None = None
-        self._has_compiled, self._refusals = False, 0
+        self._has_compiled, self._refusals, self._changes_at_once = False, 0, 0
         self._eager_streak, self._hits_in_a_row = 0, 0
         self.eager_steps, self._misguessed = 0, 0  # the second counts those that came after a wrong guess
         self._free_traces, self._trace_balance = FREE_TRACES, 0.0
@@ -89,8 +90,12 @@ class Budget:
         return account.ACCOUNT.balance() + self._spent + self._eager_seconds >= 0
 
     def allows_at_once(self) -> bool:
+        """For a function's first few changes, while they are cheap. It counts this one if it says yes."""
         cost = self.costs.compiling if self.costs else 0.0
-        return self._spent + cost <= account.ALLOWANCE and cost <= account.ACCOUNT.balance()
+        is_cheap = self._spent + cost <= account.ALLOWANCE and cost <= account.ACCOUNT.balance()
+        if is_allowed := is_cheap and self._changes_at_once < _MOST_CHANGES_AT_ONCE:
+            self._changes_at_once += 1
+        return is_allowed
 
     def allows_after_sighting(self, key: Hashable) -> bool:
         """Counts a call with this key, and says whether such calls have now come often enough."""
