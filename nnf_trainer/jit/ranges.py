@@ -14,7 +14,7 @@ BatchSizes = tuple[int, ...]  # of every axis of every tensor of a batch
 FEWEST_SHAPES = 3  # two that differ in their rows are common where shapes are fixed: the last batch is short
 SAMPLE = 6  # calls, from which the spread of a size can be told
 _DEVIATIONS = 1.5  # of a size's logarithm, for which a range has room above their mean
-_GROWTHS = (16, 4, 2, 1)  # the factors by which a range that was outgrown may leave room
+_GROWTHS = (2, 4, 16)  # the factors by which a range that was outgrown may leave room
 _CHEAP_PADDING = 0.25  # of an eager step's time
 _REMEMBERED = 256
 _FIRST_REVIEW = 16  # calls. Each later one comes when there have been half as many again
@@ -107,10 +107,12 @@ class SizeHistory:
 
     def _growth(self) -> int:
         """Much room where padding costs next to nothing, and twice the room for a size that keeps growing."""
-        assert self._widest_costs is not None
-        costs = self._widest_costs
-        cheap = (x for x in _GROWTHS if x == 1 or x * costs.padded_work <= _CHEAP_PADDING * costs.eager_step)
-        return max(next(cheap), 2 if self._times_outgrown else 1)
+        widest, costs = self._widest, self._widest_costs
+        assert widest is not None and costs is not None
+        # Work grows with the number of rows, and maybe with the square of another size, as in attention.
+        power = sum(1 if self._axes[group[0]][1] == 0 else 2 for group in widest.groups)
+        cheap = [x for x in _GROWTHS if x**power * costs.padded_work <= _CHEAP_PADDING * costs.eager_step]
+        return max([*cheap, 2 if self._times_outgrown else 1])
 
     def is_outgrown(self, sizes: BatchSizes) -> bool:
         widest = self._widest

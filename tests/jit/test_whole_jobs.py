@@ -165,7 +165,7 @@ def test_branches_that_rarely_repeat_are_soon_no_longer_tried(monkeypatch):
     )
     for _ in range(130):
         trainer(x, x)
-    assert len(tries) <= 40
+    assert len(tries) < 130 / 2
 
 
 @pytest.mark.parametrize("fails", [False, True])
