@@ -9,6 +9,7 @@ from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from ..frontend.dynamism import Catching
+from ..support.notices import PACKAGE
 from ..support.profile_hooks import Unobserved
 from .python import origins
 from .python.expressions import CONSTANTS, Expression, expressions_from, instructions
@@ -40,12 +41,13 @@ class TryBlocks:
             return
         manager = frame.f_locals[code.co_varnames[0]]
         self._managers = [other for other in self._managers if other is not manager]
-        if code.co_name == "__enter__":
+        if code.co_name == "__enter__" and _may_catch(manager):
             self._managers.append(manager)
 
     def catching(self) -> Catching:
         with Unobserved():
-            return max([Catching.NO, *map(_in_frame, self._frames()), *map(_by_manager, self._managers)])
+            frames = [frame for frame in self._frames() if frame.f_code.co_exceptiontable]
+            return max([Catching.NO, *map(_in_frame, frames), *map(_by_manager, self._managers)])
 
 
 def _covers_value_errors(kinds: Any) -> bool:
@@ -57,7 +59,7 @@ def _covers_value_errors(kinds: Any) -> bool:
 
 
 def _in_frame(frame: FrameType) -> Catching:
-    clauses = _clauses(frame.f_code, frame.f_lasti) if frame.f_code.co_exceptiontable else ()
+    clauses = _clauses(frame.f_code, frame.f_lasti)
     covering = (x for x in clauses if x.kinds is None or _covers_value_errors(x.kinds.value(frame)))
     return max((clause.catching for clause in covering), default=Catching.NO)
 
@@ -96,6 +98,12 @@ def _clauses_at(code: CodeType, target: int) -> list[_Clause]:
         clauses.append(_Clause(kinds, Catching.UNREAD if ops[jump + 1].name == "POP_TOP" else Catching.READ))
         at = position(ops[jump].value)
     return [*clauses, _Clause(None, Catching.UNREAD)]
+
+
+def _may_catch(manager: Any) -> bool:
+    """False for the context managers of ours, several of which surround every trace."""
+    generator = namespace_of(manager).get("gen")
+    return not (isinstance(generator, GeneratorType) and generator.gi_code.co_filename.startswith(PACKAGE))
 
 
 def _by_manager(manager: Any) -> Catching:

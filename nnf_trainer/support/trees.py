@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .private.dispatch import FakeTensor
+
 
 class Container(NamedTuple):
     """The outline of a list, tuple, mapping or dataclass. It is hashable, and `None` stands for a leaf."""
@@ -19,6 +21,17 @@ class Container(NamedTuple):
 
 
 Structure = Container | None
+_COMMON_LEAVES = {
+    torch.Tensor,
+    torch.nn.Parameter,
+    FakeTensor,
+    int,
+    float,
+    bool,
+    str,
+    type(None),
+    torch.dtype,
+}
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -30,12 +43,12 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 def _outline(tree: Any, leaves: list[Any]) -> Structure:
     keys: tuple[Any, ...] | None
     children: Iterable[Any]
-    if type(tree) is torch.Tensor:  # by far the most common, and the other tests are slow
+    if type(tree) in _COMMON_LEAVES:  # the other tests are slow
         leaves.append(tree)
         return None
     if isinstance(tree, tuple | list):
         keys, children = None, tree
-    elif isinstance(tree, Mapping):
+    elif type(tree) is dict or isinstance(tree, Mapping):
         keys, children = tuple(tree), tree.values()
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         keys = tuple(field.name for field in dataclasses.fields(tree))
@@ -130,6 +143,12 @@ def is_made_of(tree: Any, structure: Structure, leaves: Sequence[Any]) -> bool:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors among its leaves. The tracer asks this of every call, so the common cases come first."""
+    kind = type(tree)
+    if kind is tuple or kind is list or kind is dict:
+        return [x for child in (tree.values() if kind is dict else tree) for x in tensors_in(child)]
+    if kind in _COMMON_LEAVES:
+        return [tree] if isinstance(tree, torch.Tensor) else []
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 

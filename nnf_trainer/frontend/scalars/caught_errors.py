@@ -5,6 +5,14 @@ any branch on a tensor's value is. If it comes for the batch in hand, the trace 
 """
 
 import builtins
+from types import (
+    BuiltinFunctionType,
+    EllipsisType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    NoneType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
@@ -16,6 +24,8 @@ from ...onnx_io.torch_calls import TorchCall
 from ...onnx_io.values import OnnxNode, Value
 from ...support import trees
 from ...support.private.dispatch import FakeTensor, without_dispatch_modes
+from ...support.private.objects import dispatch_mode_count
+from ...support.profile_hooks import Unobserved
 from ..dynamism import WRONG_GUESS, Catching
 from ..padding.arguments import mapped
 from ..tracing.function_mode import FunctionMode
@@ -23,10 +33,19 @@ from . import host_ops, symbolic_numbers
 
 _SUCCESS = "that an operator does not raise"
 _FAILURE = "that an operator raises"
+_IN_C = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+_PLAIN = {FakeTensor, Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device}
+_PLAIN |= {int, float, bool, str, NoneType, EllipsisType}
 
 
 class ErrorGuessingMode(FunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _runs_no_users_code(function, (args, kwargs)):
+            with Unobserved():  # under the guards' hooks, our own Python takes twice as long
+                return self._guessing_errors(function, types, args, kwargs)
+        return self._guessing_errors(function, types, args, kwargs)
+
+    def _guessing_errors(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         trace = self.trace
         if trace.dynamism is None or trace.decomposing or trace.causes or not (catching := trace.catching()):
             return super().__torch_function__(function, types, args, kwargs)
@@ -109,6 +128,19 @@ class ErrorGuessingMode(FunctionMode):
         except Exception as error:
             return error
         return None
+
+
+def _runs_no_users_code(function: Any, arguments: Any) -> bool:
+    """Whether the call is of a function in C, on nothing that has methods or hooks of the user's."""
+    has_users_mode = dispatch_mode_count() > 1  # the first is the tracer
+    return type(function) in _IN_C and not has_users_mode and _is_plain(arguments)
+
+
+def _is_plain(x: Any) -> bool:
+    kind = type(x)
+    if kind is tuple or kind is list or kind is dict:
+        return all(map(_is_plain, x.values() if kind is dict else x))
+    return _is_plain((x.start, x.stop, x.step)) if kind is slice else kind in _PLAIN
 
 
 def _writes(function: Any, kwargs: dict[str, Any]) -> bool:

@@ -1,7 +1,10 @@
 """Fake tensors: they have shapes, strides and devices, but no data."""
 
 import contextlib
+import itertools
 import logging
+import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +32,14 @@ from ...support.private.dispatch import (
 _UNMARKED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
 # Their fake kernels give a wrong shape for some operands, such as one with no batch axis.
 _WRONG_FAKES = ("aten::multilabel_margin_loss_forward",)
+# Torch's fake kernels are Python, and take milliseconds. On small operands the real kernel is quicker, for
+# views, for pointwise operators and for these, whose results are no larger than their operands.
+_QUICK = re.compile(
+    r"aten::(native_(batch|layer|group)_norm|_(log_)?softmax|nll_loss_forward|mse_loss|sum|mean"
+    r"|hard(swish|sigmoid)(_backward)?)"
+)
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
+_SMALL, _SMALL_PRODUCT = 1 << 19, 1 << 17  # elements
 
 
 class Layout(NamedTuple):
@@ -157,6 +168,9 @@ class Fakes:
         """Runs the fake kernel, or the real one on zeros if the fake one is missing, wrong or too strict."""
         if schema(op).name in _WRONG_FAKES:
             return _run_on_zeros(op, args, kwargs)
+        if _is_quicker_for_real(op, trees.tensors_in((args, kwargs))):
+            with contextlib.suppress(Exception), unseen():  # zeros may be at fault, as in a division
+                return _run_on_zeros(op, args, kwargs)
         try:
             return self.run(op, args, kwargs)
         except NEEDS_VALUES:
@@ -183,6 +197,20 @@ class Fakes:
             return self.new(result.layout.shape, result.layout.dtype, result.device, result.layout.strides)
 
         return trees.unflatten(structure, [made(x) if isinstance(x, _Result) else x for x in leaves])
+
+
+def _is_quicker_for_real(op: OpOverload, operands: Sequence[Tensor]) -> bool:
+    name = schema(op).name
+    if not operands or not _can_run_on_zeros(op) or any(x.device.type != "cpu" for x in operands):
+        return False
+    if any(max(x.numel(), x.untyped_storage().nbytes() // x.element_size()) > _SMALL for x in operands):
+        return False
+    if is_view(op) or _QUICK.fullmatch(name):
+        return True
+    broadcast = math.prod(map(max, itertools.zip_longest(*(x.shape[::-1] for x in operands), fillvalue=1)))
+    if name in _PRODUCTS:  # which in half precision may have no quick kernel
+        return broadcast <= _SMALL_PRODUCT and operands[0].element_size() >= 4
+    return broadcast <= _SMALL and torch.Tag.pointwise in op.tags
 
 
 def _can_run_on_zeros(op: OpOverload) -> bool:

@@ -169,7 +169,9 @@ class Tracer(TorchDispatchMode):
         """An operator that writes to `targets`. It may return new tensors as well."""
         written = [self._fake(x) for x in targets]
         layouts = [Layout.of(x) for x in written]
-        returned = self._memory.fakes.run(op, *mapped(self._fake, Tensor, (args, kwargs)))
+        # Batch norm writes to its statistics, but for its shapes it is like any pure operator.
+        run = self._memory.fakes.run if schema(op).is_mutable else self._memory.fakes.results
+        returned = run(op, *mapped(self._fake, Tensor, (args, kwargs)))
         fakes = torch_calls.results(returned, written)
         results = self._results_of_write(op, args, kwargs, fakes)
         new_count = len(fakes) - len(written)
