@@ -85,7 +85,7 @@ class Calls:
 
     def judge_builtin(self, frame: FrameType, function: Any) -> str | None:
         """The cause for refusing the call that `frame` is about to make, if there is one."""
-        if purity.is_pure_builtin(function) or (frames := self.frames_from_user(frame)) is None:
+        if (frames := self.frames_from_user(frame)) is None or purity.is_pure_builtin(function):
             return None
         if any(_module_of(caller) in (*_MESSAGE_MODULES, _IMPORTING) for caller in frames):
             return None

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,22 +13,23 @@ class Patch:
 
     def __init__(self, name: str, replacement: Any) -> None:
         self._name, self._replacement, self._lock = name, replacement, threading.Lock()
-        self._users, self._originals = Counter[int](), dict[int, Any]()  # by the `id` of the owner
+        self._states: dict[int, tuple[int, Any]] = {}  # by the owner's `id`: how many users, and the original
 
     @contextlib.contextmanager
     def on(self, owner: Any) -> Iterator[None]:
         """The owner is a class, a module or a dict of globals."""
         with self._lock:
-            if not self._users[id(owner)]:
-                self._originals[id(owner)] = self._swap(owner, self._replacement)
-            self._users[id(owner)] += 1
+            users, original = self._states.get(id(owner)) or (0, self._swap(owner, self._replacement))
+            self._states[id(owner)] = users + 1, original
         try:
             yield
         finally:
             with self._lock:
-                self._users -= Counter([id(owner)])
-                if not self._users[id(owner)]:
-                    self._swap(owner, self._originals.pop(id(owner)))
+                users, original = self._states.pop(id(owner))
+                if users > 1:
+                    self._states[id(owner)] = users - 1, original
+                else:
+                    self._swap(owner, original)
 
     def _swap(self, owner: Any, value: Any) -> Any:
         is_dict = isinstance(owner, dict)

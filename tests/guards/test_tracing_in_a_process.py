@@ -17,6 +17,7 @@ from guards.watching import Remembered, traced
 from helpers import compilations
 from test_trust import Box, trainer_of
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnf_trainer import FallbackWarning, UnsupportedError
 from nnf_trainer.guards.guard import Guard
@@ -262,3 +263,38 @@ def test_compiling_does_not_rewind_another_threads_draws(meanwhile):
     trainer_of(read, strict=True)()
     draw()
     assert len(set(drawn)) == len(drawn) > 1
+
+
+class Position:
+    def __init__(self, state):
+        self.state = state
+
+    def __index__(self):
+        return self.state.where
+
+
+class Scaling(TorchDispatchMode):
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {}) * (self.state.where + 1)
+
+
+@pytest.mark.parametrize("through", ["an index", "a size", "a dispatch mode"])
+def test_users_code_that_torch_calls_from_c_is_watched(through):
+    state = Box(where=0)
+
+    def read():
+        if through == "an index":
+            return torch.arange(1.0, 4.0).select(0, Position(state))
+        if through == "a size":
+            return torch.ones(4).narrow(0, 0, Position(state)).sum() + 1
+        with torch.no_grad(), Scaling(state):
+            return torch.ones(())
+
+    trainer = trainer_of(read)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        for state.where in (0, 1, 2):
+            assert trainer() == state.where + 1

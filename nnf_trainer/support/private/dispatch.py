@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..profile_hooks import Unobserved
 from .lookup import lookup, require
 
 OpOverload: Any = lookup("torch._ops.OpOverload")
@@ -80,7 +81,8 @@ class _DriverNeutralMode(FakeTensorMode):
 
 def fake_mode() -> Any:
     """A mode in which an extension that reads a fake tensor's address raises, and does not crash."""
-    mode = _DriverNeutralMode(allow_fallback_kernels=False)
+    with Unobserved():  # it takes a stack trace, which is slow under the guards' hooks
+        mode = _DriverNeutralMode(allow_fallback_kernels=False)
     mode._allow_unsafe_data_ptr_access = False
     return mode
 
