@@ -12,7 +12,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 from nnf_trainer.errors import UnsupportedError
 from nnf_trainer.frontend.dynamism import Dynamism, Range, RetraceError
-from nnf_trainer.frontend.exporter import export, same_draws
+from nnf_trainer.frontend.eager_draws import same_draws
+from nnf_trainer.frontend.exporter import export
 from nnf_trainer.frontend.objective import Objective
 from nnf_trainer.frontend.scalars.formulas import with_formulas
 from nnf_trainer.frontend.scalars.symbolic_numbers import NumberInputs
