@@ -1,6 +1,6 @@
 """What a trace may leave open, so that one program serves batches that differ in their sizes and values."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
@@ -40,6 +40,8 @@ class Dynamism:
     # The axes, and the lines that take sizes from values, whose sizes are taken exactly, and why.
     exact_axes: Mapping[LeafAxis, str] = field(default_factory=dict)
     exact_lines: Mapping[str, str] = field(default_factory=dict)
+    # The names of the derived sizes, such as a count of chunks, that are plain ints behind a guard.
+    guarded_sizes: frozenset[Hashable] = frozenset()
     # The source files in which `int` and `float` are to keep a data-dependent number symbolic.
     conversion_files: frozenset[str] = frozenset()
     # Whether scalars that come from buffers are symbolic too, because the objective changes those buffers.

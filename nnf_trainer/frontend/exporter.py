@@ -2,6 +2,7 @@
 
 import contextvars
 import enum
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -22,14 +23,17 @@ from .autograd.checkpoints import Checkpoints
 from .autograd.custom_gradients import reached_from, sparse_receivers
 from .dynamism import Catching, Dynamism, RetraceError
 from .objective import Objective
+from .padding.custom_functions import wrap_backward
 from .padding.mode import Padder
 from .padding.sizes import ShapeEnv
 from .results import Computed, HostNumber, Output, Resolver, cropped
 from .scalars import symbolic_numbers
 from .scalars.caught_errors import ErrorGuessingMode
+from .scalars.equivalence import Equivalence
 from .scalars.formulas import Assumption, Formula
 from .scalars.guesses import EarlyGuesses
 from .scalars.symbolic_numbers import NumberInputs
+from .tracing import frames
 from .tracing.batch import FedTensor
 from .tracing.tracer import Tracer
 
@@ -130,10 +134,12 @@ class _Exporter:
         self.tracer = Tracer(objective)
         self.trace = self.tracer.trace
         self.recorder = symbolic_numbers.NumberRecorder(self.trace, leaves, numbers, objective.standalone)
-        self.checkpoints = Checkpoints(self.trace, self.recorder, len(leaves))
+        self.checkpoints = Checkpoints(self.trace, Equivalence(self.recorder))
         self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.sets_grads)
         dynamism = objective.dynamism
         self.padder = None if dynamism is None else Padder(self.trace, ShapeEnv(self.recorder, dynamism))
+        if self.padder:
+            self.trace.edges.on_function = functools.partial(wrap_backward, self.padder)
         self.functions = ErrorGuessingMode(self.trace, self.autograd, self.padder)
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
@@ -146,8 +152,11 @@ class _Exporter:
                 raise self.trace.retrace from None
             if self.padder is None or not (sizes := self.padder.sizes).origins:
                 raise
-            cause = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
-            raise RetraceError(sizes.dynamism().narrowed(sizes.origins, cause)) from error
+            cause = str(error)
+            if not isinstance(error, UnsupportedError):
+                line = self.trace.gradients.backward_of or frames.line_of(error) or frames.user_line()
+                cause = f"with a range it raises {type(error).__name__}: {error} ({line})"
+            raise RetraceError(sizes.after_failure(cause)) from error
 
     def _run(self, batch: trees.Structure) -> Exported:
         trace, has_symbolic = self.trace, self.numbers.positions or self.padder
@@ -216,6 +225,7 @@ class _Exporter:
             padded = {
                 name: self.padder.for_output(x) if self.padder else (x, None) for name, x in tensors.items()
             }
+            self.trace.edges.settle()
             outputs = {name: self.trace.edges.read(x) for name, (x, _) in padded.items()}
             results: dict[int, Any] = {}
             for name, (_, shape) in padded.items():

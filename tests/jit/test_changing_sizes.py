@@ -301,22 +301,11 @@ def test_an_index_past_the_extent_is_out_of_range():
     pair.assert_same_state()
 
 
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, g):
-        return g / g.norm()
-
-
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
         (lambda m, x: x.median(0).values, "aten.median.dim cannot take a size that changes"),
         (lambda m, x: sum(x[i] * i for i in range(len(x))), "Python needs the size"),
-        (lambda m, x: Doubled.apply(x), "autograd.Function"),
         (lambda m, x: x * int(torch.arange(len(x)).numpy().sum()), "Python reads a whole tensor"),
     ],
 )

@@ -14,13 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graph.ir import exact_key
-from ...onnx_io.notes import Note
 from ...onnx_io.values import Value
 from ...support.private.autograd import CheckpointCall, SavedTensorHooks
 from ...support.private.dispatch import without_function_modes
-from ..scalars.formulas import Formula
-from ..scalars.symbolic_numbers import NumberRecorder
+from ..scalars.equivalence import Equivalence
 from ..tracing import frames
 from ..tracing.trace import Trace
 from .checkpoint_edges import Spans
@@ -50,11 +47,10 @@ class _Saved:
 
 
 class Checkpoints:
-    def __init__(self, trace: Trace, recorder: NumberRecorder, leaf_count: int) -> None:
-        self._trace, self._recorder, self._leaf_count = trace, recorder, leaf_count
+    def __init__(self, trace: Trace, equivalence: Equivalence) -> None:
+        self._trace, self._equivalence = trace, equivalence
         self.spans = Spans()
         self._regions: dict[Any, _Region] = {}  # by the hook that unpacks what they saved
-        self._alike: set[tuple[Value, Value]] = set()  # the pairs that have been compared
 
     def follow(self, hooks: SavedTensorHooks | None) -> None:
         """Is told before each of the objective's calls whether it is in a checkpoint, and by which hooks."""
@@ -106,50 +102,8 @@ class Checkpoints:
                 self._refuse(region, "calls a collective, which recomputing would do again")
 
     def _compare(self, region: _Region, first: Value, second: Value) -> None:
-        if not self._computed_alike(first, second):
+        if not self._equivalence.holds(first, second):
             self._refuse(region, "gives other values when it is recomputed for the backward pass")
 
     def _refuse(self, region: _Region, fault: str) -> None:
         self._trace.causes.append(f"checkpointed code {fault} ({region.line})")
-
-    def _computed_alike(self, first: Value, second: Value) -> bool:
-        """Whether the same operators compute both from the same inputs."""
-        pairs = [(first, second)]
-        while pairs:
-            a, b = map(_numbers_of, pairs.pop())
-            if a is b or (a, b) in self._alike:
-                continue
-            if self._signature(a) != self._signature(b):
-                return False
-            self._alike.add((a, b))
-            pairs += [(x, y) for x, y in zip(a.node.inputs, b.node.inputs) if x is not None and y is not None]
-        return True
-
-    def _signature(self, value: Value) -> Any:
-        """All that says how a value is computed, but for its operands."""
-        node = value.node
-        if node.op == "Input":  # a number that Python computes is another input each time
-            positions = {number: position for position, number in self._recorder.inputs.items()}
-            return self._formula_at(positions[value]) if value in positions else node
-        # A note only says again, in another form, what the operands and other attributes do.
-        attributes = {name: exact_key(x) for name, x in node.attrs.items() if not isinstance(x, Note)}
-        return node.op, attributes, node.outputs.index(value), value.type, [x is None for x in node.inputs]
-
-    def _formula_at(self, position: int) -> tuple[Any, ...]:
-        """How Python computes the number at this position from the leaves of the batch."""
-        if position < self._leaf_count:
-            return "leaf", position
-        formulas = [line for line in self._recorder.script if isinstance(line, Formula)]
-        formula = formulas[position - self._leaf_count]
-        if not formula.operands:
-            return "constant", exact_key(formula.function())
-        return formula.function, *map(self._formula_at, formula.operands)
-
-
-def _numbers_of(value: Value) -> Value:
-    """Looks through the operators that change only a gradient."""
-    while value.node.op in ("StopGradient", "CustomGradient"):
-        operand = value.node.inputs[value.node.outputs.index(value)]
-        assert operand is not None
-        value = operand
-    return value

@@ -5,7 +5,7 @@ part ways at `detach`, under `no_grad`, after a write through `.data`, and in a 
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,6 +48,8 @@ class Edges:
         self, memory: Memory, captures: Captures, gradients: CustomGradients, hidden_writes: HiddenWrites
     ) -> None:
         self.given_history: list[Tensor] = []  # real tensors on which a write has left a fake history
+        # Is given the node of each custom Function, and by position the inputs that it sends gradients to.
+        self.on_function: Callable[[GradFn, Mapping[int, Value]], None] = lambda ctx, sources: None
         self._memory, self._captures, self._gradients = memory, captures, gradients
         self._hidden_writes = hidden_writes
         self._sources: dict[Edge, _Source] = {}
@@ -135,6 +137,12 @@ class Edges:
         if not parent.is_inference():
             self._view_versions[id(view)] = (view, version_of(parent))
 
+    def edge_of(self, tensor: Tensor) -> Edge | None:
+        """Where the gradient of a tensor that is no leaf goes, unless autograd has yet to work that out."""
+        if not tensor.requires_grad or self._is_stale(tensor) or tensor.grad_fn is None:
+            return None
+        return tensor.grad_fn, tensor.output_nr
+
     def _is_stale(self, tensor: Tensor) -> bool:
         """Whether this is a view whose memory has been written since it was made.
 
@@ -198,6 +206,8 @@ class Edges:
         found = {i: self._source(*edge) for i, edge in enumerate(ctx.next_functions) if edge[0] is not None}
         sources = {i: x.value for i, x in found.items() if x is not None and x.value.live}
         types = {i: meta for i, meta in enumerate(result_types(ctx)) if values.is_inexact(meta.dtype)}
+
+        self.on_function(ctx, {i: x.value for i, x in found.items() if x is not None})
 
         def backward(cotangents: Sequence[Value | None]) -> list[Value | None]:
             used = {i: g for i, g in zip(types, cotangents) if g is not None}

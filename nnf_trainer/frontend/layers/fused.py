@@ -10,7 +10,7 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...onnx_io.values import Value, cast
 from ...support import trees
-from ...support.private.dispatch import DECOMPOSITIONS, without_dispatch_modes
+from ...support.private.dispatch import DECOMPOSITIONS, FakeTensor, without_dispatch_modes
 from ..aten_rules import sequences
 from ..padding import packing
 from ..padding import sequences as padded_sequences
@@ -88,9 +88,8 @@ class FusedLayers(attention_rnn.Layers):
         self, cell: str, biased: bool, training: bool, batch_sizes: Tensor, *tensors: Tensor
     ) -> Sequence[Tensor]:
         rows, state, *rest = tensors
-        if self.padder is None or (
-            self.trace.is_known_early(batch_sizes) and not self.padder.involves(tensors)
-        ):
+        is_fixed = type(batch_sizes) is not FakeTensor and self.trace.is_known_early(batch_sizes)
+        if self.padder is None or (is_fixed and not self.padder.involves(tensors)):
             return super().recur_packed(cell, biased, training, batch_sizes, *tensors)
         places = packing.Packing(batch_sizes, state.shape[1], rows.device)
         y, *last = self._recur_to(places.lengths, cell, biased, training, places.unpacked(rows), state, *rest)

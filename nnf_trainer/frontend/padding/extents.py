@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Union
 
@@ -13,16 +13,24 @@ Extent = Union[int, "Polynomial"]
 Monomial = tuple["Symbol", ...]  # in the order of their ranks
 
 
+# A guard that shuts out only so many sizes is better than a symbol. It lets `x[:, -3:]` keep a fixed size.
+_FEW = 3
+
+
 @dataclass(frozen=True, eq=False)
 class Symbol:
     """A size that is not a polynomial of others. It is never negative."""
 
     rank: int  # among the symbols of its trace
+    name: Hashable  # the same in each trace of the objective
     number: Any  # the symbolic number that has its value
     low: int
     high: int
     origins: frozenset[Range | str]  # the ranges of the batch, and the source lines, that it comes from
     shape_env: Any  # the `sizes.ShapeEnv` that made it
+    # The names of the nearest *coarse* symbols among it and its sources. Many sizes of the batch give such a
+    # symbol one value, as they do a count of chunks, so it can be guarded on that value.
+    coarse: frozenset[Hashable]
 
 
 def _order(monomial: Monomial) -> tuple[int, list[int]]:
@@ -157,10 +165,38 @@ def _floor_divided(dividend: Extent, divisor: Extent, shape_env: Any) -> Extent:
         return quotient
     if divisor < 0:
         dividend, divisor = -dividend, -divisor
-    if isinstance(divisor, int):  # the terms that it divides need no new symbol
-        whole = _sum((monomial, x // divisor) for monomial, x in formula(dividend) if x % divisor == 0)
-        if isinstance(rest := dividend - whole * divisor, int):
-            return whole + rest // divisor
+    if isinstance(divisor, int):
+        return _divided_by_number(dividend, divisor)
     if dividend < 0:
         return -shape_env.quotient(divisor - 1 - dividend, divisor)
     return shape_env.quotient(dividend, divisor)
+
+
+def _divided_by_number(dividend: Extent, divisor: int) -> Extent:
+    """Divides in a normal form, so that the ways to round a size up to a multiple all share one symbol."""
+    whole = _sum((monomial, x // divisor) for monomial, x in formula(dividend) if x % divisor == 0)
+    rest = dividend - whole * divisor
+    if isinstance(rest, int):
+        return whole + rest // divisor
+    if formula(rest)[-1][1] < 0:  # floor(a / d) = -floor((d - 1 - a) / d)
+        return whole - _divided_by_number(divisor - 1 - rest, divisor)
+    shift = min(rest.terms.get((), 0), lowest(rest)) // divisor  # a symbol is never negative
+    return whole + shift + rest.shape_env.quotient(rest - shift * divisor, divisor)
+
+
+def guarded_choice(choose: Callable[[Any, Any], Any], a: Extent, b: Extent) -> Extent:
+    """The operand that `min` or `max` gives for this batch, behind a guard that also lets them be equal."""
+    is_first_greater = a >= b if hint(a) >= hint(b) else a > b
+    return a if is_first_greater == (choose is max) else b
+
+
+def extreme(choose: Callable[[Any, Any], Any], a: Extent, b: Extent) -> Extent:
+    """`choose(a, b)`, for `min` or `max`. Where either may be chosen, the result is a new symbol."""
+    difference = a - b
+    if isinstance(difference, int):
+        return choose(a, b)
+    other_side = -lowest(difference) if hint(difference) >= 0 else highest(difference)
+    if other_side <= _FEW:
+        return guarded_choice(choose, a, b)
+    shift = min(0, choose(lowest(a), lowest(b)))
+    return difference.shape_env.extreme(choose, a - shift, b - shift) + shift

@@ -6,7 +6,7 @@ operators, and a rule does each of those on the padded tensors, in ordinary oper
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 from ...support.private.autograd import base_of, is_in_custom_function
 from ...support.private.dispatch import OpOverload, new_wrapper, schema, without_function_modes
 from ...support.private.objects import active_modes
+from ..autograd.edges import Edge
 from ..dynamism import Range
 from ..tracing.fakes import Intercepting
 from ..tracing.trace import Trace
@@ -34,8 +35,11 @@ _UNSIZED = (
     *(Tensor.dim, Tensor.is_floating_point, Tensor.is_complex, Tensor.element_size, Tensor.__hash__),
 )
 _NEEDS_LAYOUT = (
-    *(Tensor.stride, Tensor.storage_offset, Tensor.data_ptr, Tensor.untyped_storage),
-    *(torch.autograd.grad, Tensor.__reduce_ex__),
+    Tensor.stride,
+    Tensor.storage_offset,
+    Tensor.data_ptr,
+    Tensor.untyped_storage,
+    Tensor.__reduce_ex__,
 )
 
 
@@ -70,19 +74,40 @@ class Padder(TorchFunctionMode):
         super().__init__()
         self.trace, self.sizes = trace, sizes
         self._known: dict[int, Padded] = {}  # by the `id` of the tensor that the objective holds
+        self._former_edges: dict[Edge | None, Padded] = {}
+        self._forbidden: dict[int, tuple[Tensor, Sequence[Tensor], str]] = {}
         self._is_working = False  # while a rule runs, the tracer is meant to see padded tensors
-        trace.require_exact = self.require_exact
+        trace.require_exact, trace.note_alias = self.require_exact, self._note_alias
 
     def hold(self, padded: Padded) -> Tensor:
         """Remembers the axes, and gives the tensor that the objective will hold."""
         if not padded.is_full:
             self._known[id(padded.tensor)] = padded
             self.trace.copied_views.note_other_strides(padded.tensor)
+            if is_in_custom_function():  # if this is an operand that it writes, its history is about to go
+                with self.trace.recording():
+                    self._former_edges[self.trace.edges.edge_of(padded.tensor)] = padded
         return padded.tensor
 
     def padded(self, tensor: Tensor) -> Padded:
         with without_function_modes():
             return self._known.get(id(tensor)) or Padded.whole(tensor, self.trace)
+
+    def by_edge(self) -> dict[Edge | None, Padded]:
+        """The padded tensors, by the place in autograd's graph to which their gradients go."""
+        return self._former_edges | {self.trace.edges.edge_of(x.tensor): x for x in self._known.values()}
+
+    def padded_tensors(self) -> Collection[Padded]:
+        return self._known.values()
+
+    def forbid(self, tensor: Tensor, padded: Sequence[Tensor], cause: str) -> None:
+        """If the objective uses `tensor`, it is traced again with exact sizes for those of `padded`."""
+        self._forbidden[id(tensor)] = tensor, padded, cause
+
+    def _note_alias(self, alias: Tensor, tensor: Tensor) -> None:
+        """Autograd detaches the results that a custom Function saves, and no function mode sees that."""
+        if id(tensor) in self._known and not self._is_working:
+            self.hold(self._known[id(tensor)].holding(alias))
 
     def involves(self, tree: Any) -> bool:
         return bool(self.sizes.origins) and bool(self._polynomials(tree))
@@ -105,6 +130,9 @@ class Padder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        for leaf in leaves_of((args, kwargs)) if self._forbidden else ():
+            if id(leaf) in self._forbidden:
+                self._specialize(*self._forbidden[id(leaf)][1:])
         args = rules.with_sizes_read(self.sizes, function, args)
         if not (self.involves((args, kwargs)) or rules.may_size_by_values(function, args, kwargs)):
             with self._seeing_padding(self._has_view_of_padded((args, kwargs))):
@@ -117,8 +145,6 @@ class Padder(TorchFunctionMode):
             return self._working(function, *args)  # for a view's history, autograd may take the view again
         if function in _NEEDS_LAYOUT:
             self._specialize((args, kwargs), f"{name} is called")
-        if is_in_custom_function():
-            self._specialize((args, kwargs), "a custom autograd.Function takes it")
         return self._call_symbolically(rules.REWRITTEN.get(function, function), args, kwargs)
 
     def run(self, rule: Callable[..., Any], *args: Any) -> Any:

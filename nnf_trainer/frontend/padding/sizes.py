@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -12,11 +12,15 @@ import torch
 
 from ...onnx_io.values import Value
 from ..dynamism import SMALLEST, DataSize, Dynamism, Range, SizeSite, rounded_up
-from ..scalars.symbolic_numbers import NumberRecorder, SymbolicNumber
+from ..scalars.equivalence import Equivalence
+from ..scalars.symbolic_numbers import NumberRecorder, SymbolicNumber, baked
 from ..tracing import frames
 from . import extents
 from .extents import Extent, Polynomial, Symbol
 from .symbolic import SymbolicSize
+
+FEWEST_IN_CHUNK = 8  # with chunks of this size, a program for each count of them still serves many batches
+_CURE = "To share one program, write that line another way, or pad this axis to a fixed size"
 
 # A size that comes from values gets room for more than was seen.
 _HEADROOM = 1.5  # times as much, once it is known to vary
@@ -32,13 +36,15 @@ class ShapeEnv:
     def __init__(self, recorder: NumberRecorder, dynamism: Dynamism) -> None:
         self._recorder, self._trace, self._dynamism = recorder, recorder.trace, dynamism
         self._count = 0
-        self._quotients: dict[Any, Extent] = {}
+        self._derived_sizes: dict[Hashable, Extent] = {}
         self._symbolic_sizes: dict[Any, SymbolicSize] = {}
         self._assumed: dict[Any, bool] = {}
         self._sites: Counter[str] = Counter()
         self._data_sizes = dict(dynamism.data_sizes)
         self._unpinned: list[tuple[SizeSite, SymbolicNumber]] = []  # ints that may yet be needed as they are
-        self.selections: dict[Any, Any] = {}  # what each mask has picked
+        self._coarse: set[Hashable] = set()  # the names of the coarse symbols
+        self.selections: list[Any] = []  # what each mask has picked
+        self.equivalence = Equivalence(recorder)
         self.origins: dict[Range | str, None] = {}  # of all the symbols so far
 
     def dynamism(self) -> Dynamism:
@@ -47,15 +53,21 @@ class ShapeEnv:
         return replace(self._dynamism, data_sizes=self._data_sizes | pinned)
 
     def _symbol(
-        self, number: SymbolicNumber, low: int, high: int, origins: Iterable[Range | str]
+        self,
+        name: Hashable,
+        number: SymbolicNumber,
+        bounds: tuple[int, int],
+        origins: Iterable[Range | str],
+        coarse: Collection[Hashable] = (),
     ) -> Polynomial:
         self._count += 1
-        symbol = Symbol(self._count, number, low, high, frozenset(origins), self)
+        symbol = Symbol(self._count, name, number, *bounds, frozenset(origins), self, frozenset(coarse))
+        self._coarse.update(coarse)
         self.origins |= dict.fromkeys(symbol.origins)
         return Polynomial({(symbol,): 1})
 
     def of_range(self, axes: Range) -> Polynomial:
-        return self._symbol(self._recorder.measured(*axes.axes[0]), SMALLEST, axes.capacity, [axes])
+        return self._symbol(axes, self._recorder.measured(*axes.axes[0]), (SMALLEST, axes.capacity), [axes])
 
     def symbolic_size(self, extent: Polynomial) -> SymbolicSize:
         key = extents.formula(extent)
@@ -79,22 +91,49 @@ class ShapeEnv:
 
     def quotient(self, dividend: Extent, divisor: Extent) -> Extent:
         """A new symbol for a division that may leave a remainder."""
-        key = extents.formula(dividend), extents.formula(divisor)
-        if key not in self._quotients:
-            low = max(0, extents.lowest(dividend)) // extents.highest(divisor)
-            high = extents.highest(dividend) // max(1, extents.lowest(divisor))
-            parts = [x for x in (dividend, divisor) if isinstance(x, Polynomial)]
-            origins = [origin for part in parts for symbol in part.symbols for origin in symbol.origins]
-            number = self._recorder.derive(
-                operator.floordiv, self.for_python(dividend), self.for_python(divisor)
-            )
-            self._quotients[key] = low if low == high else self._symbol(number, low, high, origins)
-        return self._quotients[key]
+        low = max(0, extents.lowest(dividend)) // extents.highest(divisor)
+        high = extents.highest(dividend) // max(1, extents.lowest(divisor))
+        is_coarse = isinstance(divisor, int) and divisor >= FEWEST_IN_CHUNK
+        return self._derived(operator.floordiv, dividend, divisor, (low, high), is_coarse)
+
+    def extreme(self, choose: Callable[[Any, Any], Any], a: Extent, b: Extent) -> Extent:
+        """A new symbol for the `min` or the `max` of two extents, such as a length and a window's."""
+        low, high = (choose(bound(a), bound(b)) for bound in (extents.lowest, extents.highest))
+        return self._derived(choose, a, b, (low, high), is_coarse=True)
+
+    def _derived(
+        self,
+        function: Callable[[Any, Any], Any],
+        a: Extent,
+        b: Extent,
+        bounds: tuple[int, int],
+        is_coarse: bool,
+    ) -> Extent:
+        name = function, _name(a), _name(b)
+        if bounds[0] == bounds[1]:
+            return bounds[0]
+        if name in self._dynamism.guarded_sizes and function in (min, max):
+            return extents.guarded_choice(function, a, b)
+        if name not in self._derived_sizes:
+            number = self._recorder.derive(function, self.for_python(a), self.for_python(b))
+            sources = [symbol for size in (a, b) if isinstance(size, Polynomial) for symbol in size.symbols]
+            origins = [origin for symbol in sources for origin in symbol.origins]
+            coarse = [name] if is_coarse else [each for symbol in sources for each in symbol.coarse]
+            is_guarded = name in self._dynamism.guarded_sizes
+            size = baked(number) if is_guarded else self._symbol(name, number, bounds, origins, coarse)
+            self._derived_sizes[name] = size
+        return self._derived_sizes[name]
 
     def specialize(self, symbols: Sequence[Symbol], cause: str) -> NoReturn:
-        """Ends the trace, and asks for one in which these symbols are exact."""
+        """Ends the trace, and asks for one in which these symbols are plain ints."""
+        coarse = {name for symbol in symbols for name in symbol.coarse}
         origins = [origin for symbol in symbols for origin in symbol.origins]
-        self._trace.start_again(self._dynamism.narrowed(origins, f"{cause} ({frames.user_line()})"))
+        cause = f"{cause} ({frames.user_line()})"
+        self._trace.start_again(_narrowed(self._dynamism, coarse, origins, cause))
+
+    def after_failure(self, cause: str) -> Dynamism:
+        """What to try when the trace has failed, and no one size is known to be the reason."""
+        return _narrowed(self.dynamism(), self._coarse, self.origins, cause)
 
     def for_python(self, extent: Extent) -> Any:
         return extent if isinstance(extent, int) else self.symbolic_size(extent)
@@ -149,7 +188,20 @@ class ShapeEnv:
         with self._trace.recording():
             claim = f"that a size is from {SMALLEST} to {capacity}"
             self._trace.guesses.guess((size >= SMALLEST) & (size <= capacity), claim)
-        return self._symbol(number, SMALLEST, capacity, [site[0]])
+        return self._symbol(site, number, (SMALLEST, capacity), [site[0]])
+
+
+def _narrowed(
+    dynamism: Dynamism, coarse: set[Hashable], origins: Collection[Range | str], cause: str
+) -> Dynamism:
+    """Guards on the coarse symbols may be enough, and they keep the ranges. So those are tried first."""
+    if coarse:
+        return replace(dynamism, guarded_sizes=dynamism.guarded_sizes | coarse)
+    return dynamism.narrowed(origins, f"{cause}. {_CURE}")
+
+
+def _name(extent: Extent) -> Hashable:
+    return tuple((tuple(symbol.name for symbol in monomial), x) for monomial, x in extents.formula(extent))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Shows extents to torch's C++ code as `SymInt`s, and to the objective as symbolic sizes."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -82,14 +83,33 @@ class _Truth(_Node):
         return repr(self.bool_())
 
 
+class _IsOne(_Truth):
+    """Whether a size that changes, such as a count of chunks, is 1.
+
+    Torch asks with `guard_or_false` where the path for other sizes is right for 1 too. That needs no guard.
+    """
+
+    def guard_or_false(self, *source_line: Any) -> bool:
+        return False
+
+
+class _IsNotOne(_Truth):
+    def guard_or_true(self, *source_line: Any) -> bool:
+        return True
+
+
 def _arithmetic(function: Any) -> Callable[..., "_Integer"]:
     return lambda *operands: _Integer(function(*(x.extent for x in operands)))
 
 
 def _comparison(relation: Callable[[Any, Any], bool]) -> Callable[..., _Truth]:
-    return lambda a, b: _Truth(
-        lambda: relation(a.extent, b.extent), extents.certain(relation, a.extent - b.extent)
-    )
+    def compare(a: "_Integer", b: "_Integer") -> _Truth:
+        certain, kind = extents.certain(relation, a.extent - b.extent), _Truth
+        if certain is None and isinstance(b.extent, int) and b.extent == 1:
+            kind = {operator.eq: _IsOne, operator.ne: _IsNotOne}.get(relation, _Truth)
+        return kind(lambda: relation(a.extent, b.extent), certain)
+
+    return compare
 
 
 class _Integer(_Node):
@@ -100,7 +120,7 @@ class _Integer(_Node):
         _arithmetic, (operator.add, operator.sub, operator.mul, operator.neg, operator.mod)
     )
     floordiv = int_floordiv = _arithmetic(operator.floordiv)
-    sym_min, sym_max = _arithmetic(min), _arithmetic(max)
+    sym_min, sym_max = (_arithmetic(functools.partial(extents.extreme, choose)) for choose in (min, max))
     eq, ne, lt, le, gt, ge = map(
         _comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
     )
@@ -170,6 +190,12 @@ class SymbolicSize(SymbolicInteger):
 
     def __int__(self) -> int:
         return self.plain()
+
+
+def extreme(choose: Callable[[Any, Any], Any], *sizes: Any) -> Any:
+    """Python's `min` or `max` of ints and symbolic sizes, with no branch."""
+    extent = functools.reduce(functools.partial(extents.extreme, choose), map(from_torch, sizes))
+    return extent if isinstance(extent, int) else extent.shape_env.symbolic_size(extent)
 
 
 def _on_extents(name: str) -> Callable[..., Any]:

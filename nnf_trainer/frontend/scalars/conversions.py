@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...support.private.dispatch import FakeTensor
+from ..padding.symbolic import SymbolicSize, extreme
 from ..tracing.batch import real_class
 from .symbolic_numbers import is_symbolic
 
@@ -17,12 +18,14 @@ def _len(sized: Any, /) -> int:
 
 
 def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
-    """Between two floats, `min` and `max` need no branch."""
+    """Between two floats, or among sizes, `min` and `max` need no branch."""
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         symbolic = list(filter(is_symbolic, args))
         if symbolic and len(args) == 2 and not kwargs and all(isinstance(x, float) for x in args):
             return symbolic[0].recorder.derive(builtin, *args)
+        if symbolic and len(args) > 1 and not kwargs and all(type(x) in (int, SymbolicSize) for x in args):
+            return extreme(builtin, *args)
         return builtin(*args, **kwargs)
 
     return choose

@@ -77,6 +77,7 @@ class NumberRecorder:
         self.inputs: dict[int, Value] = {}  # by position, among the leaves and then the formulas
         self.pinned: set[Value] = set()  # the scalars on whose exact numbers a guess rests
         self._leaves, self._running, self._next_position = leaves, running, len(leaves)
+        self.leaf_count = len(leaves)
         self._thread = threading.get_ident()
 
     def is_recording(self) -> bool:
@@ -162,7 +163,7 @@ class NumberRecorder:
         if not device_arithmetic.is_for_the_graph(function, _numbers_of(operands), result):
             return self._ask_python(origin, result)
         scalars = [x.as_value() if is_symbolic(x) else values.scalar(x, _dtype_of(x)) for x in operands]
-        with self.trace.recording():
+        with self.trace.computing():
             return device_arithmetic.in_graph(self.trace, function, scalars, _dtype_of(result))
 
     def _ask_python(self, origin: Computed, outcome: Any) -> Value:
@@ -177,7 +178,7 @@ class NumberRecorder:
             )
 
         whole = Computed(origin.function, tuple(map(term, origin.operands)))
-        with self.trace.recording():
+        with self.trace.computing():
             return device_arithmetic.in_python(self.trace, whole, outcome, _dtype_of(outcome))
 
     def _record(self, function: Callable[..., Any], operands: Sequence[int]) -> int:

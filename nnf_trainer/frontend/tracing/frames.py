@@ -4,7 +4,8 @@ import contextlib
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 
 import torch
@@ -43,7 +44,16 @@ def is_torchs(frame: FrameType) -> bool:
 
 def user_line() -> str:
     """The innermost line outside torch, and the user's own line too if that one is a library's."""
-    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in _stack()]
+    return _described((frame, frame.f_lineno) for frame in _stack())
+
+
+def line_of(error: BaseException) -> str:
+    """The same, for the place where an error was raised."""
+    return _described(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _described(stack: Iterable[tuple[FrameType, int]]) -> str:
+    places = [(frame.f_code.co_filename, line) for frame, line in stack]
     outside_torch = [(file, line) for file, line in places if not file.startswith(_PLUMBING)]
     users_own = [(file, line) for file, line in outside_torch if not file.startswith(_LIBRARIES)]
     shown = dict.fromkeys(outside_torch[:1] + users_own[:1])

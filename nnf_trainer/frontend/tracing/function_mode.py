@@ -81,6 +81,8 @@ class FunctionMode(FusedLayers):
         if resized := self.trace.captures.resized:
             leaves, structure = trees.flatten((args, kwargs))
             args, kwargs = trees.unflatten(structure, [resized.get(id(x), x) for x in leaves])
+        if function is torch.autograd.grad:  # its results would have capacities for sizes
+            self.trace.require_exact((args, kwargs), "autograd.grad takes it")
         if function in self._handlers:
             return self._handlers[function](function, *args, **kwargs)
         if collectives.is_collective(function):

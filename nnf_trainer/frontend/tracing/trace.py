@@ -11,7 +11,7 @@ from ...errors import UnsupportedError
 from ...graph.ir import Data
 from ...onnx_io import values
 from ...onnx_io.values import OnnxNode, Value
-from ...support.private.dispatch import without_dispatch_modes, without_function_modes
+from ...support.private.dispatch import TorchDispatchMode, without_dispatch_modes, without_function_modes
 from ...support.process import ignoring_warnings
 from ...support.profile_hooks import Unobserved
 from ..aten_rules import Site
@@ -41,7 +41,8 @@ class NotByRules(Exception):
 
 
 class Trace:
-    def __init__(self, objective: Objective, apply: Apply) -> None:
+    def __init__(self, objective: Objective, tracer: TorchDispatchMode, apply: Apply) -> None:
+        self._tracer = tracer
         self.device, self.dynamism = objective.device, objective.dynamism
         self.memory = Memory(apply)
         self.captures = Captures(
@@ -68,6 +69,7 @@ class Trace:
         self.retrace: RetraceError | None = None  # kept here, since the objective may catch it
         # Takes tensors and a cause. If any of them is padded, it starts the trace again with exact sizes.
         self.require_exact: Callable[[Any, str], None] = lambda tensors, cause: None
+        self.note_alias: Callable[[Tensor, Tensor], None] = lambda alias, tensor: None  # is told of `detach`
         self.decomposing: list[object] = []  # the operators whose decompositions are running
         self.catching: Callable[[], Catching] = lambda: Catching.NO
         self.borrowed: dict[int, Storage] = {}  # the constants that share memory with an array, by address
@@ -90,6 +92,12 @@ class Trace:
         except UnsupportedError as error:
             self.refuse(str(error))
             raise
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Surrounds torch code of our own that is to be traced, whatever modes are on or lifted outside."""
+        with self.recording(), without_dispatch_modes(), self._tracer:
+            yield
 
     @contextlib.contextmanager
     def drawing_again(self, stream: int) -> Iterator[None]:

@@ -51,7 +51,7 @@ def _needs_opening(op: OpOverload) -> bool:
 class Tracer(TorchDispatchMode):
     def __init__(self, objective: Objective) -> None:
         super().__init__()
-        self.trace = Trace(objective, lambda *call: self._translator.apply(*call))
+        self.trace = Trace(objective, self, lambda *call: self._translator.apply(*call))
         self._translator: Translator = Translator(self.trace, self)
         self._memory, self._edges, self._fake = self.trace.memory, self.trace.edges, self.trace.captures.fake
 
@@ -61,7 +61,8 @@ class Tracer(TorchDispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs or {})
         with self.trace.recording():
-            self.trace.require_exact((args, kwargs), "autograd or a transform works on it by itself")
+            if op is not aten.detach.default:
+                self.trace.require_exact((args, kwargs), f"autograd or a transform calls {op} on it")
             return self._record(op, args, kwargs or {})
 
     def _record(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -69,7 +70,9 @@ class Tracer(TorchDispatchMode):
         if isinstance(running_node(), AccumulateGrad):
             raise UnsupportedError("backward() is called inside the objective")  # before it sets a real .grad
         if op is aten.detach.default:
-            return self._memory.fakes.view(self._fake(args[0]), Layout.of(self._fake(args[0])))
+            alias = self._memory.fakes.view(self._fake(args[0]), Layout.of(self._fake(args[0])))
+            self.trace.note_alias(alias, args[0])
+            return alias
         if op is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], FakeTensor) else self.trace.constant(args[0])
         if op is TO_COPY and isinstance(args[0], int | float):  # torch had wrapped it in a tensor

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from exporting import CPU, SEED
-from poisoning import poisoned
+from ranged import interpreted
 from torch.testing._internal.common_methods_invocations import op_db
 
 from nnf_trainer.errors import UnsupportedError
@@ -15,12 +15,7 @@ from nnf_trainer.frontend.dynamism import Dynamism, Range, RetraceError
 from nnf_trainer.frontend.eager_draws import same_draws
 from nnf_trainer.frontend.exporter import export
 from nnf_trainer.frontend.objective import Objective
-from nnf_trainer.frontend.scalars.formulas import with_formulas
 from nnf_trainer.frontend.scalars.symbolic_numbers import NumberInputs
-from nnf_trainer.graph.autodiff import gradients
-from nnf_trainer.graph.interpreter import evaluate
-from nnf_trainer.graph.ir import full
-from nnf_trainer.onnx_io.importer import to_graph
 from nnf_trainer.support import trees
 
 OPS = {op.full_name: op for op in op_db}
@@ -57,23 +52,6 @@ def traced(objective, batch):
             return export(objective, batch, {}, NumberInputs())
         except RetraceError as request:
             objective = replace(objective, dynamism=request.dynamism)
-
-
-def interpreted(exported, batch):
-    graph, numbers = to_graph(exported.model), with_formulas(batch, exported.script)
-    given = {name: x.detach() for name, x in exported.captured.items()} | {"seed": SEED}
-    for name, position in exported.fed.items():
-        wanted = graph.inputs[name]
-        is_leaf = position < len(batch)
-        given[name] = poisoned(batch[position], wanted.shape) if is_leaf else torch.tensor(numbers[position])
-    feeds = {node: given[name].to(node.dtype) for name, node in graph.inputs.items()}
-    for check, holds in zip(graph.checks, evaluate([check.holds for check in graph.checks], feeds, CPU)):
-        assert holds, check.message
-    outputs = dict(zip(graph.outputs, evaluate(list(graph.outputs.values()), feeds, CPU)))
-    loss, weights = graph.outputs["loss"], [graph.inputs[name] for name in exported.trained]
-    found = dict(zip(exported.trained, gradients([loss], [full((), 1, loss.dtype)], weights)))
-    found = {name: x for name, x in found.items() if x is not None}
-    return exported.result(outputs, numbers), dict(zip(found, evaluate(list(found.values()), feeds, CPU)))
 
 
 def check_sample(function, sample, sizes):

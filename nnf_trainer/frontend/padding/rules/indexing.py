@@ -186,3 +186,29 @@ def index_put(
     return _write_at(
         x, dim, everywhere, everywhere.tensor, lambda y, at: operation(y, [*before, at, *after], written)
     )
+
+
+@rule("bucketize.Tensor")
+def bucketize(operation: Operation, x: Padded, boundaries: Padded, **options: Any) -> Padded:
+    return operation.other(aten.searchsorted.Tensor, boundaries, x, **options)
+
+
+@rule("searchsorted.Tensor")
+def searchsorted(operation: Operation, rows: Padded, x: Padded, **options: Any) -> Padded:
+    """Makes the same bisection as torch over the real elements, so even an unsorted row gives its result."""
+    if options.get("sorter") is not None or not x.rank:
+        raise NeedsExactSizes
+    for dim in range(rows.rank - 1):
+        rows = rows.fitted(dim, x.axes[dim])
+    if rows.axes[-1].is_full:
+        return x.holding(operation(rows.tensor.contiguous(), x.tensor.contiguous(), **options))
+    rows, wanted = rows.compacted(-1), x.tensor.detach()
+    table, capacity = rows.tensor.detach().expand(*wanted.shape[:-1], -1), rows.axes[-1].capacity
+    is_past = torch.gt if options.get("right") or options.get("side") == "right" else torch.ge
+    low = torch.zeros_like(wanted, dtype=torch.int64)
+    high = low + rows.scalar(rows.shape[-1])
+    for _ in range(capacity.bit_length()):
+        middle = (low + high) // 2
+        goes_left = is_past(table.gather(-1, middle.clamp(max=capacity - 1)), wanted) | (low == high)
+        low, high = low.where(goes_left, middle + 1), middle.where(goes_left, high)
+    return x.holding(low.int() if options.get("out_int32") else low)

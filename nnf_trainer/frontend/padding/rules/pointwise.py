@@ -109,14 +109,17 @@ def scalar_tensor(operation: Operation, extent: Extent, **kwargs: Any) -> Padded
 @rule("arange")
 def arange(operation: Operation, *bounds: Any, **kwargs: Any) -> Padded:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if any(isinstance(x, float) for x in (start, end, step)) or type(step) is not int:
+    floats = [x for x in bounds if isinstance(x, float)]
+    dtype = kwargs.get("dtype") or (torch.get_default_dtype() if floats else torch.int64)
+    start, end, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step))
+    if any(isinstance(x, float) for x in (start, end)) or type(step) is not int:
         raise NeedsExactSizes
     span = end - start if step > 0 else start - end
     if span < 0:
         raise RuntimeError("the bounds of arange do not agree with the sign of its step")
     count = (span + abs(step) - 1) // abs(step)
     steps = _made(operation, torch.arange(highest(count), device=kwargs.get("device")), [count])
-    return steps.holding((steps.tensor * step + steps.scalar(start)).to(kwargs.get("dtype") or torch.int64))
+    return steps.holding((steps.tensor * step + steps.scalar(start)).to(dtype))
 
 
 @rule("eye")

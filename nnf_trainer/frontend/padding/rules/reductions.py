@@ -24,7 +24,7 @@ _NEUTRAL: dict[str, Neutral | None] = {
     **dict.fromkeys(("amax", "argmax", "max.dim", "max.default", "cummax"), least),
     **dict.fromkeys(("amin", "argmin", "min.dim", "min.default", "cummin"), greatest),
     **dict.fromkeys(("logsumexp", "logcumsumexp", "_softmax", "_log_softmax", "_safe_softmax"), least),
-    **dict.fromkeys(("topk", "kthvalue", "median", "nanmedian", "mode", "aminmax", "glu"), None),
+    **dict.fromkeys(("kthvalue", "median", "nanmedian", "mode", "aminmax", "glu"), None),
 }
 _KEEPS_ITS_AXES = ("cum", "logcum", "_softmax", "_log_softmax", "_safe_softmax", "sort")  # how names begin
 _NEEDS_AN_ELEMENT = ("amax", "amin", "argmax", "argmin", "max", "min")

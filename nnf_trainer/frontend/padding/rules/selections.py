@@ -80,12 +80,14 @@ def _chosen(operation: Operation, mask: Padded) -> list[Padded]:
 
 
 def _positions(operation: Operation, mask: Padded) -> list[Padded]:
-    """A mask that is used again gives the same extent again."""
-    trace = operation.trace
-    key = trace.value_of(mask.tensor), *(axis.key for axis in mask.axes)
-    if key not in operation.sizes.selections:
-        operation.sizes.selections[key] = _chosen(operation, mask.holding(mask.tensor.detach().bool()))
-    return operation.sizes.selections[key]
+    """A mask that is used again, or computed again, gives the same extent again."""
+    sizes, value, layout = operation.sizes, operation.trace.value_of(mask.tensor), [x.key for x in mask.axes]
+    for earlier, its_layout, positions in sizes.selections:
+        if its_layout == layout and sizes.equivalence.holds(earlier, value):
+            return positions
+    positions = _chosen(operation, mask.holding(mask.tensor.detach().bool()))
+    sizes.selections.append((value, layout, positions))
+    return positions
 
 
 def require_fit(x: Padded, dim: int, mask: Padded) -> None:

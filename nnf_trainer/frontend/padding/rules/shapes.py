@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ..axes import Axis
-from ..extents import Extent, highest
+from ..extents import Extent, extreme, highest
 from ..padded import NeedsExactSizes, Padded, common_axis, resized
+from ..sizes import FEWEST_IN_CHUNK
 from .table import Operation, rule
 
 aten = torch.ops.aten
@@ -78,9 +79,7 @@ def repeat(operation: Operation, x: Padded, counts: Sequence[Extent]) -> Padded:
 def _clamped(position: Extent | None, default: Extent, size: Extent) -> Extent:
     if position is None:
         return default
-    if position < 0:
-        return position + size if position + size >= 0 else 0
-    return position if position <= size else size
+    return size - extreme(min, size, -position) if position < 0 else extreme(min, size, position)
 
 
 def part(x: Padded, dim: int, start: Extent, count: Extent, step: int = 1) -> Padded:
@@ -130,8 +129,8 @@ def split_with_sizes(operation: Operation, x: Padded, sizes: Sequence[Extent], d
 @rule("split.Tensor", "unsafe_split")
 def split(operation: Operation, x: Padded, size: Extent, dim: int = 0) -> list[Padded]:
     total = x.shape[dim]
-    if isinstance(size, int):
-        x.require_full(dim)  # or the number of pieces would change
+    if isinstance(size, int) and size < FEWEST_IN_CHUNK:  # the number of pieces is guarded
+        x.require_full(dim)
     sizes: list[Extent] = []
     while total > size:
         sizes, total = [*sizes, size], total - size
