@@ -61,6 +61,7 @@ MODELS = {
         lambda m, x: torch.cat([m.table[:1].expand(x.shape[0], 1, -1), x, x.new_ones(x.shape)], 1).tanh()
     ),
     "repeats and padding": lambda: Around(lambda m, x: F.pad(x.repeat(1, 2, 1), (0, 0, 1, 2)).tril()),
+    "custom gradients": lambda: Around(lambda m, x: x.atan() * x.sign() + x.tanh().asin()),
     "gathers": lambda: Around(
         lambda m, x: x.gather(1, x.argmax(1, keepdim=True)) * x[:, x.shape[1] // 2, None]
     ),
@@ -191,11 +192,11 @@ class Selecting(nn.Module):
         self.inner = inner
 
     def forward(self, x):
-        return self.inner(x[:, x[0, :, 0] > -0.5])
+        return self.inner(x[:, x[0, :, 0] > -0.5][:, 1:])
 
 
 @slow
-def test_a_size_may_come_from_values(tmp_path):
-    module = Selecting(loaded(MODELS["heads"](), tmp_path / "m.onnx", dynamo=False))
+def test_a_size_may_come_from_values_and_from_arithmetic(tmp_path):
+    module = Selecting(loaded(MODELS["attention"](), tmp_path / "m.onnx", dynamo=False))
     explanation = explanation_after(module, [(2, 40)] * 6)
     assert len(explanation.compilations) == 1, explanation.compilations
