@@ -75,6 +75,8 @@ def _summary(program: BoundProgram, report: Report, function: JitFunction) -> st
     if isinstance(function, TrainingStep):
         where = "is part of the compiled step" if program.plan else function.updater.describe()
         lines.append(f"{function.optimizers} {where}.")
+    if calls := dict.fromkeys(x.summary for x in report.steps if x.kind == "call"):
+        lines.append(f"It calls PyTorch for {', '.join(calls)}.")
     if program.autograd_inputs:
         lines.append(f"Autograd takes on the gradient of {', '.join(program.autograd_inputs)}.")
     lines += _dynamism(program)

@@ -122,7 +122,7 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         if miss.near:
             return "Keep that value the same, or keep it in a tensor"
         if cause := self.cache.history(call).why_exact():
-            return f"Each size needs its own, because {cause}. Change that, or pad batches to a few shapes"
+            return f"Each size needs its own, because {cause}"
         return "Pad batches to a few shapes, and pass only tensors and numbers that change"
 
     def report(self, fallback: Fallback) -> None:

@@ -125,8 +125,8 @@ class SizeHistory:
         return tuple(None if axis in ranged else size for axis, size in enumerate(sizes))
 
     def why_exact(self) -> str | None:
-        """Why a size that changes has no range."""
-        return self.refusal or self._why_exact
+        """Why a size that changes has no range, and what to do about that."""
+        return f"{self.refusal}. Pad batches to a few shapes" if self.refusal else self._why_exact
 
     def with_ranges(self, dynamism: Dynamism, bounds: SizeBounds | None) -> Dynamism:
         """Asks a trace for these bounds. After a refusal their axes are exact, and say why."""

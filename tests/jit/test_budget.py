@@ -28,7 +28,7 @@ def row_by_row(out, y):
 
 def test_ever_new_shapes_stop_compiling_after_one_warning():
     pair = Twins(mlp(), row_by_row, **LENIENT)
-    with pytest.warns(FallbackWarning, match=r"(?s)not paying.*new inputs.*pad batches") as caught:
+    with pytest.warns(FallbackWarning, match=r"(?s)not paying.*new inputs.*pad this axis") as caught:
         for rows in range(1, 41):
             pair.step(*labelled(rows))
     assert len(caught) == 1

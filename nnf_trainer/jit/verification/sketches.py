@@ -23,7 +23,7 @@ def sketch(tensor: Tensor) -> Tensor:
     if tensor.numel() <= LARGEST_KEPT:
         return tensor.to_dense().clone()
     total = torch.zeros(WIDTH, dtype=torch.promote_types(tensor.dtype, torch.float32), device=tensor.device)
-    signs = _signs_within_a_piece().to(total)
+    signs = _signs(0, _ROWS, WIDTH)[: -(-tensor.numel() // WIDTH)].to(total)
     for number, piece in _sparse_pieces(tensor) if tensor.is_sparse else _pieces(tensor):
         rows = torch.constant_pad_nd(piece, (0, -len(piece) % WIDTH)).view(-1, WIDTH)
         total.addcmul_((rows * signs[: len(rows)]).sum(0), _signs(1 + number, WIDTH).to(total))
@@ -46,11 +46,7 @@ def _sparse_pieces(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
         yield number, values.new_zeros(_PIECE).index_copy_(0, where, entries)
 
 
-@functools.cache
-def _signs_within_a_piece() -> Tensor:
-    return _signs(0, _ROWS, WIDTH)
-
-
+@functools.lru_cache
 def _signs(seed: int, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
