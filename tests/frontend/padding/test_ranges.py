@@ -157,6 +157,11 @@ FUNCTIONS = {
     "a changing k": (lambda x, w: x.flatten().topk(x.shape[1] // 2).values, ALL),
     "arange of floats": (lambda x, w: x * torch.arange(0, 2 * x.shape[1], 2.0)[:, None], ALL),
     "a flattened result": (lambda x, w: x.flatten(0, 1), ALL),
+    "unfold": (lambda x, w: F.unfold(x[:, None], (3, 2), (1, 2), (1, 0), (2, 1)), ALL),
+    "a transposed fixed factor": (
+        lambda x, w: x[:, None, None] @ w.sin().expand(2, 3, 4).transpose(0, 1)[:, :, None, :, None],
+        ALL,
+    ),
     "searchsorted": (searched, ALL),
     "a custom function": (lambda x, w: Centred.apply(x, 0.5, w), ALL),
     "custom functions in a row": (lambda x, w: Reversed.apply(Centred.apply(x, 2, w).flatten(0, 1)), ALL),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..axes import Axis
-from ..extents import Extent, extreme, highest
+from ..extents import Extent, Polynomial, extreme, highest
 from ..padded import NeedsExactSizes, Padded, common_axis, resized
 from ..sizes import FEWEST_IN_CHUNK
 from .table import Operation, rule
@@ -42,8 +42,11 @@ def squeeze(operation: Operation, x: Padded, dims: int | Sequence[int] | None = 
     return x.result(x.tensor.squeeze(dropped), [a for dim, a in enumerate(x.axes) if dim not in dropped])
 
 
-@rule("view.default", "_unsafe_view", "_reshape_alias")
+@rule("view.default", "_unsafe_view", "_reshape_alias", always=True)
 def view(operation: Operation, x: Padded, shape: Sequence[Extent], strides: Any = None) -> Padded:
+    """Torch takes each operand to be contiguous, so it asks for views where a copy may be needed."""
+    if x.is_full and not any(isinstance(size, Polynomial) for size in shape):
+        return operation.whole(x.tensor.reshape(shape))  # type: ignore[arg-type]
     flat = Axis.joined(x.axes)
     given = math.prod(size for size in shape if size != -1)
     shape = [flat.extent // given if size == -1 else size for size in shape]

@@ -195,6 +195,16 @@ def _interpolate(
     return getattr(aten, name).default(x, sizes, *corners)
 
 
+def _unfold(x: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
+    options = [per_axis(option, 2) for option in (kernel_size, dilation, padding, stride)]
+    if x.dim() != 4:
+        return F.unfold(x, *options)
+    for dim, width, gap, border, step in zip((2, 3), *options):
+        x = F.pad(x, [0, 0] * (x.dim() - 1 - dim) + [border, border])
+        x = x.unfold(dim, gap * (width - 1) + 1, step)[..., ::gap]
+    return x.permute(0, 1, 4, 5, 2, 3).flatten(4).flatten(1, 3).clone()
+
+
 def _with_a_second_axis(function: Callable[..., Tensor], **neutral: int) -> Callable[..., Any]:
     """A function of one spatial axis, by the one for two. `neutral` has its options for the added axis."""
 
@@ -220,6 +230,7 @@ _max_pool1d = _with_a_second_axis(_max_pool2d, kernel_size=1, stride=1, padding=
 REWRITTEN.update(
     {
         F.interpolate: _interpolate,
+        F.unfold: _unfold,
         F.max_pool1d: _max_pool1d,
         torch.max_pool1d: _max_pool1d,
         F.avg_pool1d: _with_a_second_axis(F.avg_pool2d, kernel_size=1, stride=1, padding=0),
