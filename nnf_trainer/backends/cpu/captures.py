@@ -12,6 +12,7 @@ from .syntax import TYPES, block
 from .words import CppFunction, Word, digest
 
 LARGEST_LITERAL = 8  # a size up to this stays in the code: such loops unroll, and such strides cost nothing
+_MOST_UNROLLED_VECTORS = 2
 _COST_OF_A_FUNCTION, _COST_OF_A_LINE, _COST_OF_A_LOOP = 2, 0.25, 2
 
 
@@ -50,7 +51,7 @@ class CaptureList:
 
     def extent(self, variable: Var, step: int = 1) -> str:
         """For the end of a loop that advances by `step`."""
-        is_short = variable.extent <= max(step, LARGEST_LITERAL)
+        is_short = variable.extent <= max(_MOST_UNROLLED_VECTORS * step, LARGEST_LITERAL)
         return str(variable.extent) if is_short else self.size(variable, variable.extent)
 
     def bounds(self, bounds: tuple[int, ...]) -> tuple[str, str]:

@@ -99,12 +99,22 @@ template <class T, class V> INLINE void store(T* p, V x, int n) {
   for (int l = 0; l < n; l++) p[l] = x[l];
 }
 
+// A list of numbers as a type. counting<N> converts to indices<0, 1, ..., N - 1>.
+template <int... I> struct indices {};
+template <int N, int... I> struct counting : counting<N - 1, N - 1, I...> {};
+template <int... I> struct counting<0, I...> : indices<I...> {};
+
+template <class T, class V, int... I> INLINE auto gather_all(const T* p, V offsets, indices<I...>) {
+  return vec<T, lanes<V>>{p[offsets[I]]...};
+}
+
 // p[offsets[l]] in each of the first n lanes, and zero in the others.
 template <int L, class T> INLINE vec<T, L> gather(const T* p, vec<i32, L> offsets, int n) {
 #ifdef __AVX512F__
   if constexpr (L == 16 && sizeof(T) == 4)
     return bits<vec<T, L>>(__builtin_ia32_gathersiv16sf(vec<f32, 16>{}, p, offsets, (1u << n) - 1, 4));
 #endif
+  if (n == L) return gather_all(p, offsets, counting<L>{});
   return build<L>(n, [&](int l) { return p[offsets[l]]; });
 }
 
@@ -162,11 +172,6 @@ template <class V> INLINE V fma(V a, V b, V c) {
   return a * b + c;
 #endif
 }
-
-// A list of numbers as a type. counting<N> converts to indices<0, 1, ..., N - 1>.
-template <int... I> struct indices {};
-template <int N, int... I> struct counting : counting<N - 1, N - 1, I...> {};
-template <int... I> struct counting<0, I...> : indices<I...> {};
 
 // Exchanges each lane with the one that is Distance away, a power of two.
 template <int Distance, class V, int... I> INLINE V swap_lanes(V x, indices<I...>) {
