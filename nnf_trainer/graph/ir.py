@@ -68,7 +68,10 @@ class Node(Operators):
 
     def over(self, new: Mapping[Node, Node]) -> Node:
         """The same op on what `new` has in place of each input."""
-        return self.with_inputs(tuple(map(new.__getitem__, self.inputs)))
+        for x in self.inputs:
+            if new[x] is not x:
+                return make(self.op, [new[x] for x in self.inputs], self.shape, self.dtype, **self.attrs)
+        return self
 
     def __repr__(self) -> str:
         return f"<{self.op} {type_name(self.shape, self.dtype)}>"

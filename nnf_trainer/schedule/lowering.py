@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
@@ -17,6 +18,7 @@ from .program import Access, Instruction
 from .units import Unit
 
 
+@functools.cache
 def register_type(dtype: torch.dtype) -> torch.dtype:
     """The type in which a kernel computes on `dtype`: nothing but bool is narrower than 32 bits."""
     if dtype in HALVES:
@@ -50,11 +52,11 @@ class Space:
                 inner.append(variables[-1])
         return Space(tuple(variables), tuple(inner))
 
-    @property
+    @functools.cached_property
     def outer(self) -> tuple[Var, ...]:
         return tuple(v for v in self.variables if v not in self.inner)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(v.extent for v in self.variables)
 
@@ -80,11 +82,11 @@ class Lowering:
 
     def _emit(self, op: str, dtype: torch.dtype, args: Sequence[int] = (), attr: object = None) -> int:
         """The position of this instruction, which is added unless the body has it already."""
-        key = (op, register_type(dtype), tuple(args), exact_key(attr))
-        if key not in self._numbers:
-            self._numbers[key] = len(self.body)
-            self.body.append(Instruction(op, register_type(dtype), tuple(args), attr))
-        return self._numbers[key]
+        dtype, args = register_type(dtype), tuple(args)
+        position = self._numbers.setdefault((op, dtype, args, exact_key(attr)), len(self.body))
+        if position == len(self.body):
+            self.body.append(Instruction(op, dtype, args, attr))
+        return position
 
     def _access(self, node: Node, position: Index) -> Access:
         self.loads.append((node, position))
@@ -106,13 +108,14 @@ class Lowering:
         return self._values[node, at], at
 
     def read(self, node: Node, position: Index) -> int:
-        if (node, position) not in self._values:
+        value = self._values.get((node, position))
+        if value is None:
             if node in self._kept:
                 value = self._emit("load", node.dtype, attr=self._access(node, position))
             else:
                 value = self._compute(node, position)
             self._values[node, position] = value
-        return self._values[node, position]
+        return value
 
     def _indirect(self, source: Node, index: Node, position: Index, axis: int) -> Index:
         """`position` in `index`, moved along `axis` of `source` to where `index` points."""

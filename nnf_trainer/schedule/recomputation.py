@@ -13,7 +13,7 @@ def matmul_levels(nodes: Sequence[Node]) -> dict[Node, int]:
     """The most matmuls on a path to each of `nodes`, which are in topological order."""
     level: dict[Node, int] = {}
     for node in nodes:
-        level[node] = max((level[x] for x in node.inputs), default=0) + (node.op == "matmul")
+        level[node] = max(map(level.__getitem__, node.inputs), default=0) + (node.op == "matmul")
     return level
 
 
@@ -66,4 +66,4 @@ def recompute_operands(graph: Graph) -> Graph:
             return node.over(new)
         return node.with_inputs([operand(node, x, new) for x in node.inputs])
 
-    return graph.rebuilt(build)
+    return graph.rebuilt(build) if chosen else graph

@@ -51,11 +51,11 @@ class Factor:
         tiles_are_aligned = split.cuts_at_multiples(self.outer, size)
         return self._stride_within(self.outer, size) if tiles_are_aligned else None
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.outer.extent * self.depth.extent * self.itemsize
 
-    @property
+    @functools.cached_property
     def depth_bytes(self) -> int:
         """The distance from one depth to the next, or 0 if that varies."""
         return abs(self.depth_stride or 0) * self.itemsize
@@ -76,7 +76,7 @@ class Part:
     def of(batch: Var, a: Factor, b: Factor, split: Split) -> "Part":
         return Part(a, b, split, *(max(split.sizes_of(v)) for v in (batch, a.outer, b.outer)))
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
         return self.a.depth.extent
 

@@ -72,4 +72,4 @@ class CaptureList:
         rest = "\n".join(block(f"(const Word* data, {parameters})", body))
         name = f"{kind}_{digest(result + rest)}"
         cost = _COST_OF_A_FUNCTION + _COST_OF_A_LINE * len(body) + _COST_OF_A_LOOP * rest.count("for (")
-        return (CppFunction(name, cost, f"GENERATED static {result} {name}{rest}\n"), *self._words)
+        return (CppFunction(name, cost, f"FEW_PASSES static {result} {name}{rest}\n"), *self._words)

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .blocking import Blocking, Factor, Part
+from .blocking import Blocking, Factor
 from .cores import Weights
 from .machine import CACHE_LINE, PAGE, pieces, round_up
 
@@ -54,8 +54,7 @@ def estimate(plan: Blocking, threads: int, epilogue: Epilogue, w: Weights) -> fl
 
 def least(plan: Blocking, threads: int, w: Weights) -> float:
     """What the whole product would take in such tiles, if operands cost nothing to fetch."""
-    part = plan.part
-    return part.depth * arithmetic(part, plan.mr, plan.nr, w) * part.split.speedup / threads
+    return _all_arithmetic(plan, w) * plan.part.split.speedup / threads
 
 
 def shared_packing(x: Factor, threads: int, w: Weights) -> float:
@@ -88,21 +87,22 @@ def _tiles(rows: int, mr: int, columns: int, nr: int) -> list[tuple[int, int, in
     ]
 
 
-def arithmetic(part: Part, mr: int, nr: int, w: Weights) -> float:
-    """For one depth of one product, with everything in cache."""
-    lanes = part.a.lanes
-    return _arithmetic(part.rows, mr, pieces(part.columns, lanes), nr // lanes, w)
-
-
 @functools.lru_cache(maxsize=1 << 14)
-def _arithmetic(rows: int, mr: int, vectors_across: int, tile_vectors: int, w: Weights) -> float:
+def arithmetic(rows: int, columns: int, lanes: int, mr: int, nr: int, w: Weights) -> float:
+    """For one depth of one product, with everything in cache."""
+
     def step(height: int, vectors: int) -> float:
         multiply_adds, loads = height * vectors, height + vectors
         bottleneck = max(multiply_adds / _PORTS, loads / _PORTS, _LATENCY)
         return w.bottleneck * bottleneck + w.broadcast * height + w.load * vectors + w.step
 
-    tiles = _tiles(rows, mr, vectors_across, tile_vectors)
+    tiles = _tiles(rows, mr, pieces(columns, lanes), nr // lanes)
     return sum(times * step(height, vectors) for height, vectors, times in tiles)
+
+
+def _all_arithmetic(plan: Blocking, w: Weights) -> float:
+    part = plan.part
+    return part.depth * arithmetic(part.rows, part.columns, part.a.lanes, plan.mr, plan.nr, w)
 
 
 def _by_dots(plan: Blocking, w: Weights) -> float:
@@ -125,7 +125,7 @@ def _by_tiles(plan: Blocking, w: Weights) -> float:
     each_pass = w.vector_of_sums * part.rows * vectors + w.tile_call * tiles
     if plan.mb < plan.mc:
         each_pass += w.distant_vector_of_sums * part.rows * vectors
-    cycles = part.depth * arithmetic(part, plan.mr, plan.nr, w) + _passes(plan) * each_pass
+    cycles = _all_arithmetic(plan, w) + _passes(plan) * each_pass
     if plan.pack_a:
         cycles += w.pack_strip_of_a * strips * part.depth * _blocks_across(plan)
     elif _has_irregular_rows(plan):

@@ -199,20 +199,21 @@ def _block_size(extent: int, most: int, unit: int) -> int:
 
 def _by_tiles(part: Part, machine: Machine, search: _Search) -> Iterator[Blocking]:
     core = core_of(machine)
-    for mr, nr in _best_tiles(part, machine.registers, core)[: search.tile_widths]:
+    for mr, nr in _best_tiles(part.rows, part.columns, part.b.lanes, machine)[: search.tile_widths]:
         yield from _blockings(part, mr, nr, core, search)
 
 
-def _best_tiles(part: Part, registers: int, core: Core) -> list[tuple[int, int]]:
+@functools.lru_cache(maxsize=1024)
+def _best_tiles(rows: int, columns: int, lanes: int, machine: Machine) -> list[tuple[int, int]]:
     """The best height for each width, best first."""
 
     def cost(tile: tuple[int, int]) -> float:
-        return cycles.arithmetic(part, *tile, core.weights)
+        return cycles.arithmetic(rows, columns, lanes, *tile, weights)
 
-    lanes, tiles = part.b.lanes, []
-    for vectors in range(1, min(_WIDEST, pieces(part.columns, lanes)) + 1):
-        free_for_sums = registers - vectors - 1  # the others hold a row of `b` and an element of `a`
-        tallest = min(part.rows, _TALLEST, free_for_sums // vectors)
+    weights, tiles = core_of(machine).weights, []
+    for vectors in range(1, min(_WIDEST, pieces(columns, lanes)) + 1):
+        free_for_sums = machine.registers - vectors - 1  # the others hold a row of `b` and an element of `a`
+        tallest = min(rows, _TALLEST, free_for_sums // vectors)
         tiles.append(min(((mr, vectors * lanes) for mr in range(tallest, 0, -1)), key=cost))
     return sorted(tiles, key=cost)
 

@@ -4,17 +4,17 @@
 #pragma once
 #include "vector.h"
 
-// Marks a generated function. It is written in vectors, with what is invariant outside its loops, so most of
-// GCC's passes find nothing in it. Without them it compiles in half the time. The tiles do need them.
-// Of the passes that are kept, the first clears the upper halves of registers, and the second finds memsets.
+// Marks a generated function. It is already in vectors, with its invariants outside its loops, so most of GCC's
+// passes would find nothing in it. Without them it compiles in half the time. The headers' functions need them.
+// Those that are added back clear the upper halves of registers, find memsets and tidy loops.
 #if defined(__OPTIMIZE__) && !defined(__clang__)
-#define GENERATED                                                                                            \
-  __attribute__((optimize("O1", "expensive-optimizations", "tree-loop-distribute-patterns", "align-loops",   \
-                          "strict-aliasing", "no-tree-pta", "no-tree-dominator-opts", "no-thread-jumps",     \
-                          "no-tree-reassoc", "no-tree-bit-ccp", "no-tree-sink", "no-tree-slsr", "no-dse",    \
-                          "no-tree-copy-prop", "no-ipa-modref")))
+#define FEW_PASSES                                                                                             \
+  __attribute__((optimize("O1", "expensive-optimizations", "tree-loop-distribute-patterns", "gcse",            \
+                          "peephole2", "align-loops", "strict-aliasing", "no-tree-pta", "no-thread-jumps",     \
+                          "no-tree-dominator-opts", "no-tree-reassoc", "no-tree-bit-ccp", "no-tree-sink",      \
+                          "no-tree-slsr", "no-dse", "no-tree-copy-prop", "no-ipa-modref")))
 #else
-#define GENERATED
+#define FEW_PASSES
 #endif
 
 namespace nnf {
