@@ -164,7 +164,7 @@ class Budget:
         """Whether calls keep changing. A short last batch, or one new phase of training, is not that."""
         runs = sum(program.runs for program in programs)
         keeps_changing = len(self._sightings) >= 4 or self._wasted >= 2
-        guesses_fail = self._misguessed >= _MISGUESSES_TO_GIVE_UP and self._waited >= 2 * runs
+        guesses_fail = self._misguessed >= _MISGUESSES_TO_GIVE_UP and self.eager_steps >= 2 * runs
         return guesses_fail or (keeps_changing and self._waited * 4 >= runs)
 
 

@@ -26,6 +26,7 @@ from ..runtime import next_seed
 from . import account
 from .costs import Costs
 from .fallback import Record
+from .random_branches import refusal_of_random_branches
 from .specialization import Specialization
 
 _WORTH_A_HEAD_START = 2.0  # seconds of the C++ compiler
@@ -60,6 +61,12 @@ class ProgramBuilder:
             objective, batch.arguments(), self.modules.add, self._number_inputs(batch), then
         )
 
+    def refusal_of(self, traced: Traced) -> Exception | None:
+        """Why a trace cannot be compiled, or should not be."""
+        if isinstance(traced.outcome, Exception):
+            return traced.outcome
+        return None if self._target.options.strict else refusal_of_random_branches(traced.outcome)
+
     def _number_inputs(self, batch: Batch) -> tuple[Any, ...]:
         integers = BakedIntegers(batch.leaves).values
         return tuple(x for x in self._changing if not isinstance(x, int) or x in integers)
@@ -67,8 +74,10 @@ class ProgramBuilder:
     def variant(self, traced: Traced, batch: Batch) -> Variant:
         return Variant(traced, batch, self._number_inputs(batch))
 
-    def estimate(self, exported: Exported) -> Costs:
+    def estimate(self, traced: Traced) -> Costs:
         """What a trace would cost if it were compiled."""
+        exported = traced.outcome
+        assert isinstance(exported, Exported)
         census = Census.of(to_graph(exported.model))
         if self._target.differentiates:  # the backward pass does about twice the work of the forward one
             census = replace(census, elements=3 * census.elements, multiply_adds=3 * census.multiply_adds)
@@ -76,6 +85,8 @@ class ProgramBuilder:
 
     def compile(self, traced: Traced, batch: Batch, is_suspect: bool) -> Specialization | Exception:
         """A program, or the reason for none."""
+        if refusal := self.refusal_of(traced):
+            return refusal
         device, toolchain = self._target.function.current_device(), self._toolchain()
         compiled = pipeline.compile_trace(traced, device, self._goal(), toolchain)
         if isinstance(compiled, Exception):

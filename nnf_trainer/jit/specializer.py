@@ -125,7 +125,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
     def _without_compiling(self, batch: Batch, miss: Miss) -> Found | None:
         """A new trace may show that the change has left the program as it was."""
         if self.budget.costs is None:
-            return None if self.budget.allows_first() else self._estimate(batch, miss)
+            return self._estimate(batch, miss)
         candidates, compiled = _may_adopt(miss, batch), self.cache.specializations()
         if not (candidates and self.budget.allows_trace(miss.key, compiled)):
             return None
@@ -147,14 +147,17 @@ class Specializer(Dispatcher[Batch, Specialization]):
         return adopter
 
     def _estimate(self, batch: Batch, miss: Miss) -> Refusal | None:
-        """Tells the budget what a function costs whose first program has to wait, unless it is refused."""
+        """Traces a function whose first program has to wait, so that the budget knows its costs.
+
+        A refusal must be known from the first call too, since it decides whose random draws the call gets.
+        """
         if not self.budget.allows_estimate():
             self.budget.costs = Costs.of_refusal(len(self._target.function.named_modules()))
             return None
         traced, _ = self.builder.trace(batch, self._dynamism(batch, miss))
-        if isinstance(traced.outcome, Exception):
-            return self._refused(traced.outcome, traced, batch, miss)
-        self.budget.charge_estimate(self.builder.estimate(traced.outcome))
+        if refusal := self.builder.refusal_of(traced):
+            return self._refused(refusal, traced, batch, miss)
+        self.budget.charge_estimate(self.builder.estimate(traced))
         return None
 
     # After a refusal
@@ -191,6 +194,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
     def _checked(self, specialization: Specialization, batch: Batch) -> Found | None:
         must_try = self.strict or specialization is batch.compiled
         if not must_try and _has_tried_enough(specialization, batch):
+            self._explain_waiting(batch, Miss(batch.missed[-1].mismatch(batch)))
             return None
         if specialization.head_start:
             specialization.head_start -= 1

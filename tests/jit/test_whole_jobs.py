@@ -145,27 +145,50 @@ def test_the_warning_names_what_needs_exact_sizes():
             trainer(*torch.randn(2, 3, length, 4))
 
 
-def test_branches_that_rarely_repeat_are_soon_no_longer_tried(monkeypatch):
-    class Skipping(nn.ModuleList):
-        def forward(self, x):
-            for layer in self:
-                x = x + layer(x).tanh() if torch.rand(()) > 0.2 else x
-            return x
+class Skipping(nn.ModuleList):
+    def __init__(self, skips):
+        super().__init__(nn.Linear(3, 3) for _ in range(12))
+        self.skips = skips
 
-    trainer, x = (
-        Trainer(Skipping(nn.Linear(3, 3) for _ in range(12)), F.mse_loss, **LENIENT),
-        torch.randn(2, 3),
-    )
-    tries = []
+    def forward(self, x):
+        for i, layer in enumerate(self):
+            x = x if self.skips(x, i) else x + layer(x).tanh() / 9
+        return x
+
+
+def test_many_random_branches_run_as_in_plain_pytorch_from_the_first_step():
+    pair, x = Twins(Skipping(lambda x, i: torch.rand(()) < 0.2), F.mse_loss, **LENIENT), torch.randn(2, 3)
+    with pytest.warns(FallbackWarning, match="many random draws.*torch.where") as caught:
+        torch.manual_seed(1)
+        losses = [pair.trainer(x, x) for _ in range(40)]
+    torch.manual_seed(1)
+    torch.testing.assert_close(losses, [pair.eager_step(x, x) for _ in range(40)])
+    assert len(caught) == 1 and not pair.trainer._main.programs()
+
+
+def test_random_branches_that_are_hardly_ever_taken_compile():
+    trainer = Trainer(Skipping(lambda x, i: torch.rand(()) < 0.001), F.mse_loss, **LENIENT)
+    trainer(*torch.randn(2, 2, 3))
+    assert compiled_runs(trainer) == 1
+
+
+def test_branches_that_rarely_repeat_are_soon_no_longer_tried(monkeypatch):
+    trainer, tries = Trainer(Skipping(lambda x, i: x[i, 0] > 0), F.mse_loss, **LENIENT), []
     with pytest.warns(FallbackWarning, match="not paying.*torch.where"):
-        for _ in range(100):
-            trainer(x, x)
-    monkeypatch.setattr(
-        BoundProgram, "_execute", lambda *a, real=BoundProgram._execute: tries.append(1) or real(*a)
-    )
+        for _ in range(40):
+            trainer(*torch.randn(2, 12, 3))
+    real = BoundProgram._execute
+    monkeypatch.setattr(BoundProgram, "_execute", lambda *arguments: tries.append(1) or real(*arguments))
     for _ in range(130):
-        trainer(x, x)
+        trainer(*torch.randn(2, 12, 3))
     assert len(tries) < 130 / 2
+
+
+def test_a_large_model_that_is_refused_is_so_from_its_first_call(monkeypatch):
+    monkeypatch.setattr(specializer, "LARGE_MODEL", 100)
+    trainer, (ids,) = Trainer(tagger(), lambda *x: per_token(*x) * random.random(), **LENIENT), texts(1)
+    with pytest.warns(FallbackWarning, match="random"):
+        trainer(ids, ids)
 
 
 @pytest.mark.parametrize("fails", [False, True])
