@@ -5,6 +5,7 @@ comes before autocast and autograd. Its fallback is to fall through, and a threa
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -24,16 +25,13 @@ _KeySet = lookup("torch._C.DispatchKeySet")
 _including = lookup("torch._C._IncludeDispatchKeyGuard")
 _excluding = lookup("torch._C._ExcludeDispatchKeyGuard")
 _innermost_transform = lookup("torch._C._functorch.peek_interpreter_stack")
-# Unlike Python's thread-local storage, this goes with a backward pass to autograd's threads.
-_is_stashed = lookup("torch._C._is_key_in_tls")
-_stashed = lookup("torch._C._get_obj_in_tls")
-_stash = lookup("torch._C._stash_obj_in_tls")
 _FRAMES = "torch._C._dynamo.eval_frame"
 _set_strategy = lookup(f"{_FRAMES}.set_code_exec_strategy")
 _Strategy = lookup(f"{_FRAMES}._FrameExecStrategy")
 _SKIP = lookup(f"{_FRAMES}._FrameAction.SKIP")
 
 _registered: dict[OpOverload, Any] = {}
+_this_thread = threading.local()  # not torch's own such storage, which in 2.11 frees what it is given
 
 
 @functools.cache
@@ -46,8 +44,9 @@ def _key() -> Any:
 
 def _kernel(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with without_function_modes():  # which have seen the call already
+        handler = getattr(_this_thread, "handler", None)  # torch may pass the key on to a thread of its own
         # A transform such as `vmap` calls the operator again, on the tensors inside its wrappers.
-        result = _stashed(__name__)(op, args, kwargs) if _innermost_transform() is None else NotImplemented
+        result = handler(op, args, kwargs) if handler and _innermost_transform() is None else NotImplemented
         if result is NotImplemented:
             return op.redispatch(keys & _keys_after(_key()), *args, **kwargs)
         return result
@@ -62,14 +61,13 @@ def register(op: OpOverload) -> None:
 
 @contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
-    """Inside, this thread's calls of the registered operators go to `handler`."""
-    outer = _stashed(__name__) if _is_stashed(__name__) else None
-    _stash(__name__, handler)
+    """Inside, this thread's calls of the registered operators go to `handler`. Backward passes stay in it."""
+    outer, _this_thread.handler = getattr(_this_thread, "handler", None), handler
     try:
-        with _including(_key()):
+        with _including(_key()), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _stash(__name__, outer)
+        _this_thread.handler = outer
 
 
 def suspended() -> AbstractContextManager[None]:
