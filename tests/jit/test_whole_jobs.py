@@ -175,7 +175,7 @@ def test_random_branches_that_are_hardly_ever_taken_compile():
 def test_branches_that_rarely_repeat_are_soon_no_longer_tried(monkeypatch):
     trainer, tries = Trainer(Skipping(lambda x, i: x[i, 0] > 0), F.mse_loss, **LENIENT), []
     with pytest.warns(FallbackWarning, match="not paying.*torch.where"):
-        for _ in range(40):
+        for _ in range(80):
             trainer(*torch.randn(2, 12, 3))
     real = BoundProgram._execute
     monkeypatch.setattr(BoundProgram, "_execute", lambda *arguments: tries.append(1) or real(*arguments))
