@@ -133,6 +133,12 @@ def top_with_ties(x, weight):
     return x.gather(1, positions) * values
 
 
+def rotated(x, weight):
+    angles = torch.arange(x.shape[1])[:, None] * weight[:2]
+    turns = torch.polar(torch.ones_like(angles), angles)
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(2, (2, 2))) * turns).flatten(2)
+
+
 def searched(x, weight):
     """Among rows that are sorted, rows that are not, and rows of a fixed size."""
     rows, wanted = x.detach().round().mT, x.detach().round().flip(1).mT
@@ -162,6 +168,7 @@ FUNCTIONS = {
         lambda x, w: x[:, None, None] @ w.sin().expand(2, 3, 4).transpose(0, 1)[:, :, None, :, None],
         ALL,
     ),
+    "complex rotations": (rotated, ALL),
     "searchsorted": (searched, ALL),
     "a custom function": (lambda x, w: Centred.apply(x, 0.5, w), ALL),
     "custom functions in a row": (lambda x, w: Reversed.apply(Centred.apply(x, 2, w).flatten(0, 1)), ALL),

@@ -5,8 +5,6 @@ import zoo
 from poisoning import poison  # noqa: F401
 from ranged import Ranged
 
-from nnf_trainer import UnsupportedError
-
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
@@ -40,13 +38,9 @@ def ranged(name):
 
 
 def test_nearly_every_architecture_takes_a_range():
-    names, causes = zoo.names(*zoo.TASKS), {}
-    for name in names:
-        try:
-            causes[name] = list(ranged(name)[1].exported.dynamism.exact_axes.values())[:1]
-        except UnsupportedError as error:
-            causes[name] = [str(error)]
-    exact = {name: cause for name, cause in causes.items() if cause}
+    """Reformer is left out, since it runs in eager PyTorch at any size."""
+    names = [name for name in zoo.names(*zoo.TASKS) if "reformer" not in name]
+    exact = {name: axes for name in names if (axes := ranged(name)[1].exported.dynamism.exact_axes)}
     assert len(exact) <= 0.05 * len(names), exact
 
 

@@ -23,6 +23,7 @@ _INTEGER_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # which check
 
 
 @rule(POINTWISE, "_to_copy", "clone", "masked_fill", "fill", "floor_divide", "isclose", "log_sigmoid_forward")
+@rule("polar", "complex")
 @rule("_prelu_kernel", "hardswish", "hardsigmoid", "hardtanh", "hardshrink", "softshrink", "threshold")
 @rule("gelu", "leaky_relu", "elu", "celu", "softplus", "mish", "silu", "rsub", "__and__", "__or__", "__xor__")
 def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:

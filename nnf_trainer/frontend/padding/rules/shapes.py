@@ -58,6 +58,17 @@ def view(operation: Operation, x: Padded, shape: Sequence[Extent], strides: Any 
     return x.result(x.tensor.reshape([axis.capacity for axis in axes]), axes)
 
 
+@rule("view_as_real")
+def view_as_real(operation: Operation, x: Padded) -> Padded:
+    return x.result(operation(x), [*x.axes, 2])
+
+
+@rule("view_as_complex")
+def view_as_complex(operation: Operation, x: Padded) -> Padded:
+    x.require_full(-1)
+    return x.result(operation(x), x.axes[:-1])
+
+
 @rule("expand")
 def expand(operation: Operation, x: Padded, shape: Sequence[Extent], implicit: bool = False) -> Padded:
     own = [Axis.of(1)] * (len(shape) - x.rank) + list(x.axes)

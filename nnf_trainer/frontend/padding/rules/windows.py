@@ -198,7 +198,7 @@ def _interpolate(
 def _unfold(x: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
     options = [per_axis(option, 2) for option in (kernel_size, dilation, padding, stride)]
     if x.dim() != 4:
-        return F.unfold(x, *options)
+        return F.unfold(x, kernel_size, dilation, padding, stride)
     for dim, width, gap, border, step in zip((2, 3), *options):
         x = F.pad(x, [0, 0] * (x.dim() - 1 - dim) + [border, border])
         x = x.unfold(dim, gap * (width - 1) + 1, step)[..., ::gap]
