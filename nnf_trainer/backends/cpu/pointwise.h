@@ -84,6 +84,7 @@ template <class V> INLINE V sqrt(V x) {
   if constexpr (sizeof(V) == 64 && !is_single<V>) return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4);
 #endif
 #if defined(__AVX__) && !defined(__clang__)
+  if constexpr (sizeof(V) == 16 && is_single<V>) return __builtin_ia32_sqrtps(x);
   if constexpr (sizeof(V) == 32 && is_single<V>) return __builtin_ia32_sqrtps256(x);
   if constexpr (sizeof(V) == 32 && !is_single<V>) return __builtin_ia32_sqrtpd256(x);
 #endif

@@ -7,7 +7,8 @@
 // Marks a generated function. It is already in vectors, with its invariants outside its loops, so most of GCC's
 // passes would find nothing in it. Without them it compiles in half the time. The headers' functions need them.
 // Those that are added back clear the upper halves of registers, find memsets and tidy loops.
-#if defined(__OPTIMIZE__) && !defined(__clang__)
+// Before AVX2 and on ARM, square roots rely on the vectorizer.
+#if defined(__OPTIMIZE__) && defined(__AVX2__) && !defined(__clang__)
 #define FEW_PASSES                                                                                             \
   __attribute__((optimize("O1", "expensive-optimizations", "tree-loop-distribute-patterns", "gcse",            \
                           "peephole2", "align-loops", "strict-aliasing", "no-tree-pta", "no-thread-jumps",     \
