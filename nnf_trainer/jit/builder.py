@@ -29,7 +29,7 @@ from .fallback import Record
 from .random_branches import refusal_of_random_branches
 from .specialization import Specialization
 
-_WORTH_A_HEAD_START = 2.0  # seconds of the C++ compiler
+_WORTH_A_HEAD_START = 0.4  # seconds of eager steps
 _LONGEST_HEAD_START = 16  # calls
 
 
@@ -127,6 +127,6 @@ def _head_start(costs: Costs) -> int:
     With the code in the disk cache these calls are a loss, so they cover only a part of the wait.
     """
     building = account.ACCOUNT.price_of(costs) - costs.compiling
-    if core_count() <= torch.get_num_threads() or building < _WORTH_A_HEAD_START:
-        return 0
-    return min(_LONGEST_HEAD_START, round(building / 2 / costs.eager_step))
+    calls = min(_LONGEST_HEAD_START, round(building / 2 / costs.eager_step))
+    has_spare_core = core_count() > torch.get_num_threads()
+    return calls if has_spare_core and calls * costs.eager_step >= _WORTH_A_HEAD_START else 0

@@ -54,7 +54,8 @@ class Costs:
         tracing = _REFUSING + _TRACING_AN_OPERATOR * operators
         dispatching = _EAGER_START + _EAGER_OPERATOR * operators + _EAGER_UPDATE * updates
         building = _BUILDING_START + _BUILDING_A_NODE * census.distinct_nodes
-        compiling = _COMPILING_START + tracing + _COMPILING_A_NODE * census.distinct_nodes
+        verifying = 2 * (products + traffic)
+        compiling = _COMPILING_START + tracing + _COMPILING_A_NODE * census.distinct_nodes + verifying
         if kind == "cuda":  # Triton compiles each kernel for its own sizes
             compiling, building = compiling + building, 0.0
         return Costs(
