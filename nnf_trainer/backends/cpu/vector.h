@@ -159,7 +159,9 @@ template <class V> INLINE V fma(V a, V b, V c) {
   if constexpr (sizeof(V) == 64 && !single)
     return __builtin_ia32_vfmaddpd512_mask(a, b, c, ALL_LANES, USUAL_ROUNDING);
 #endif
-#ifdef __FMA__
+#if defined(__FMA__) && __has_builtin(__builtin_elementwise_fma)  // newer Clangs lack the two below
+  if constexpr (sizeof(V) == 32) return __builtin_elementwise_fma(a, b, c);
+#elif defined(__FMA__)
   if constexpr (sizeof(V) == 32 && single) return __builtin_ia32_vfmaddps256(a, b, c);
   if constexpr (sizeof(V) == 32 && !single) return __builtin_ia32_vfmaddpd256(a, b, c);
 #endif
