@@ -169,6 +169,7 @@ FUNCTIONS = {
         ALL,
     ),
     "complex rotations": (rotated, ALL),
+    "a histogram of one bin": (lambda x, w: x * x.detach().histc(1), ALL),
     "searchsorted": (searched, ALL),
     "a custom function": (lambda x, w: Centred.apply(x, 0.5, w), ALL),
     "custom functions in a row": (lambda x, w: Reversed.apply(Centred.apply(x, 2, w).flatten(0, 1)), ALL),

@@ -37,11 +37,32 @@ def ranged(name):
     return model, Ranged(objective, model, first, ranges)
 
 
-def test_nearly_every_architecture_takes_a_range():
-    """Reformer is left out, since it runs in eager PyTorch at any size."""
-    names = [name for name in zoo.names(*zoo.TASKS) if "reformer" not in name]
-    exact = {name: axes for name in names if (axes := ranged(name)[1].exported.dynamism.exact_axes)}
-    assert len(exact) <= 0.05 * len(names), exact
+# Reformer runs in eager PyTorch at any size, and Perceiver's loss takes only one length there too.
+NAMES = [name for name in zoo.names(*zoo.TASKS) if not name.endswith(("/reformer", "/perceiver"))]
+# These need exact sizes, and each has a part of its cause here.
+EXACT = {
+    **dict.fromkeys(("causal/mamba", "causal/falcon_mamba", "causal/jamba", "causal/zamba"), "plain integer"),
+    **dict.fromkeys(("causal/rwkv", "causal/recurrent_gemma", "causal/cpmant"), "plain integer"),
+    **dict.fromkeys(("masked/funnel", "seq2seq/led"), "plain integer"),
+    "masked/longformer": "depends on its strides",
+    "seq2seq/fsmt": "writes to a tensor of the batch",
+    "masked/fnet": "fft",
+    "seq2seq/t5gemma2": "a transform",
+    "causal/jetmoe": "has to equal a fixed size",
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_architecture_takes_a_range_or_says_why_not(name):
+    causes = list(ranged(name)[1].exported.dynamism.exact_axes.values())
+    if name in EXACT:
+        assert EXACT[name] in causes[0]
+    else:
+        assert not causes
+
+
+def test_nearly_all_take_a_range():
+    assert len(EXACT) <= 0.05 * len(NAMES)
 
 
 SAMPLE = {

@@ -86,6 +86,11 @@ def sort(operation: Operation, x: Padded, *args: Any, **kwargs: Any) -> Any:
 @rule("histc")
 def histc(operation: Operation, x: Padded, bins: int = 100, min: Any = 0, max: Any = 0) -> Padded:
     """The padding is put outside the range. With no range, that would come from the values."""
+    if bins == 1 and min == max:  # the one bin then holds every element
+        x.trace.check(
+            x.masked().isfinite(), RuntimeError, "torch.histc: the range of the values is not finite"
+        )
+        return operation.whole(x.tensor.new_zeros(1) + x.count(None))
     outside = greatest(x.tensor.dtype)
     if not min < max < outside:
         raise NeedsExactSizes
