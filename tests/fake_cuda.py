@@ -9,6 +9,7 @@ from exporting import SEED, interpret
 from nnf_trainer.export import export, same_draws
 from nnf_trainer.frontend.autograd import edges
 from nnf_trainer.frontend.autograd.saved_tensors import ancestors
+from nnf_trainer.frontend.tracing.fakes import Intercepting
 from nnf_trainer.support import trees
 
 CUDA = torch.device("cuda:0")
@@ -92,7 +93,9 @@ def on_cuda_and_in_eager(function, tensors):
     with same_draws(SEED):
         expected, slopes = objective(torch.device("cpu")), {}
         if expected["loss"].requires_grad:
-            found = torch.autograd.grad(expected["loss"], list(trained.values()), allow_unused=True)
+            # Under a dispatch mode, `eig` does not refuse a loss that depends on its vectors' phases.
+            with Intercepting(lambda op, args, kwargs: op(*args, **kwargs)):
+                found = torch.autograd.grad(expected["loss"], list(trained.values()), allow_unused=True)
             slopes = {name: x for name, x in zip(trained, found) if x is not None}
     with pretending():
         exported = export(objective, [CUDA], {}, device=CUDA, trained=list(trained.values()), names=trained)

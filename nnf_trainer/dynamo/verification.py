@@ -13,6 +13,7 @@ from ..frontend.tracing.captures import in_memory_order
 from ..jit.fallback import Fallback
 from ..jit.verification.comparison import Gap, Nudge, Parity, gaps, judge, precision_for
 from ..jit.verification.differences import Outcome
+from ..jit.verification.dry_runs import give_memory_back
 from ..jit.verification.sketches import sketch
 from ..runtime import DRY_RUN_SEED
 from .programs import BackwardPass, Programs, Request
@@ -29,6 +30,7 @@ def verify(
     numbers: Sequence[Tensor],
 ) -> Parity:
     """Raises `UnsupportedError` if they differ. Nothing is written, and no random number is drawn."""
+    give_memory_back(programs.census)
     with torch.no_grad():
         outputs, saved = programs.forward(args, [*numbers, DRY_RUN_SEED])
         programs.wait()  # before eager CUDA meets a bad index, which is fatal to it
@@ -47,6 +49,7 @@ def verify(
         copies = [nudged(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in args]
         for i in recording.written:
             copies[i] = copies[i].detach().clone().requires_grad_(args[i].requires_grad)
+        give_memory_back(programs.census)
         draws = same_draws(DRY_RUN_SEED) if recording.exported.seed else contextlib.nullcontext()
         with torch.enable_grad(), draws:
             outputs, found = recording.in_eager(copies, programs.trained, seeds, request.cut)
@@ -62,6 +65,7 @@ def verify(
     with recording.as_when_traced():
         precision = precision_for(programs.census, recording.device)
     parity = judge(dict(gaps(ours, expected)), precision, eagers_own)
+    give_memory_back(programs.census)
     if not parity.ok:
         raise UnsupportedError(Fallback.of_mismatch(parity).cause)
     return parity

@@ -60,6 +60,11 @@ class Miss:
     is_paid_for: bool = False  # whether the padding that it will save has already cost a compilation
 
 
+def _room(bounds: SizeBounds | None) -> str:
+    capacities = [str(bounds.most[group[0]]) for group in bounds.groups] if bounds else []
+    return f", for sizes up to {' and '.join(capacities)}" if capacities else ""
+
+
 def _sizes_of(call: CallArguments) -> BatchSizes:
     return tuple(call.sizes().values())
 
@@ -111,7 +116,7 @@ class SpecializationCache(Generic[CachedT]):
             reason = f"{'new inputs' if self._entries else 'first call'}: {call.describe()}"
             bounds = history.bounds_for(sizes)
         key = self._key(call.signature(with_sizes=bounds is None)), bounds and history.key_of(bounds, sizes)
-        return Miss(reason, key, bounds, tuple(mismatches), history.is_outgrown(sizes))
+        return Miss(reason + _room(bounds), key, bounds, tuple(mismatches), history.is_outgrown(sizes))
 
     def _ranged_for(self, call: CallArguments) -> list[CachedT]:
         """The specializations whose ranges take the call's sizes, the smallest first."""
@@ -132,7 +137,9 @@ class SpecializationCache(Generic[CachedT]):
         assert found.bounds is not None
         if call.compiled is not None or not (tighter := history.tighter(sizes, found.bounds, found.costs)):
             return None
-        return Miss(f"less padding will pay: {call.describe()}", bounds=tighter, is_paid_for=True)
+        return Miss(
+            f"less padding will pay: {call.describe()}{_room(tighter)}", bounds=tighter, is_paid_for=True
+        )
 
     def history(self, call: CallArguments) -> SizeHistory:
         """Of the calls that differ from this one in their sizes alone."""

@@ -10,7 +10,8 @@ from ..graph.outline import Census
 # In seconds, on two cores. Only their ratios matter, and only to a factor of two.
 _COMPILING_START = 0.05
 _TRACING_AN_OPERATOR = 1e-3
-_COMPILING_A_NODE = 1.2e-3
+_COMPILING_A_NODE = 6e-3
+_SIMPLE_NODES = 90  # so many are inputs and scalars in any program, and cost next to nothing
 _BUILDING_START = 0.3
 _BUILDING_A_NODE = 5e-3
 _REFUSING = 0.02
@@ -54,8 +55,9 @@ class Costs:
         tracing = _REFUSING + _TRACING_AN_OPERATOR * operators
         dispatching = _EAGER_START + _EAGER_OPERATOR * operators + _EAGER_UPDATE * updates
         building = _BUILDING_START + _BUILDING_A_NODE * census.distinct_nodes
-        verifying = 2 * (products + traffic)
-        compiling = _COMPILING_START + tracing + _COMPILING_A_NODE * census.distinct_nodes + verifying
+        verifying = 4 * (products + traffic)
+        generating = _COMPILING_A_NODE * max(0, census.distinct_nodes - _SIMPLE_NODES)
+        compiling = _COMPILING_START + tracing + generating + verifying
         if kind == "cuda":  # Triton compiles each kernel for its own sizes
             compiling, building = compiling + building, 0.0
         return Costs(

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import time
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +23,21 @@ from .workspace import Workspace
 
 _TIMED_RUNS = 5
 
+_LARGEST_TEMPLATE = 1 << 14  # elements
+
 
 @dataclass(frozen=True, eq=False)
 class _Binding:
     """The bound tensors and constants, by slot. A new one outdates the prepared calls."""
 
     tensors: dict[int, Tensor]
+
+
+def _result(shape: Sequence[int], dtype: torch.dtype, is_template: bool) -> Tensor:
+    """`empty_like` of a template is the quickest way to a new tensor. A large template has no memory."""
+    if is_template and math.prod(shape) > _LARGEST_TEMPLATE:
+        return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class Native(Executable):
@@ -50,7 +60,7 @@ class Native(Executable):
         self._point(dict(manifest.constants))
         self._inputs = manifest.inputs
         self._fed = [(i, self._inputs[name]) for i, name in enumerate(options.fed) if name in self._inputs]
-        self._results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in manifest.results]
+        self._results = [_result(*kind, is_template=options.fresh_results) for kind in manifest.results]
         self._address = 0  # of the workspace that the table points at
         weakref.finalize(self, workspace.release_idle)
         if not options.background:

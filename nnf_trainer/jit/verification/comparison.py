@@ -106,7 +106,7 @@ def compare(program: BoundProgram, batch: Batch) -> Comparison:
     found = dict(gaps(_with_gradients_read(program, ours, expected), expected))
     found |= _as_measured(program, ours, found)
     parity = judge(found, precision, lambda x: gaps(_nudged_run(program, batch, expected, x), expected))
-    dry_runs.give_memory_back(program)
+    dry_runs.give_memory_back(program.outline.census)
     return Comparison(parity, found, precision)
 
 

@@ -15,6 +15,7 @@ from ...binding.target import JitTarget
 from ...frontend.eager_draws import same_draws
 from ...frontend.tracing.captures import in_memory_order
 from ...graph import optimizers
+from ...graph.outline import Census
 from ...guards.watch import StopObjective
 from ...guards.writes.effects import undoing
 from ...onnx_io import collectives
@@ -30,9 +31,9 @@ from .sketches import sketch
 _WORTH_TRIMMING = 1 << 22  # elements in a step. With fewer, giving memory back takes longer than a check
 
 
-def give_memory_back(program: BoundProgram) -> None:
+def give_memory_back(census: Census) -> None:
     """The program's arena and eager's heap cannot use each other's free memory, nor all of their own."""
-    if program.outline.census.elements >= _WORTH_TRIMMING:
+    if census.elements >= _WORTH_TRIMMING:
         workspace.release_idle()
         memory.trim_heap()
 
@@ -41,7 +42,7 @@ def give_memory_back(program: BoundProgram) -> None:
 
 
 def compiled(program: BoundProgram, batch: Batch, differentiate: bool) -> Outcome:
-    give_memory_back(program)
+    give_memory_back(program.outline.census)
     scalars, rates = _plain_descent(program) if differentiate else ({}, {})
     with on_scratch(program, scalars) as scratch:
         for name in _moments(program) if rates else ():
@@ -135,7 +136,7 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
 
     `may_branch` says that Python may take a way that was not traced, and so write to anything.
     """
-    give_memory_back(program)
+    give_memory_back(program.outline.census)
     captured = program.state.captured
     draws = same_draws(program.dry_run_seed()) if program.exported.seed else nullcontext()
     # Assigning `.data` may give a tensor other strides. A program keeps these.
@@ -160,7 +161,7 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
             result = rollback.run(function, arguments) if may_branch else function.run_eagerly(arguments)
         outcome = Outcome([])
         if differentiate:
-            give_memory_back(program)
+            give_memory_back(program.outline.census)
             _differentiate(program, eager.loss_of(result), inputs, strides, outcome)
         leaves = trees.flatten(eager.detached(result))[0]
         outcome.results = [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]

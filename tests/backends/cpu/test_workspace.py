@@ -2,9 +2,12 @@
 
 import gc
 
+import torch
 import torch.nn.functional as F
 from helpers import Twins, labelled, mlp
+from torch import nn
 
+from nnf_trainer import Trainer
 from nnf_trainer.backends.cpu import workspace
 
 
@@ -19,3 +22,11 @@ def test_batch_shapes_share_one_workspace_which_goes_with_the_trainer():
     del twins
     gc.collect()
     assert not workspace._idle
+
+
+def test_a_program_keeps_no_memory_for_large_results():
+    model, x = nn.Sequential(nn.Linear(3, 200), nn.Tanh()), torch.randn(5, 1, 40, 3)
+    trainer = Trainer(model, strict=True)
+    torch.testing.assert_close(trainer.predict(x), model(x), check_stride=True)
+    (program,) = trainer._predict.programs()
+    assert [x.untyped_storage().nbytes() for x in program.executable._results] == [4]
