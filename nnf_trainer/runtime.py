@@ -365,7 +365,7 @@ class BoundProgram:
                 positions, values = positions[positions >= 0], values[positions >= 0]
             return torch.sparse_coo_tensor(positions[None], values, tensor.shape, check_invariants=False)
         if name in self.exported.fed:
-            return cropped(values, *tensor.shape)
+            return values if values.shape == tensor.shape else cropped(values, *tensor.shape)
         if name in self.state.staged and not tensor.is_contiguous():
             return values.permute(inverse(memory_order(tensor.stride())))
         is_laid_out = values.shape == tensor.shape and values.stride() == tensor.stride()

@@ -3,9 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..frontend.dynamism import LeafAxis, Range
 from ..frontend.tracing.batch import padded
 
@@ -49,8 +46,3 @@ class PaddedArguments:
         if not self.shapes:
             return args
         return [padded(x, self.shapes[i]) if i in self.shapes else x for i, x in enumerate(args)]
-
-
-def without_padding(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A contiguous copy, which is no view even where there is no padding."""
-    return tensor[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import pipeline
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.results import Computed, Resolver, outputs_in
+from ..frontend.results import Computed, Resolver, cropped, outputs_in
 from ..frontend.tracing.batch import padded
 from ..frontend.tracing.fakes import memory_order
 from ..graph import autodiff, composites, ops
@@ -20,7 +20,6 @@ from ..graph.op_table import OPS
 from ..graph.outline import Census
 from ..graph.verify import verify_graph
 from ..pipeline import gradient_name, positions_name
-from .padding import without_padding
 from .partition import partition
 from .recording import Recording
 
@@ -111,7 +110,7 @@ class BackwardPass:
         gradients: list[Any] = [None if i is None else outputs[i] for i in self._positions]
         for i, position in self._padded.items():
             if gradients[i] is not None:
-                gradients[i] = without_padding(gradients[i], args[position].shape)
+                gradients[i] = cropped(gradients[i], *args[position].shape)
         for i, order in self._permuted:
             gradients[i] = gradients[i].permute(order)
         for i, position, shape in self._sparse:
@@ -253,11 +252,11 @@ class Programs:
 
     def cropped(self, outputs: Sequence[Tensor], values: Sequence[Any]) -> list[Tensor]:
         """The outputs of `forward` with their real sizes, which are among the call's numbers."""
-        size_of, cropped = Resolver({}, values), list(outputs)
+        size_of, real = Resolver({}, values), list(outputs)
         for i, output in enumerate(self._recording.outputs):
             if isinstance(output, Computed):
-                cropped[i] = without_padding(outputs[i], list(map(size_of, output.operands[1:])))
-        return cropped
+                real[i] = cropped(outputs[i], *map(size_of, output.operands[1:]))
+        return real
 
     def forward(self, args: Sequence[Any], scalars: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and then the next values of the `overwritten` arguments, and the saved tensors.

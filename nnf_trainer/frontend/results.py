@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..support.memory import in_huge_pages
+
 
 @dataclass(frozen=True)
 class Output:
@@ -36,8 +38,8 @@ def outputs_in(wanted: Any) -> list[Output]:
 
 
 def cropped(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-    """The tensor without its padding."""
-    return tensor[tuple(map(slice, shape))].contiguous()
+    """A contiguous copy without the padding. It is no view, even where there is none."""
+    return in_huge_pages(tensor.new_empty(shape)).copy_(tensor[tuple(map(slice, shape))])
 
 
 class Resolver:

@@ -13,7 +13,8 @@ BatchSizes = tuple[int, ...]  # of every axis of every tensor of a batch
 
 FEWEST_SHAPES = 3  # two that differ in their rows are common where shapes are fixed: the last batch is short
 SAMPLE = 6  # calls, from which the spread of a size can be told
-_DEVIATIONS = 1.5  # of a size's logarithm, for which a range has room above their mean
+_DEVIATIONS = 2  # of a size's logarithm, for which a range has room above their mean
+_MOST_ROOM = 1.5  # times the largest size, on the strength of that spread alone
 _GROWTHS = (2, 4, 16)  # the factors by which a range that was outgrown may leave room
 _CHEAP_PADDING = 0.25  # of an eager step's time
 _REMEMBERED = 256
@@ -53,7 +54,6 @@ class SizeHistory:
         self._latest: deque[BatchSizes] = deque(maxlen=_REMEMBERED)
         self._widest: SizeBounds | None = None  # of the programs so far
         self._widest_costs: Costs | None = None
-        self._times_outgrown = 0
         # The calls that programs with ranges have served, and the volume of the best program for each.
         self._served_count, self._next_review = 0, _FIRST_REVIEW
         self._served: deque[tuple[BatchSizes, float]] = deque(maxlen=_REMEMBERED)
@@ -94,25 +94,21 @@ class SizeHistory:
     def _capacity(self, axis: int, largest: int) -> int:
         """Room for the largest size so far, and for those that are likely to come."""
         sizes = [each[axis] for each in self._latest]
-        if self._widest is not None and any(axis in group for group in self._widest.groups):
-            known = self._widest.most[axis]
-            return known if largest <= known else rounded_up(largest * self._growth())
-        # A size that is the largest and comes first, or comes again, is a full batch or a limit on lengths.
-        has_ceiling = sizes[0] == largest or sizes.count(largest) > 1
-        if len(sizes) < SAMPLE or has_ceiling:
-            return rounded_up(largest)
-        logarithms = [math.log(max(size, 1)) for size in sizes]
-        likely = math.exp(statistics.fmean(logarithms) + _DEVIATIONS * statistics.stdev(logarithms))
-        return rounded_up(max(largest, min(round(likely), 2 * largest)))
+        if self._widest is None or not any(axis in group for group in self._widest.groups):
+            return rounded_up(_likely_limit(sizes, largest))
+        if largest <= self._widest.most[axis]:
+            return self._widest.most[axis]
+        room = max(self._cheap_room(), 2 if _keeps_growing(sizes) else 1)
+        return rounded_up(max(room * largest, _likely_limit(sizes, largest)))
 
-    def _growth(self) -> int:
-        """Much room where padding costs next to nothing, and twice the room for a size that keeps growing."""
+    def _cheap_room(self) -> int:
+        """The factor by which the widest program could grow, and its padding still cost next to nothing."""
         widest, costs = self._widest, self._widest_costs
         assert widest is not None and costs is not None
         # Work grows with the number of rows, and maybe with the square of another size, as in attention.
         power = sum(1 if self._axes[group[0]][1] == 0 else 2 for group in widest.groups)
         cheap = [x for x in _GROWTHS if x**power * costs.padded_work <= _CHEAP_PADDING * costs.eager_step]
-        return max([*cheap, 2 if self._times_outgrown else 1])
+        return max(cheap, default=1)
 
     def is_outgrown(self, sizes: BatchSizes) -> bool:
         widest = self._widest
@@ -145,7 +141,6 @@ class SizeHistory:
             self._exact = frozenset(map(self._axes.index, dynamism.exact_axes))
             self._why_exact = next(iter(dynamism.exact_axes.values()), None)
         if groups and (self._widest is None or bounds.volume > self._widest.volume):
-            self._times_outgrown += self.is_outgrown(sizes)
             self._widest, self._widest_costs = bounds, costs
         self._wanted = None
         return bounds if groups else None
@@ -183,3 +178,19 @@ class SizeHistory:
         """The volume that it would have saved in an average call."""
         saved = (volume - candidate.volume for sizes, volume in self._served if candidate.admits(sizes))
         return sum(max(x, 0) for x in saved) / len(self._served)
+
+
+def _likely_limit(sizes: Sequence[int], largest: int) -> int:
+    # A size that is the largest and comes first, or comes again, is a full batch or a limit on lengths.
+    has_ceiling = sizes[0] == largest or sizes.count(largest) > 1
+    if len(sizes) < SAMPLE or has_ceiling:
+        return largest
+    logarithms = [math.log(max(size, 1)) for size in sizes]
+    likely = math.exp(statistics.fmean(logarithms) + _DEVIATIONS * statistics.stdev(logarithms))
+    return max(largest, round(min(likely, _MOST_ROOM * largest)))
+
+
+def _keeps_growing(sizes: Sequence[int]) -> bool:
+    """Whether the later sizes are clearly larger than the earlier ones, and not only a rare long one."""
+    half = len(sizes) // 2
+    return half >= SAMPLE and statistics.median(sizes[half:]) >= 1.5 * statistics.median(sizes[:half])

@@ -1,8 +1,9 @@
-"""Ways to do extra work on a job's tensors without raising the job's peak memory."""
+"""Ways to work on a job's large tensors without raising its peak memory, or waiting for new pages."""
 
 import contextlib
 import ctypes
 import errno
+import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _LARGE = 1 << 18  # bytes of one tensor
+ALWAYS_MAPPED = 1 << 25  # bytes. For so many, glibc takes new pages from the system every time
 _WORTH_A_FILE = 1 << 23  # bytes of all the large ones
 
 
@@ -68,6 +70,14 @@ def _bytes_of(tensor: Tensor) -> Any:
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def in_huge_pages(fresh: Tensor) -> Tensor:
+    """Asks Linux to back a large, new tensor by huge pages. Touching it then takes far less time."""
+    if fresh.is_cpu and fresh.nbytes >= ALWAYS_MAPPED:
+        start = fresh.data_ptr() - fresh.data_ptr() % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(fresh.nbytes), mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 def trim_heap() -> None:

@@ -2,8 +2,8 @@
 
 import ctypes
 import itertools
-import time
 import math
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...graph import calls
 from ...schedule.program import Program, summary
+from ...support.memory import ALWAYS_MAPPED, in_huge_pages
 from ..base import Executable, Options, Report, StepReport
 from . import openmp, workspace
 from .building import Builder
@@ -61,6 +62,7 @@ class Native(Executable):
         self._inputs = manifest.inputs
         self._fed = [(i, self._inputs[name]) for i, name in enumerate(options.fed) if name in self._inputs]
         self._results = [_result(*kind, is_template=options.fresh_results) for kind in manifest.results]
+        self._huge = [i for i, x in enumerate(self._results) if x.nbytes >= ALWAYS_MAPPED]
         self._address = 0  # of the workspace that the table points at
         weakref.finalize(self, workspace.release_idle)
         if not options.background:
@@ -103,6 +105,8 @@ class Native(Executable):
 
     def __call__(self, fed: Sequence[Tensor]) -> list[Tensor]:
         results = [*map(torch.empty_like, self._results)] if self._options.fresh_results else [*self._results]
+        for position in self._huge:
+            in_huge_pages(results[position])
         memory = self._begin(fed, results)
         if self.interruptible:
             for _ in self._run_parts(self.manifest, self._code, memory, fed, results):
