@@ -21,6 +21,8 @@ _REMEMBERED = 256
 _FIRST_REVIEW = 16  # calls. Each later one comes when there have been half as many again
 _CANDIDATES = 16  # the latest calls, around whose sizes a tighter program might be made
 _MASKING = 1.15  # how much longer a program takes for having ranges, apart from the padding itself
+# The cost of padding is known only roughly. So only a job of so many calls risks more than so many programs.
+_LONG_JOB, _MOST_EARLY_PROGRAMS = 1000, 3
 _FUTURE = 2  # a job is expected to go on for this many times as long as it has
 
 
@@ -50,7 +52,7 @@ class SizeHistory:
         self._exact: frozenset[int] = frozenset()  # the axes that the last trace could not leave open
         self._why_exact: str | None = None
         self.refusal: str | None = None  # why no ranges are to be tried
-        self.calls, self.has_tried_ranges = 0, False
+        self.calls, self._programs, self.has_tried_ranges = 0, 0, False
         self._latest: deque[BatchSizes] = deque(maxlen=_REMEMBERED)
         self._widest: SizeBounds | None = None  # of the programs so far
         self._widest_costs: Costs | None = None
@@ -142,7 +144,7 @@ class SizeHistory:
             self._why_exact = next(iter(dynamism.exact_axes.values()), None)
         if groups and (self._widest is None or bounds.volume > self._widest.volume):
             self._widest, self._widest_costs = bounds, costs
-        self._wanted = None
+        self._programs, self._wanted = self._programs + 1, None
         return bounds if groups else None
 
     # A program with less padding is compiled once it would have paid for itself.
@@ -155,7 +157,9 @@ class SizeHistory:
             self._next_review += self._served_count // 2
             best = max(self._candidates(bounds), key=self._saving)
             seconds = self._saving(best) * costs.padded_work / bounds.volume
-            self._wanted = best if _FUTURE * self._served_count * seconds >= costs.compiling else None
+            will_pay = _FUTURE * self._served_count * seconds >= costs.compiling
+            is_allowed = self._programs < _MOST_EARLY_PROGRAMS or self._served_count >= _LONG_JOB
+            self._wanted = best if will_pay and is_allowed else None
         if self._wanted is None or not self._wanted.admits(sizes):
             return None
         wanted, self._wanted = self._wanted, None
