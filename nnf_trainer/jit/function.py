@@ -14,6 +14,9 @@ from . import eager
 from .fallback import Record
 from .specialization import Specialization
 from .specializer import Specializer
+from .verification.dry_runs import give_memory_back
+
+_LARGE_STEP = 1 << 26  # elements
 
 
 class JitFunction:
@@ -27,6 +30,7 @@ class JitFunction:
         self.target, self.record = target, record
         self.specializer = Specializer(target, record)
         self._recent: Specialization | None = None  # the last program, if it took its arguments as they were
+        self._was_eager = False
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The hot path: most calls are like the last one, and go straight to its program."""
@@ -73,10 +77,18 @@ class JitFunction:
         return program.run(args)
 
     def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
+        if (program is None) != self._was_eager:
+            self._change_over()
         if program is not None:
             return program.apply(batch, 1.0 if scale is None else scale)
         with nullcontext() if torch.is_grad_enabled() else torch.enable_grad(), self._drawing():
             return eager.detached(self._run_eagerly(batch, scale))
+
+    def _change_over(self) -> None:
+        """Between eager and compiled steps. With a large model, the job must not hold the memory of both."""
+        self._was_eager = not self._was_eager
+        if large := [x.outline.census for x in self.programs() if x.outline.census.elements >= _LARGE_STEP]:
+            give_memory_back(large[0])
 
     def _drawing(self) -> AbstractContextManager[None]:
         """No draw may depend on which steps are compiled. A function that never is keeps torch's draws."""

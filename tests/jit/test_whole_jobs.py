@@ -12,8 +12,10 @@ from helpers import Twins, compilations, labelled, mlp
 from torch import nn
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
+from nnf_trainer.backends.cpu import workspace
 from nnf_trainer.backends.cpu.executable import Native
-from nnf_trainer.jit import account, builder, specializer
+from nnf_trainer.jit import account, builder, function, specializer
+from nnf_trainer.jit.verification import dry_runs
 from nnf_trainer.runtime import BoundProgram
 
 LENIENT = {"engine": "reference", "strict": False}
@@ -206,3 +208,12 @@ def test_a_fixed_number_of_steps_run_eagerly_while_a_spare_core_compiles(monkeyp
     with pytest.warns(FallbackWarning, match="broke") if fails else contextlib.nullcontext():
         pair.train(*labelled())
     assert compiled_runs(pair.trainer) == (0 if fails else 3)
+
+
+def test_an_eager_step_of_a_large_model_does_not_come_on_top_of_a_programs_memory(monkeypatch):
+    monkeypatch.setattr(function, "_LARGE_STEP", 0)
+    monkeypatch.setattr(dry_runs, "_WORTH_TRIMMING", 0)
+    pair = Twins(mlp(), F.cross_entropy, strict=False).train(*labelled(4))
+    assert workspace._idle
+    pair.step(*labelled(3))
+    assert not workspace._idle and compiled_runs(pair.trainer) == 3
