@@ -71,10 +71,8 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         history, budget = self.cache.history(call), self.budget
         is_first_range = miss.bounds is not None and not history.has_tried_ranges
         if is_first_range or budget.awaits_first_program():
-            has_seen_enough = history.calls >= (
-                SAMPLE if is_first_range else self._calls_before_compiling(call)
-            )
-            return has_seen_enough and (not self.waits_for_others or budget.allows_first())
+            wanted = SAMPLE if is_first_range else self._calls_before_compiling(call)
+            return history.calls >= wanted and (not self.waits_for_others or budget.allows_first())
         # One more exact size is most often a short last batch, or the first of many that a range will serve.
         is_another_size = not miss.near and history.calls > 1 and not miss.is_outgrown
         return (not is_another_size and budget.allows_at_once()) or budget.allows_after_sighting(miss.key)

@@ -60,12 +60,9 @@ class JitFunction:
     def _find(self, batch: Batch) -> Specialization | None:
         self._recent = None
         program, args = self.specializer.find(batch), batch.plain_arguments()
-        if (
-            program is not None
-            and args is not None
-            and self._may_go_directly()
-            and program.takes_directly(args)
-        ):
+        if program is None or args is None or not self._may_go_directly():
+            return program
+        if program.takes_directly(args):
             self._recent = program
         return program
 

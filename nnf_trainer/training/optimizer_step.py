@@ -132,8 +132,8 @@ class Updater:
             self._step = OptimizerStep(list(optimizers), gradients[0].device)
             self.compiled = JitFunction(JitTarget("update", self._step, self._options), Record(is_quiet=True))
             self.compiled.specializer.builder.expect_to_change(self._step.hyperparameters())
-        is_refused = self.compiled is not None and self.compiled.specializer.is_refused
-        if self.compiled is None or is_refused or not may_compile or any(x.is_sparse for x in gradients):
+        has_fallen_back = self.compiled is not None and self.compiled.record.fallbacks
+        if self.compiled is None or has_fallen_back or not may_compile or any(x.is_sparse for x in gradients):
             self._eager_updates += 1
             with program_draws():
                 update_eagerly(self._gradients)
