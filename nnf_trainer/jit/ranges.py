@@ -21,7 +21,7 @@ _REMEMBERED = 256
 _FIRST_REVIEW = 16  # calls. Each later one comes when there have been half as many again
 _CANDIDATES = 16  # the latest calls, around whose sizes a tighter program might be made
 _MASKING = 1.15  # how much longer a program takes for having ranges, apart from the padding itself
-# The cost of padding is known only roughly. So only a job of so many calls risks more than so many programs.
+# The cost of padding is known only roughly. So only a job of so many calls risks more than so many ranges.
 _LONG_JOB, _MOST_EARLY_PROGRAMS = 1000, 3
 _FUTURE = 2  # a job is expected to go on for this many times as long as it has
 
@@ -144,7 +144,7 @@ class SizeHistory:
             self._why_exact = next(iter(dynamism.exact_axes.values()), None)
         if groups and (self._widest is None or bounds.volume > self._widest.volume):
             self._widest, self._widest_costs = bounds, costs
-        self._programs, self._wanted = self._programs + 1, None
+        self._programs, self._wanted = self._programs + bool(groups), None
         return bounds if groups else None
 
     # A program with less padding is compiled once it would have paid for itself.

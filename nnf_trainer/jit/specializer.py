@@ -211,7 +211,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         """Waits for its compiler, and gives a fallback if it cannot run on this batch after all."""
         if isinstance(found, Fallback):
             return found
-        if failure := found.wait_until_built():
+        if not found.is_verified and (failure := found.wait_until_built()):
             return self._in_place_of(found, batch, failure)
         return found.fallback_for(batch) or found
 

@@ -23,7 +23,8 @@ def sketch(tensor: Tensor) -> Tensor:
     if tensor.numel() <= LARGEST_KEPT:
         return tensor.to_dense().clone()
     total = torch.zeros(WIDTH, dtype=torch.promote_types(tensor.dtype, torch.float32), device=tensor.device)
-    signs = _signs(0, _ROWS, WIDTH)[: -(-tensor.numel() // WIDTH)].to(total)
+    most_rows = _ROWS if tensor.is_sparse else math.ceil(tensor.numel() / WIDTH)
+    signs = _signs(0, _ROWS, WIDTH)[:most_rows].to(total)
     for number, piece in _sparse_pieces(tensor) if tensor.is_sparse else _pieces(tensor):
         rows = torch.constant_pad_nd(piece, (0, -len(piece) % WIDTH)).view(-1, WIDTH)
         total.addcmul_((rows * signs[: len(rows)]).sum(0), _signs(1 + number, WIDTH).to(total))
