@@ -63,7 +63,6 @@ class Native(Executable):
         self._fed = [(i, self._inputs[name]) for i, name in enumerate(options.fed) if name in self._inputs]
         self._results = [_result(*kind, is_template=options.fresh_results) for kind in manifest.results]
         self._huge = [i for i, x in enumerate(self._results) if x.nbytes >= ALWAYS_MAPPED]
-        self._address = 0  # of the workspace that the table points at
         weakref.finalize(self, workspace.release_idle)
         if not options.background:
             self.wait_until_built()
@@ -92,9 +91,9 @@ class Native(Executable):
         if not self._code.is_linked:
             self._code.link()
         table, memory = self._table, workspace.borrow(self.held_bytes)
-        if memory.address != self._address:
-            table[ARENA] = self._address = memory.address
-            table[SCRATCH] = memory.address + self.manifest.arena_bytes
+        # Both are set at every run. Ctrl-C may have come between the two in the last one.
+        table[ARENA] = memory.address
+        table[SCRATCH] = memory.address + self.manifest.arena_bytes
         if self._pool is not None:
             self._pool.size = openmp.pool_size(self.manifest.threads)
         for position, slot in self._fed:

@@ -9,6 +9,7 @@ from torch import nn
 
 from nnf_trainer import Trainer
 from nnf_trainer.backends.cpu import workspace
+from nnf_trainer.backends.cpu.source import SCRATCH
 
 
 def test_batch_shapes_share_one_workspace_which_goes_with_the_trainer():
@@ -30,3 +31,11 @@ def test_a_program_keeps_no_memory_for_large_results():
     torch.testing.assert_close(trainer.predict(x), model(x), check_stride=True)
     (program,) = trainer._predict.programs()
     assert [x.untyped_storage().nbytes() for x in program.executable._results] == [4]
+
+
+def test_a_run_does_not_trust_the_pointers_that_an_interrupted_one_left():
+    twins = Twins(mlp(), F.cross_entropy).train(*labelled())
+    executable = twins.trainer._main.programs()[0].executable
+    executable._table[SCRATCH] = None
+    twins.step(*labelled())
+    assert executable._table[SCRATCH] == workspace._idle[-1].address + executable.manifest.arena_bytes
