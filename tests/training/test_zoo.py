@@ -46,4 +46,4 @@ def test_a_mixture_of_experts_takes_a_range_of_lengths(name):
     twins = SeededTwins(zoo.build(name)[0], optimizer=gentle, engine="reference", rtol=1e-3, atol=1e-4)
     for length in (17, 19, 23, 21):
         twins.step(**zoo.text_batch((length, 9)))
-    assert compilations(twins.trainer) == 3
+    assert compilations(twins.trainer) == 2
