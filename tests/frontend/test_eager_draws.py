@@ -178,3 +178,14 @@ def test_every_operator_that_takes_a_generator_is_listed():
     }
     composites = {"rrelu", "rrelu_", "_no_grad_uniform_", "_no_grad_normal_"}
     assert names - composites <= {*draws.SAMPLED, *eager_draws.SEEDED}
+
+
+def test_a_higher_order_operator_runs_as_usual():
+    class Doubled(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    x = torch.randn(3, 2)
+    with program_draws():
+        torch.testing.assert_close(torch.vmap(Doubled.apply)(x), 2 * x)

@@ -25,6 +25,8 @@ _KeySet = lookup("torch._C.DispatchKeySet")
 _including = lookup("torch._C._IncludeDispatchKeyGuard")
 _excluding = lookup("torch._C._ExcludeDispatchKeyGuard")
 _innermost_transform = lookup("torch._C._functorch.peek_interpreter_stack")
+_HIGHER_ORDER_OPERATORS = lookup("torch._ops._higher_order_ops")
+_FALLTHROUGH_OF_NEW_OPERATORS = lookup("torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
 _FRAMES = "torch._C._dynamo.eval_frame"
 _set_strategy = lookup(f"{_FRAMES}.set_code_exec_strategy")
 _Strategy = lookup(f"{_FRAMES}._FrameExecStrategy")
@@ -39,7 +41,12 @@ def _key() -> Any:
     _registered[None] = library = torch.library.Library("_", "IMPL")  # which unregisters when it is freed
     library.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     _set_strategy(_kernel.__code__, _Strategy(_SKIP, _SKIP))  # Dynamo must not compile it, or what it calls
-    return _parse_key(_KEY_NAME)
+    # Higher-order operators are dispatched in Python, and each has its own keys to fall through.
+    key = _parse_key(_KEY_NAME)
+    _FALLTHROUGH_OF_NEW_OPERATORS.append(key)
+    for operator in list(_HIGHER_ORDER_OPERATORS.values()):
+        operator.fallthrough(key)
+    return key
 
 
 def _kernel(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
