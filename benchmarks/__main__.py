@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import costs, jobs, libraries, peak_memory, speed, startup, threads, whole_jobs
+from . import costs, jobs, libraries, peak_memory, speed, startup, text, threads, whole_jobs
 from .field import FIELD, MODELS
 from .workloads import WORKLOADS
 
@@ -21,6 +21,9 @@ def main() -> None:
             args.only or list(MODELS), args.rounds, args.chart, not args.no_peers
         ),
         "autocast": lambda: speed.under_autocast(args.only or CAST, args.rounds // 3 + 1),
+        "text": lambda: text.real_against_full(
+            args.only or list(text.TEXT), args.rounds // 6 + 1, not args.no_peers
+        ),
         "threads": lambda: threads.by_counting(args.only or list(FIELD)),
         "sweep": lambda: speed.sweep(args.rounds // 4 + 1),
         "lstm": lambda: speed.lstm(args.rounds // 3 + 1),
@@ -40,7 +43,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    workloads = [*MODELS, *jobs.JOBS, *whole_jobs.JOBS]
+    workloads = [*MODELS, *jobs.JOBS, *whole_jobs.JOBS, *text.TEXT]
     parser.add_argument("--only", nargs="+", choices=workloads, help="the workloads to run")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--chart", type=Path, default=Path("speed.png"), help="where to draw the race")

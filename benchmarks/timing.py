@@ -24,9 +24,12 @@ class Race:
         """The faster of the eager contenders."""
         return min((name for name in self.rounds if name.startswith("eager")), key=self.seconds)
 
+    def ratio(self, first: str, second: str) -> float:
+        """The median, over the rounds, of the first's time over the second's in the same round."""
+        return statistics.median(a / b for a, b in zip(self.rounds[first], self.rounds[second]))
+
     def speedup(self, name: str) -> float:
-        """The median, over the rounds, of its speed over eager's in the same round."""
-        return statistics.median(a / b for a, b in zip(self.rounds[self.eager], self.rounds[name]))
+        return self.ratio(self.eager, name)
 
 
 def race(contenders: Mapping[str, Step], rounds: int, seconds: float = 0.15) -> Race:
