@@ -7,7 +7,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
-from ..graph.ir import Node, toposort
+from ..graph.ir import HALVES, Node, toposort
 from ..graph.op_table import MAPS, OPS, REDUCTIONS, TUPLES, VIEWS, ops_where
 from ..graph.scan import Scan
 from . import views
@@ -81,7 +81,8 @@ def cheap_to_recompute(nodes: Sequence[Node]) -> set[Node]:
     chain_length: dict[Node, int] = {}
     for node in nodes:
         full_sized = {x for x in node.inputs if not x.is_repetition}
-        if node.op in _CHEAP and len(full_sized) <= 1:
+        halves_its_source = node.op == "cast" and node.dtype in HALVES
+        if node.op in _CHEAP and len(full_sized) <= 1 and not halves_its_source:
             length = 1 + max((chain_length.get(x, 0) for x in full_sized), default=0)
             if length <= _LONGEST_RECOMPUTATION:
                 chain_length[node] = length

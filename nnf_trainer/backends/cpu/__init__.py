@@ -16,6 +16,7 @@ from ...support.files import write_file
 from .. import aten_calls
 from ..base import Options
 from . import libraries, openmp
+from .bfloat16 import on_bfloat16_operands
 from .building import Builder
 from .compiler import find_compiler
 from .executable import Native
@@ -42,6 +43,8 @@ def lower(
     """With no `library`, the only calls are those that the graph has. With no `machine`, it suits any."""
     graph = to_primitives(graph.rewritten(_faster_convolution), library).rewritten(in_single_precision)
     graph = graph.rewritten(for_vector_loops)
+    if machine and machine.bfloat16_dots:
+        graph = graph.rewritten(on_bfloat16_operands)
     edit = functools.partial(share_packing, machine=machine)
     program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
     if options.workdir:
@@ -89,7 +92,7 @@ def _builder(graph: Callable[[], Graph], options: Options) -> Builder:
 def _library() -> Rewrite:
     # On AMD's processors, MKL is slower than our matmuls even on the largest.
     compiler = find_compiler()
-    has_bfloat16 = "__AVX512BF16__" in compiler.macros and bool(torch.backends.mkldnn.enabled)
+    has_bfloat16 = compiler.has_matrix_units and bool(torch.backends.mkldnn.enabled)
     return functools.partial(library_call, products=not compiler.targets_amd, bfloat16=has_bfloat16)
 
 

@@ -29,7 +29,8 @@ class Compiler:
 
     def machine(self, threads: int) -> Machine:
         if "__AVX512F__" in self.macros:
-            return Machine(vector_bytes=64, registers=32, threads=threads)
+            dots = "__AVX512BF16__" in self.macros and not self.has_matrix_units
+            return Machine(vector_bytes=64, registers=32, threads=threads, bfloat16_dots=dots)
         if "__AVX2__" in self.macros:
             return Machine(vector_bytes=32, registers=16, threads=threads)
         return Machine(vector_bytes=16, registers=32 if "__aarch64__" in self.macros else 16, threads=threads)
@@ -37,6 +38,11 @@ class Compiler:
     @property
     def targets_amd(self) -> bool:
         return "__SSE4A__" in self.macros  # no other maker has these instructions
+
+    @property
+    def has_matrix_units(self) -> bool:
+        """Intel's AMX, for bfloat16. Those processors' vector dot products are no faster than float32."""
+        return "__AMX_BF16__" in self.macros or "__AMXBF16__" in self.macros  # older Clangs' spelling
 
     @functools.cached_property
     def identity(self) -> str:

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .blocking import Blocking, Factor
+from .blocking import Blocking, Factor, Packing, Part
 from .cores import Weights
 from .machine import CACHE_LINE, PAGE, pieces, round_up
 
@@ -59,7 +59,10 @@ def least(plan: Blocking, threads: int, w: Weights) -> float:
 
 def shared_packing(x: Factor, threads: int, w: Weights) -> float:
     """For all threads to copy an operand together, and wait for each other."""
-    return (_SHARED_ELEMENT + _packing_weight(x, w)) * x.outer.extent * x.depth.extent / threads + _BARRIER
+    packing: Packing = "gathering" if x.per_term > 1 else "vectors" if x.outer_is_vector else "transposing"
+    return (
+        _SHARED_ELEMENT + _packing_weight(packing, w)
+    ) * x.outer.extent * x.depth.extent / threads + _BARRIER
 
 
 def _passes(plan: Blocking) -> int:
@@ -127,7 +130,9 @@ def _by_tiles(plan: Blocking, w: Weights) -> float:
         each_pass += w.distant_vector_of_sums * part.rows * vectors
     cycles = _all_arithmetic(plan, w) + _passes(plan) * each_pass
     if plan.pack_a:
-        cycles += w.pack_strip_of_a * strips * part.depth * _blocks_across(plan)
+        by_strips = part.a.per_term == 1
+        each_term = w.pack_strip_of_a * strips if by_strips else _packing(part, part.a, part.rows, w)
+        cycles += each_term * part.depth * _blocks_across(plan)
     elif _has_irregular_rows(plan):
         cycles += w.irregular_row * part.rows * _blocks_across(plan) * _passes(plan)
     return cycles + part.depth * (_step_penalty(plan, w) * tiles + _load_penalty(plan, w) * strips * vectors)
@@ -141,7 +146,7 @@ def _has_irregular_rows(plan: Blocking) -> bool:
 def _step_penalty(plan: Blocking, w: Weights) -> float:
     """What each step pays for reading operands in place."""
     a, b, kc = plan.part.a, plan.part.b, min(plan.kc, plan.part.depth)
-    cycles = w.step_at_irregular_depth if a.depth_stride is None else 0.0
+    cycles = w.step_at_irregular_depth if a.term_stride is None and not plan.pack_a else 0.0
     if not plan.pack_a:
         if plan.mr >= _SPILLING_ROWS and _has_irregular_rows(plan):
             cycles += w.step_with_spilled_rows
@@ -172,7 +177,7 @@ def _load_penalty(plan: Blocking, w: Weights) -> float:
     if not plan.pack_b:
         if b.depth_bytes >= _FAR:
             cycles += w.far_load
-        is_one_stream = b.depth_stride == plan.nr
+        is_one_stream = b.term_stride == plan.nr * b.per_term
         if b.depth_bytes % CACHE_LINE and not is_one_stream:
             cycles += w.unaligned_load
         if _crowds_cache_sets(b, plan.kc, _FIRST_LEVEL_SET_REACH):
@@ -207,14 +212,24 @@ def _reading_b(plan: Blocking, w: Weights) -> float:
     cycles = _fetching(b, part.columns, readings, plan.nc, plan.kc, 0 if plan.pack_b else stall, w)
     cycles += w.reading_b * readings * part.depth * part.columns
     if plan.pack_b:
-        cycles += _packing_weight(b, w) * readings * part.depth * round_up(part.columns, b.lanes)
+        cycles += _packing(part, b, part.columns, w) * readings * part.depth
     return cycles
 
 
-def _packing_weight(b: Factor, w: Weights) -> float:
-    if b.outer_is_vector:
+def _packing(part: Part, x: Factor, extent: int, w: Weights) -> float:
+    """For one term of each of `extent` rows."""
+    packing = part.packing(x)
+    return (
+        _packing_weight(packing, w)
+        * round_up(extent, x.lanes)
+        * (x.per_term if packing == "gathering" else 1)
+    )
+
+
+def _packing_weight(packing: Packing, w: Weights) -> float:
+    if packing == "vectors":
         return w.pack_b_by_vectors
-    return w.pack_b_by_transposing if b.depth_is_vector else w.pack_b_by_gathering
+    return w.pack_b_by_transposing if packing == "transposing" else w.pack_b_by_gathering
 
 
 def _fetching(x: Factor, extent: int, readings: int, width: int, kc: int, stall: float, w: Weights) -> float:
@@ -228,7 +243,7 @@ def _fetching(x: Factor, extent: int, readings: int, width: int, kc: int, stall:
         each_element += stall
     if run := _short_run(x, min(width, extent), kc):
         each_element += (w.start_of_a_run_in_memory if in_memory else w.start_of_a_run) / run
-    elements = extent * x.depth.extent
+    elements = extent * x.terms
     stays_cached = elements * x.itemsize <= CACHED  # this part's share of the operand
     return each_element * elements * (1 if stays_cached else readings)
 
@@ -237,7 +252,7 @@ def _short_run(x: Factor, width: int, kc: int) -> int | None:
     """How many contiguous elements a block reads at a time, if it cuts the operand's contiguous axis."""
     if x.outer_stride == 1:
         return width if width < x.outer.extent else None
-    return kc if x.depth_stride == 1 and kc < x.depth.extent else None
+    return kc if x.depth_stride == 1 and kc < x.terms else None
 
 
 def _finishing(plan: Blocking, epilogue: Epilogue, w: Weights) -> float:

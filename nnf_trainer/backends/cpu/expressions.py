@@ -172,8 +172,8 @@ class Expressions:
         return raw if register_type(dtype) == dtype else _converted(raw, torch.int32, vector)
 
     def _to_memory(self, value: str, dtype: torch.dtype, vector: bool) -> str:
-        if dtype in HALVES:
-            return f"to_{str(dtype).removeprefix('torch.')}({value})"
+        if dtype in HALVES:  # a "narrow" instruction has rounded it
+            return f"as_bfloat16({value})" if dtype == torch.bfloat16 else f"to_float16({value})"
         if dtype == torch.bool:
             return _converted(f"{value} & 1", dtype, vector)
         return value if register_type(dtype) == dtype else _converted(value, dtype, vector)
@@ -188,6 +188,8 @@ class Expressions:
             case "product":
                 pointer, index = self.product
                 return self.read(pointer, index) if vector else f"{pointer}[{self.offset(index)}]"
+            case "narrow" if x.attr == torch.bfloat16:
+                return f"rounded_to_bfloat16({args[0]})"
             case "narrow":
                 return self._from_memory(self._to_memory(args[0], x.attr, vector), x.attr, vector)
             case op if op in BUILT_IN_MAPS:

@@ -10,8 +10,11 @@ namespace nnf {
 // Tiles of mr by nr sums, in blocks of mc by nc, advance kc depths at a time. A block is worked through in bands
 // of mb rows.
 template <class T> struct Plan {
-  Word lanes, depth, mr, nr, mb, mc, nc, kc;
+  Word lanes;  // the depths in a vector
+  Word depth, mr, nr, mb, mc, nc, kc;
   Word room;                                 // the depths that a packed panel has room for
+  Word strip;                                // the rows in a panel of `a`, a multiple of mr
+  Word a_step, b_step;                       // as in a Tile
   Pointer<Packer<T>> pack_a, pack_b;         // null for an operand that is read in place
   Word prefetch_a, upwards;                  // `upwards` takes the blocks of rows from the last
   Sequence<Pointer<const Tiler<T>>> tilers;  // one for each size of tile that occurs, the commonest first
@@ -67,7 +70,7 @@ template <class T> struct Matmul {
   // Before a band's last pass, this adds the cache lines that its epilogue will touch. It may be null.
   OfProduct<void, Wanted&, Range, Range> foresee;
   // This gets each finished band: its sums, in rows of plan.nc elements, and its rows and columns.
-  OfProduct<void, const T*, Range, Range> epilogue;
+  OfProduct<void, const Sum<T>*, Range, Range> epilogue;
 };
 
 // Some rows and columns of one product.
@@ -81,7 +84,7 @@ template <class T> struct Product {
   Operand<T> a = operand(matmul.a), b = operand(matmul.b);
   const T *next_a = next(matmul.a), *next_b = next(matmul.b);  // null unless they are worth prefetching
   Mask mask = {matmul.mask_axis, (const u8*)locate(matmul.mask)};
-  T* result = (T*)locate(matmul.result);
+  Sum<T>* result = (Sum<T>*)locate(matmul.result);
 
   INLINE void* locate(Locator start) const { return start ? start(table, t, number) : nullptr; }
   INLINE Operand<T> operand(const Batch& x) const { return {(T*)x.start(table, t, number), x.outer, x.depth}; }
@@ -91,7 +94,7 @@ template <class T> struct Product {
   INLINE void foresee(Wanted& wanted, Range rows, Range columns) const {
     if (matmul.foresee) matmul.foresee(table, t, number, wanted, rows, columns);
   }
-  INLINE void epilogue(const T* sums, Range rows, Range columns) const {
+  INLINE void epilogue(const Sum<T>* sums, Range rows, Range columns) const {
     matmul.epilogue(table, t, number, sums, rows, columns);
   }
 };
@@ -116,24 +119,26 @@ template <class T> class ByTiles {
  private:
   const Product<T>& product;
   const Plan<T>& plan;
-  T *panels, *block, *strips;  // a block of `b`, its sums, and a band of `a`
-  i64* depths_of_a;            // in place of that band: their offsets in this pass, if they are irregular
+  T *panels, *strips;  // a block of `b`, and a band of `a`
+  Sum<T>* block;
+  i64* depths_of_a;  // in place of that band: the offsets of its terms in this pass, if they are irregular
   Range first_pass;
   Tile<T> tile;
   Wanted wanted;
 
   INLINE explicit ByTiles(const Product<T>& product) : product(product), plan(product.matmul.plan) {
     panels = (T*)product.scratch;
-    block = panels + (plan.pack_b ? plan.room * plan.nc : 0);
-    strips = block + plan.mc * plan.nc;
+    block = (Sum<T>*)(panels + (plan.pack_b ? plan.room * plan.nc : 0));
+    strips = (T*)(block + plan.mc * plan.nc);
     depths_of_a = (i64*)strips;
     first_pass = pass_from(0);
     if (!first_pass.size()) first_pass = {0, least(plan.lanes, plan.depth)};  // something must set the sums
-    for (int r = 0; r < TALLEST_TILE; r++) tile.rows[r] = plan.pack_a ? r : u64(r) * product.a.outer.stride;
+    const u64 a_row = plan.pack_a ? PER_TERM<T> : product.a.outer.stride;
+    for (int r = 0; r < TALLEST_TILE; r++) tile.rows[r] = r * a_row;
     tile.depths = depths_of_a;
-    tile.a_step = plan.pack_a ? plan.mr : product.a.depth.stride;
-    tile.b_step = plan.pack_b ? plan.nr : product.b.depth.stride;
-    tile.b_next = plan.pack_b ? plan.nr * plan.room : plan.nr;
+    tile.a_step = plan.a_step;
+    tile.b_step = plan.b_step;
+    tile.b_next = plan.nr * (plan.pack_b ? plan.room : PER_TERM<T>);
     tile.out_row = product.result ? product.matmul.result_row : plan.nc;
   }
 
@@ -170,14 +175,14 @@ template <class T> class ByTiles {
   INLINE void prepare(Range columns, Range pass, bool b_is_packed) {
     if (plan.pack_b && !b_is_packed) plan.pack_b(product.b, columns, pass, panels, plan.room, plan.nr);
     if (tile.a_step == IRREGULAR)
-      for (i64 k = 0; k < pass.size(); k++) depths_of_a[k] = product.a.depth(pass.start + k);
+      for (i64 k = 0; k < pass.size(); k += PER_TERM<T>) depths_of_a[k / PER_TERM<T>] = product.a.depth(pass.start + k);
   }
 
   INLINE void all_bands(Range rows, Range columns, Range pass, Range next_pass) {
     const bool is_last_pass = !next_pass.size();
     for (i64 i = rows.start; i < rows.end; i += plan.mb) {
       const Range band = piece(rows, i, plan.mb);
-      if (plan.pack_a) plan.pack_a(product.a, band, pass, strips, plan.room, plan.mr);
+      if (plan.pack_a) plan.pack_a(product.a, band, pass, strips, plan.room, plan.strip);
       wanted.count = wanted.asked = 0;
       if (product.result) product.foresee(wanted, piece(product.rows, band.end, plan.mb), columns);
       else if (is_last_pass) product.foresee(wanted, band, columns);
@@ -187,7 +192,7 @@ template <class T> class ByTiles {
         else want_band(plan.upwards ? rows.start - plan.mc : rows.end, first_pass);
       }
       want_next_product(band, columns, pass);
-      T* const sums = block + (i - rows.start) * plan.nc;
+      Sum<T>* const sums = block + (i - rows.start) * plan.nc;
       all_tiles(product.result ? product.result + i * tile.out_row + columns.start : sums, band, columns, pass);
       if (is_last_pass && !product.result) product.epilogue(sums, band, columns);
     }
@@ -213,18 +218,19 @@ template <class T> class ByTiles {
   }
 
   // Adds the terms of one pass to the sums of a band.
-  NOINLINE void all_tiles(T* sums, Range band, Range columns, Range pass) {
+  NOINLINE void all_tiles(Sum<T>* sums, Range band, Range columns, Range pass) {
     const Operand<T> &a = product.a, &b = product.b;
     const T* const start_of_a = a.data + (tile.a_step == IRREGULAR ? 0 : a.depth(pass.start));
     const T* const start_of_b = plan.pack_b ? panels : b.data + b.depth(pass.start);
     const bool go_together = product.mask.axis != Along::COLUMNS && (plan.pack_b || !b.outer.offset);
     const int whole_tiles = go_together ? int(columns.size()) / int(plan.nr) : 1;  // in one call
-    tile.count = pass.size();
+    tile.count = (pass.size() + PER_TERM<T> - 1) / PER_TERM<T>;
     tile.accumulate = pass.start != first_pass.start;
     for (i64 i = band.start; i < band.end; i += plan.mr, sums += plan.mr * tile.out_row) {
       const int height = least(plan.mr, band.end - i);
       if (plan.pack_a) {
-        tile.a = strips + (i - band.start) * plan.room;
+        const u32 row = i - band.start, within = row % u32(plan.strip);
+        tile.a = strips + (row - within) * plan.room + within * PER_TERM<T>;
       } else if (a.outer.stride != IRREGULAR) {
         tile.a = start_of_a + a.outer(i);
       } else {
@@ -245,7 +251,7 @@ template <class T> class ByTiles {
 
   // For sums that are skipped: what was there might be slow to compute with.
   INLINE void clear(int height, int width) {
-    for (int r = 0; r < height; r++) __builtin_memset(tile.out + r * tile.out_row, 0, width * sizeof(T));
+    for (int r = 0; r < height; r++) __builtin_memset(tile.out + r * tile.out_row, 0, width * sizeof(Sum<T>));
   }
 };
 
@@ -253,7 +259,7 @@ template <class T> class ByTiles {
 template <class T> struct ByDots {
   NOINLINE static void multiply(const Product<T>& product) {
     const Plan<T>& plan = product.matmul.plan;
-    T* const block = (T*)product.scratch;
+    Sum<T>* const block = (Sum<T>*)product.scratch;
     Tile<T> tile;
     Wanted unused;
     tile.out_row = plan.nc;

@@ -2,7 +2,7 @@
 
 from ...schedule.index import Index, Var
 from ...schedule.program import Buffer, Kernel
-from .blocking import Blocking, Factor
+from .blocking import Blocking, Factor, Part
 from .captures import CaptureList
 from .cycles import CACHED
 from .expressions import Expressions, lane_count, lane_stride, vector_cost
@@ -51,7 +51,7 @@ def render_matmul(kernel: Kernel, plan: Blocking, machine: Machine) -> Word:
         *_mask(kernel, plan),
         *(result or (None, 0)),
         _foresight(kernel, plan),
-        None if result else _epilogue(kernel, plan, element, machine),
+        None if result else _epilogue(kernel, plan, machine),
     )
 
 
@@ -132,29 +132,28 @@ def _plan(plan: Blocking, element: str, upwards: bool) -> list[Word]:
         for height in tile_sizes(part.a.outer, plan.mr)
         for width in tile_sizes(part.b.outer, plan.nr)
     )
-    sizes = part.a.lanes, part.depth, plan.mr, plan.nr, plan.mb, plan.mc, plan.nc, plan.kc, plan.room
+    lanes, kc, room = (terms * part.a.per_term for terms in (part.a.lanes, plan.kc, plan.room))
     return [
-        *sizes,
-        _packer_of_a(plan, element),
-        _packer_of_b(plan, element),
+        *(lanes, part.a.depth.extent, plan.mr, plan.nr, plan.mb, plan.mc, plan.nc, kc, room, plan.strip),
+        *(_IRREGULAR if step is None else step for step in plan.steps),
+        _packer_of_a(plan, element) if plan.pack_a else None,
+        _packer_of(part.b, part, plan.nr, element) if plan.pack_b else None,
         plan.prefetch_a,
         upwards,
         tilers,
     ]
 
 
-def _packer_of_a(plan: Blocking, element: str) -> CppFunction | None:
-    name = f"pack_strips<{element}, {plan.mr}, {_flag(not plan.prefetch_a)}>"
-    return CppFunction(name, _COST_OF_A_PACKER) if plan.pack_a else None
+def _packer_of_a(plan: Blocking, element: str) -> CppFunction:
+    if plan.part.a.per_term > 1:
+        return _packer_of(plan.part.a, plan.part, plan.strip, element)
+    return CppFunction(f"pack_strips<{element}, {plan.mr}, {_flag(not plan.prefetch_a)}>", _COST_OF_A_PACKER)
 
 
-def _packer_of_b(plan: Blocking, element: str) -> CppFunction | None:
-    b = plan.part.b
-    if not plan.pack_b:
-        return None
-    if b.outer_is_vector:
-        return CppFunction(f"pack_by_vectors<{element}, {b.lanes}, {plan.nr}>", _COST_OF_A_PACKER)
-    return packer(element, b.lanes, "transposing" if b.depth_is_vector else "gathering")
+def _packer_of(x: Factor, part: Part, width: int, element: str) -> CppFunction:
+    if part.packing(x) == "vectors":
+        return CppFunction(f"pack_by_vectors<{element}, {x.lanes}, {width}>", _COST_OF_A_PACKER)
+    return packer(element, x.lanes, part.packing(x))
 
 
 def _tiler(plan: Blocking, element: str, height: int, width: int) -> CppFunction:
@@ -162,24 +161,23 @@ def _tiler(plan: Blocking, element: str, height: int, width: int) -> CppFunction
     a, b = plan.part.a, plan.part.b
     if plan.dots:
         strides = f"{a.outer_stride}, {b.outer_stride}"
-        name = f"dot_products<{element}, {a.lanes}, {height}, {width}, {plan.part.depth}, {strides}>"
+        name = f"dot_products<{element}, {a.lanes}, {height}, {width}, {a.depth.extent}, {strides}>"
         return CppFunction(name, _COST_OF_A_TILE + _COST_OF_A_SUM * 4 * height * width)
     if plan.pack_b:  # which pads a panel to whole vectors, so that they need no mask to load
         width = round_up(width, b.lanes)
     unrolled = plan.unrolled if height == plan.mr and width > plan.nr - b.lanes else 1
-    a_step = plan.mr if plan.pack_a else a.depth_stride
-    b_step = plan.nr if plan.pack_b else b.depth_stride
-
+    a_step, b_step = plan.steps
     is_large = (
         plan.part.batch * plan.part.rows * plan.part.columns * plan.part.depth >= _FEWEST_WITH_OWN_TILES
     )
 
-    def step(stride: int | None, *common: int) -> str:
+    def step(stride: int | None, *common_terms: int) -> str:
         if stride is None:
             return "IRREGULAR"
-        return str(stride) if unrolled > 1 and is_large and stride in common else "GIVEN"
+        is_common = stride / a.per_term in common_terms
+        return str(stride) if unrolled > 1 and is_large and is_common else "GIVEN"
 
-    steps = f"{step(a_step, 1, plan.mr)}, {step(b_step, plan.nr)}"
+    steps = f"{step(a_step, 1, plan.strip)}, {step(b_step, plan.nr)}"
     turns = f"{unrolled}, {_flag(plan.part.depth % unrolled > 0)}"
     name = f"outer_products<{element}, {a.lanes}, {height}, {width}, {steps}, {turns}>"
     return CppFunction(name, _COST_OF_A_TILE + _COST_OF_A_SUM * unrolled * height * width / a.lanes)
@@ -212,7 +210,7 @@ def _foresight(kernel: Kernel, plan: Blocking) -> Word:
     return captures.closure("foresee", "void", parameters, lines) if lines else None
 
 
-def _epilogue(kernel: Kernel, plan: Blocking, element: str, machine: Machine) -> Word:
+def _epilogue(kernel: Kernel, plan: Blocking, machine: Machine) -> Word:
     """The kernel's body, over one band of finished sums."""
     row, column, split = plan.part.a.outer, plan.part.b.outer, plan.part.split
     in_block = Index.of(row) * plan.nc + Index.of(column)
@@ -229,5 +227,6 @@ def _epilogue(kernel: Kernel, plan: Blocking, element: str, machine: Machine) ->
     code.product = (f"(sums - {captures.stride(plan.nc)} * rows.start - columns.start)", in_block)
     order = [row, column] if vectorized == column else [column, row]
     lines = nest(code, order, dict(zip((row, column), _BAND)).__getitem__, kernel.stores)
+    element = next(TYPES[x.dtype] for x in kernel.body if x.op == "product")
     parameters = f"{_PRODUCT}, const {element}* sums, Range rows, Range columns"
     return captures.closure("epilogue", "void", parameters, lines)

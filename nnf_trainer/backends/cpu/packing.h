@@ -43,10 +43,17 @@ NOINLINE void want(Wanted& wanted, const Operand<T> x, const T* data, Range oute
   }
 }
 
-// Copies x(i, k) to panels of [room][width] elements, each of which holds `width` adjacent values of i.
+// Copies x(i, k) to panels, each of which holds `width` adjacent values of i and has room for `room` of k.
+// The terms of one step in depth lie side by side. If a last term lacks an element, that is zero.
 // A packer with the template argument WIDTH takes no other.
 template <class T>
 using Packer = void(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64 width);
+
+// A vector of terms, from the vectors row(0) and perhaps row(1), of an operand that has `left` more depths.
+template <class T, class F> INLINE auto as_terms(F row, i64 left) {
+  if constexpr (PER_TERM<T> == 1) return row(0);
+  else return convert<u32>(row(0)) | (left > 1 ? convert<u32>(row(1)) << 16 : decltype(convert<u32>(row(1))){});
+}
 
 // A packer for an operand in which each vector of i is one load.
 template <class T, int L, int WIDTH>
@@ -56,16 +63,22 @@ void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels,
   for (i64 j = 0; j < columns; j += L) offsets[j / L] = x.outer(outers.start + j);
   const T* coming[PREFETCH_ROWS];  // a ring, so that each row is looked up once
   for (int r = 0; r < PREFETCH_ROWS; r++) coming[r] = x.data + x.depth(depths.start + r);
-  for (i64 k = depths.start, turn = 0; k < depths.end; k++, panels += WIDTH) {
-    const T *const row = coming[turn], *const ahead = x.data + x.depth(k + PREFETCH_ROWS);
-    coming[turn] = ahead;
-    turn = turn + 1 < PREFETCH_ROWS ? turn + 1 : 0;
+  constexpr int N = PER_TERM<T>;
+  for (i64 k = depths.start, turn = 0; k < depths.end; k += N, panels += N * WIDTH) {
+    const T *rows[N], *ahead[N];
+    UNROLL for (int r = 0; r < N; r++) {
+      rows[r] = coming[turn];
+      coming[turn] = ahead[r] = x.data + x.depth(k + r + PREFETCH_ROWS);
+      turn = turn + 1 < PREFETCH_ROWS ? turn + 1 : 0;
+    }
     const i64* offset = offsets;
     T* out = panels;
     const auto copy = [&](int v, int n) INLINE_LAMBDA {
       const i64 at = *offset++;
-      if (v * sizeof(T) % CACHE_LINE == 0) __builtin_prefetch(ahead + at);
-      store(out + v, load<L>(row + at, n));
+      if (v * sizeof(T) % CACHE_LINE == 0)
+        UNROLL for (int r = 0; r < N; r++) __builtin_prefetch(ahead[r] + at);
+      const auto row = [&](int r) INLINE_LAMBDA { return load<L>(rows[r] + at, n); };
+      store((Term<T>*)out + v, as_terms<T>(row, depths.end - k));
     };
     for (i64 j = 0; j < whole; j += WIDTH, out += WIDTH * room)
       UNROLL for (int v = 0; v < WIDTH; v += L) copy(v, L);
@@ -76,10 +89,10 @@ void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels,
 // Copies a square of `rows` by `count` elements, transposed. Missing rows are zero.
 template <class T, int L>
 NOINLINE void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out, i64 width) {
-  vec<T, L> square[L];
-  UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(data + outers[l], l < rows ? count : 0);
+  vec<Term<T>, L> square[L];
+  UNROLL for (int l = 0; l < L; l++) square[l] = load_terms<L>(data + outers[l], l < rows ? count : 0);
   transpose(square);
-  UNROLL for (int k = 0; k < L; k++) store(out + k * width, square[k]);
+  UNROLL for (int k = 0; k < L; k++) store((Term<T>*)out + k * width, square[k]);
 }
 
 // As `pack_square`, for as many whole squares as `count` depths hold.
@@ -87,11 +100,12 @@ template <class T, int L>
 NOINLINE void pack_squares(const T* data, vec<i32, L> outers, int count, T* out, i64 width) {
   const T* rows[L];
   UNROLL for (int l = 0; l < L; l++) rows[l] = data + outers[l];
-  for (i64 k = 0; k + L <= count; k += L) {
-    vec<T, L> square[L];
-    UNROLL for (int l = 0; l < L; l++) square[l] = load<L>(rows[l] + k);
+  Term<T>* terms = (Term<T>*)out;
+  for (i64 k = 0; k + L * PER_TERM<T> <= count; k += L * PER_TERM<T>) {
+    vec<Term<T>, L> square[L];
+    UNROLL for (int l = 0; l < L; l++) square[l] = load<L>((const Term<T>*)(rows[l] + k));
     transpose(square);
-    UNROLL for (int l = 0; l < L; l++, out = opaque(out + width)) store(out, square[l]);
+    UNROLL for (int l = 0; l < L; l++, terms = opaque(terms + width)) store(terms, square[l]);
   }
 }
 
@@ -102,23 +116,24 @@ INLINE void for_each_vector(const Operand<T>& x, Range outers, T* panels, i64 ro
     if (within == width) panels += width * room, within = 0;
     const int n = least(L, outers.size() - j);
     const auto offsets = build<L>(n, [&](int l) { return i32(x.outer(outers.start + j + l)); });
-    copy(offsets, n, panels + within);
+    copy(offsets, n, panels + within * PER_TERM<T>);
   }
 }
 
 // A packer for an operand in which each vector of k is one load.
 template <class T, int L>
 void pack_by_transposing(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64 width) {
+  constexpr int SIDE = L * PER_TERM<T>;  // the depths of a square
   const int count = depths.size();
   for_each_vector<L>(x, outers, panels, room, width, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
     int k = 0;
     if (x.depth.stride == 1 && n == L) {
       pack_squares<T, L>(x.data + depths.start, offsets, count, out, width);
-      k = count - count % L;
+      k = count - count % SIDE;
     }
-    for (; k < count; k += L) {
+    for (; k < count; k += SIDE) {
       const T* square = x.data + x.depth(depths.start + k);
-      pack_square<T, L>(square, offsets, n, least(L, count - k), out + k * width, width);
+      pack_square<T, L>(square, offsets, n, least(SIDE, count - k), out + k * width, width);
     }
   });
 }
@@ -127,8 +142,10 @@ void pack_by_transposing(const Operand<T>& x, Range outers, Range depths, T* pan
 template <class T, int L>
 void pack_by_gathering(const Operand<T>& x, Range outers, Range depths, T* panels, i64 room, i64 width) {
   for_each_vector<L>(x, outers, panels, room, width, [&](vec<i32, L> offsets, int n, T* out) INLINE_LAMBDA {
-    for (i64 k = depths.start; k < depths.end; k++, out += width)
-      store(out, gather<L>(x.data + x.depth(k), offsets, n));
+    for (i64 k = depths.start; k < depths.end; k += PER_TERM<T>, out += PER_TERM<T> * width) {
+      const auto row = [&](int r) INLINE_LAMBDA { return gather<L>(x.data + x.depth(k + r), offsets, n); };
+      store((Term<T>*)out, as_terms<T>(row, depths.end - k));
+    }
   });
 }
 

@@ -13,7 +13,7 @@ from ...schedule.index import Index, Var, digit
 from ...schedule.lowering import register_type
 from ...schedule.program import Access, Buffer, Instruction, Kernel, Loop, Statement, Store
 from . import cycles
-from .blocking import SPARE_DEPTHS, Blocking, Factor
+from .blocking import SPARE_DEPTHS, Blocking, Factor, per_term
 from .cores import core_of
 from .machine import Machine
 from .team import useful_threads
@@ -47,7 +47,8 @@ def _packed_before(loop: Loop, width: int, names: Iterator[str]) -> list[Stateme
         if kernel.operands and kernel.outer[0].extent == 1:
             weight, columns = kernel.operands[1], kernel.outer[2].extent
             is_invariant = weight.buffer not in written and loop.variable not in weight.index.variables
-            if is_invariant and columns > _MOST_PANELS_IN_PLACE * width and columns % width == 0:
+            is_wide = columns > _MOST_PANELS_IN_PLACE * width and columns % width == 0
+            if is_invariant and is_wide and kernel.inner[0].extent % per_term(weight.buffer.dtype) == 0:
                 copy, body[position] = _in_panels(kernel, 1, width, next(names))
                 copies.append(copy)
     return [*copies, dataclasses.replace(loop, body=tuple(body))]
@@ -80,7 +81,7 @@ def _cheapest_form(matmul: Kernel, machine: Machine, names: Iterator[str]) -> li
 
 def _panel_width(x: Factor, plan: Blocking) -> int | None:
     """One that suits the tiles and divides the operand, if that can be copied by whole vectors."""
-    if not (x.outer_is_vector or x.depth_is_vector):
+    if not (x.outer_is_vector or x.depth_is_vector) or x.depth.extent % x.per_term:
         return None
     suited = plan.nr if x is plan.part.b else math.lcm(plan.mr, x.lanes)
     widths = (width for width in (suited, 2 * x.lanes) if width >= 2 * x.lanes)
@@ -92,12 +93,18 @@ def _in_panels(matmul: Kernel, side: int, width: int, name: str) -> tuple[Kernel
     assert matmul.operands
     operand, outer, (depth,) = matmul.operands[side], matmul.outer[1 + side], matmul.inner
     panel, lane = Var("panel", outer.extent // width), Var("column", width)
-    panel_size, dtype = (depth.extent + SPARE_DEPTHS) * width, operand.buffer.dtype
+    dtype = operand.buffer.dtype
+    together = per_term(dtype)
+    panel_size = (depth.extent + SPARE_DEPTHS * together) * width
     panels = Buffer("arena", name, dtype, panel.extent * panel_size)
 
     def element(position: Index) -> Access:
         which, within = digit(position, width, panel.extent), digit(position, 1, width)
-        return Access(panels, which * panel_size + Index.of(depth) * width + within)
+        term, half = (
+            digit(Index.of(depth), together, depth.extent // together),
+            digit(Index.of(depth), 1, together),
+        )
+        return Access(panels, which * panel_size + (term * width + within) * together + half)
 
     position = Index.of(panel) * width + Index.of(lane)
     source = Access(operand.buffer, operand.index.substitute({outer: position}))

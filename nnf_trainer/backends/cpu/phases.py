@@ -6,8 +6,6 @@ those up.
 
 from collections.abc import Sequence
 
-import torch
-
 from ...graph import ops
 from ...graph.convolution import Geometry, Readers, convolve, phase_by_phase
 from ...graph.ir import Node, Shape
@@ -18,9 +16,10 @@ _FEWEST_WINDOWS = 4  # along each axis: with fewer, a phase would mostly read pa
 
 def by_phases(node: Node) -> Node | None:
     """A rewrite."""
-    if node.op != "conv_input_grad" or node.dtype != torch.float32 or not _pays(node.attrs["geometry"]):
+    if node.op != "conv_input_grad" or not _pays(node.attrs["geometry"]):
         return None
-    return _input_gradient(node.inputs[0], node.inputs[1], node.attrs["geometry"])
+    g, w = map(ops.widened, node.inputs)
+    return ops.cast(_input_gradient(g, w, node.attrs["geometry"]), node.dtype)
 
 
 def _pays(geometry: Geometry) -> bool:

@@ -251,14 +251,17 @@ template <int Tail, class T, class V> INLINE void store_whole_or(T* p, V x, int 
 // Half precision is stored as u16, and computed on as float32.
 INLINE f32 from_bfloat16(u16 x) { return bits<f32>(u32(x) << 16); }
 template <class V> INLINE auto from_bfloat16(V x) { return bits<vec<f32, lanes<V>>>(convert<u32>(x) << 16); }
-// Rounds to the nearest, with ties to even. A NaN gets a mantissa bit that the upper half keeps.
-template <class U> INLINE U top_half(U x) {
-  return (x & 0x7fffffff) > 0x7f800000 ? (x >> 16) | 0x40 : (x + 0x7fff + ((x >> 16) & 1)) >> 16;
+// Rounds to the nearest, with ties to even.
+template <class U, class F> INLINE F round_lower_half(F x) {
+  const U raw = bits<U>(x);
+  return bits<F>(x == x ? (raw + 0x7fff + (raw >> 16 & 1)) & 0xffff0000 : U{} + 0x7fc00000);
 }
-INLINE u16 to_bfloat16(f32 x) { return top_half(bits<u32>(x)); }
-template <class V> INLINE auto to_bfloat16(V x) {
-  return convert<u16>(top_half(bits<vec<u32, lanes<V>>>(x)));
-}
+INLINE f32 rounded_to_bfloat16(f32 x) { return round_lower_half<u32>(x); }
+template <class V> INLINE V rounded_to_bfloat16(V x) { return round_lower_half<vec<u32, lanes<V>>>(x); }
+// Of a number that is already rounded.
+INLINE u16 as_bfloat16(f32 x) { return bits<u32>(x) >> 16; }
+template <class V> INLINE auto as_bfloat16(V x) { return convert<u16>(bits<vec<u32, lanes<V>>>(x) >> 16); }
+template <class F> INLINE auto to_bfloat16(F x) { return as_bfloat16(rounded_to_bfloat16(x)); }
 
 // Multiplying by 2^112 moves the exponent from float16's bias to float32's, subnormals included.
 template <class F, class U> INLINE F widen_float16(U x) {

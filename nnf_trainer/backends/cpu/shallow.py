@@ -7,6 +7,7 @@ import dataclasses
 
 from ...schedule.editing import appended
 from ...schedule.index import Index
+from ...schedule.lowering import register_type
 from ...schedule.program import Access, Instruction, Kernel
 
 _DEEPEST = 12  # a sum is one chain of multiply-adds, whose latency the processor must hide
@@ -16,7 +17,7 @@ _REREAD_BYTES = 24 << 10  # each row reads all of the right operand, which must 
 def as_map(kernel: Kernel, vector_bytes: int) -> Kernel | None:
     assert kernel.operands
     right, column, (depth,) = kernel.operands[1], kernel.outer[2], kernel.inner
-    dtype = right.buffer.dtype
+    dtype = register_type(right.buffer.dtype)
     row_bytes = column.extent * dtype.itemsize
     shallow = depth.extent <= _DEEPEST and row_bytes * depth.extent <= _REREAD_BYTES
     rows_fill_vectors = row_bytes >= vector_bytes and right.index.stride(column) == 1

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...schedule.index import Var
+from ...schedule.lowering import register_type
 from ...schedule.program import Kernel
 from . import cycles
-from .blocking import Blocking, Factor, Part
+from .blocking import Blocking, Factor, Part, per_term
 from .cores import Core, core_of
 from .cycles import CACHED, Epilogue
 from .machine import PAGE, Grid, Machine, Split, pieces, round_up
@@ -82,9 +83,18 @@ def factors_of(kernel: Kernel, machine: Machine) -> tuple[Var, Factor, Factor]:
     """The batch, and the left and right operands."""
     assert kernel.operands
     (batch, *outer), (depth,) = kernel.outer, kernel.inner
-    itemsize = kernel.operands[0].buffer.dtype.itemsize
+    dtype = kernel.operands[0].buffer.dtype
+    itemsize = register_type(dtype).itemsize
     left, right = (
-        Factor(side, operand.index, itemsize, outer[side], depth, machine.vector_bytes // itemsize)
+        Factor(
+            side,
+            operand.index,
+            itemsize,
+            outer[side],
+            depth,
+            machine.vector_bytes // itemsize,
+            per_term(dtype),
+        )
         for side, operand in enumerate(kernel.operands)
     )
     return batch, left, right
@@ -220,10 +230,10 @@ def _best_tiles(rows: int, columns: int, lanes: int, machine: Machine) -> list[t
 
 def _blockings(part: Part, mr: int, nr: int, core: Core, search: _Search) -> Iterator[Blocking]:
     a, b = part.a, part.b
-    columns_are_adjacent = b.outer.extent == 1 or b.tile_stride(part.split, nr) == 1
-    b_can_stay_in_place = columns_are_adjacent and b.depth_stride is not None
+    columns_are_adjacent = b.outer.extent == 1 or b.tile_stride(part.split, nr) == b.per_term
+    b_can_stay_in_place = columns_are_adjacent and b.has_whole_terms and b.term_stride is not None
     a_may_gain_by_packing = a.outer_stride == 1 and a.nbytes > CACHED
-    packings_of_a = (False, True) if a_may_gain_by_packing else (False,)
+    packings_of_a = (True,) if not a.has_whole_terms else (False, True) if a_may_gain_by_packing else (False,)
     packings_of_b = (False, True) if b_can_stay_in_place else (True,)
     panels = _panels(part, nr, search, may_stream=b_can_stay_in_place and b.nbytes > CACHED)
     for (kc, nc), pack_a, pack_b in itertools.product(panels, packings_of_a, packings_of_b):
@@ -231,7 +241,7 @@ def _blockings(part: Part, mr: int, nr: int, core: Core, search: _Search) -> Ite
         most_rows = bytes_of_sums // (nc * a.itemsize)
         if pack_a:
             most_rows = max(most_rows, _FEWEST_PACKED_ROWS)
-        mc = _block_size(part.rows, most_rows, mr)
+        mc = _block_size(part.rows, most_rows, a.strip_for(mr) if pack_a else mr)
         plan = Blocking(part, mr, nr, mc, mc, nc, kc, pack_a=pack_a, pack_b=pack_b)
         is_worth_unrolling = core.unrolled > 1 and part.depth >= _SHALLOWEST_UNROLLED
         yield _unrolled(plan, core) if is_worth_unrolling else plan

@@ -23,7 +23,7 @@ using f64 = double;
 
 template <class T, int L> struct vector_of {
   typedef T type __attribute__((vector_size(sizeof(T) * L)));
-  typedef T unaligned __attribute__((vector_size(sizeof(T) * L), aligned(sizeof(T)), may_alias));
+  typedef T unaligned __attribute__((vector_size(sizeof(T) * L), aligned(1), may_alias));
 };
 template <class T, int L> using vec = typename vector_of<T, L>::type;
 template <int L> using mask = vec<i32, L>;  // a vector of bools: all bits set for true
@@ -38,6 +38,13 @@ INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 clamped(i64 i, i64 extent) { return i < 0 ? 0 : least(i, extent - 1); }
 
 template <class T, class V> INLINE vec<T, lanes<V>> convert(V x) {
+#if defined(__AVX512F__) && !defined(__clang__)  // GCC would take each half of the vector by itself
+  using To = vec<T, lanes<V>>;
+  if constexpr (__is_same(V, vec<u16, 16>) && __is_same(T, u32))
+    return bits<To>(__builtin_ia32_pmovzxwd512_mask(bits<vec<i16, 16>>(x), vec<i32, 16>{}, -1));
+  if constexpr (__is_same(V, vec<u32, 16>) && __is_same(T, u16))
+    return bits<To>(__builtin_ia32_pmovdw512_mask(bits<vec<i32, 16>>(x), vec<i16, 16>{}, -1));
+#endif
   // Between 1-byte and 4-byte lanes, GCC would go lane by lane. It does two steps by whole vectors.
   constexpr bool by_way_of_i16 = sizeof(T) * sizeof(x[0]) == 4 && sizeof(T) != 2;
   if constexpr (by_way_of_i16) return convert<T>(convert<i16>(x));
@@ -63,6 +70,13 @@ template <class T, class V> INLINE void store(T* p, V x) {
   *(typename vector_of<T, lanes<V>>::unaligned*)p = x;
 }
 
+// The pointer that a masked load or store of integers takes.
+#ifdef __clang__
+#define MASKED(T, L, p) (vec<T, L>*)(p)
+#else
+#define MASKED(T, L, p) (T*)(p)
+#endif
+
 // These two touch only the first n lanes' memory. They take several times as long to compile.
 // AVX2's masks count in units of 4 bytes, 8 / L to a lane.
 template <int L, class T> INLINE vec<T, L> load(const T* p, int n) {
@@ -73,6 +87,10 @@ template <int L, class T> INLINE vec<T, L> load(const T* p, int n) {
     return bits<V>(__builtin_ia32_loadups512_mask((const f32*)p, vec<f32, 16>{}, (1u << n) - 1));
   if constexpr (sizeof(V) == 64 && sizeof(T) == 8)
     return bits<V>(__builtin_ia32_loadupd512_mask((const f64*)p, vec<f64, 8>{}, (1u << n) - 1));
+  if constexpr (sizeof(V) == 64 && sizeof(T) == 2)
+    return bits<V>(__builtin_ia32_loaddquhi512_mask(MASKED(i16, 32, p), vec<i16, 32>{}, (1ull << n) - 1));
+  if constexpr (sizeof(V) == 32 && sizeof(T) == 2)
+    return bits<V>(__builtin_ia32_loaddquhi256_mask(MASKED(i16, 16, p), vec<i16, 16>{}, (1u << n) - 1));
 #endif
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32 && sizeof(T) >= 4)
@@ -89,6 +107,8 @@ template <class T, class V> INLINE void store(T* p, V x, int n) {
     return __builtin_ia32_storeups512_mask((f32*)p, bits<vec<f32, 16>>(x), (1u << n) - 1);
   if constexpr (sizeof(V) == 64 && sizeof(T) == 8)
     return __builtin_ia32_storeupd512_mask((f64*)p, bits<vec<f64, 8>>(x), (1u << n) - 1);
+  if constexpr (sizeof(V) == 32 && sizeof(T) == 2)
+    return __builtin_ia32_storedquhi256_mask(MASKED(i16, 16, p), bits<vec<i16, 16>>(x), (1u << n) - 1);
 #endif
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32 && sizeof(T) >= 4)
@@ -174,6 +194,14 @@ template <class V> INLINE V fma(V a, V b, V c) {
   return a * b + c;
 #endif
 }
+
+#ifdef __AVX512BF16__
+// Each lane of `a` and `b` holds two bfloat16 numbers, and both products are added. Subnormal numbers count as zero.
+INLINE vec<f32, 16> fma(vec<u32, 16> a, vec<u32, 16> b, vec<f32, 16> c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // the builtin's types differ between compilers
+  return c;
+}
+#endif
 
 // Exchanges each lane with the one that is Distance away, a power of two.
 template <int Distance, class V, int... I> INLINE V swap_lanes(V x, indices<I...>) {
