@@ -1,18 +1,15 @@
 // The pointwise ops, for scalars and vectors alike. NaN and infinity behave as in PyTorch.
 //
-// Scalars and float64 go to libm. The float32 vector functions are within a few ulp; their polynomials are
-// minimax fits over the ranges given.
+// Scalars go to libm. The vector functions are within a few ulp, in either precision. Their polynomials are
+// minimax or Chebyshev fits over the ranges given.
 #pragma once
 #include "vector.h"
 
 namespace nnf {
 
-#define FROM_LIBM(name, function)                                       \
-  INLINE f32 name(f32 x) { return __builtin_##function##f(x); }         \
-  INLINE f64 name(f64 x) { return __builtin_##function(x); }            \
-  template <class V> NOINLINE V name##_by_lane(V x) {                   \
-    return build<lanes<V>>(lanes<V>, [&](int l) { return name(x[l]); }); \
-  }
+#define FROM_LIBM(name, function)                               \
+  INLINE f32 name(f32 x) { return __builtin_##function##f(x); } \
+  INLINE f64 name(f64 x) { return __builtin_##function(x); }
 FROM_LIBM(exp, exp)
 FROM_LIBM(expm1, expm1)
 FROM_LIBM(log, log)
@@ -103,141 +100,191 @@ template <class V> INLINE V floor(V x) {
 }
 
 // Horner's rule, highest power first.
-template <class V, class... C> INLINE V polynomial(V x, f32 leading, C... coefficients) {
+template <class V, class... C> INLINE V polynomial(V x, f64 leading, C... coefficients) {
   V result = filled<V>(leading);
   ((result = fma(result, x, filled<V>(coefficients))), ...);
   return result;
 }
 
-// exp(x) = 2^power * (1 + excess), for |x| < 200.
+// The layout of a vector's numbers.
+template <class V> struct Format {
+  using Bits = decltype(V{} < V{});
+  static constexpr int FRACTION = is_single<V> ? 23 : 52, BIAS = is_single<V> ? 127 : 1023;
+  // Adding this rounds a number to an integer, which is then in the low bits.
+  static constexpr lane_of<V> ROUNDER = 1.5 * (1ll << FRACTION);
+  // In two parts, of which the first times an exponent is exact.
+  static constexpr lane_of<V> LN2 = is_single<V> ? 0.693145752f : 0x1.62e42ffp-1;
+  static constexpr lane_of<V> LN2_REST = is_single<V> ? 1.42860677e-6f : -4.2009150726810846e-11;
+  // From these on, exp(x) overflows, is zero, and is lost beside 1.
+  static constexpr lane_of<V> OVERFLOWS = is_single<V> ? 89 : 710, VANISHES = is_single<V> ? -104 : -746;
+  static constexpr lane_of<V> IS_LOST = is_single<V> ? -20 : -40;
+};
+
+// exp(x) = 2^power * (1 + excess), for x between the bounds above.
 template <class V> struct Exponential {
-  mask<lanes<V>> power;
+  using F = Format<V>;
+  typename F::Bits power;
   V n, excess;  // n is the power as a float
 
   INLINE explicit Exponential(V x) {
-    // Adding 1.5 * 2^23, whose bits are 0x4b400000, rounds x / ln(2) to an integer in the low bits.
-    const V shifted = fma(x, filled<V>(1.44269504f), filled<V>(0x1.8p23f));
-    n = shifted - 0x1.8p23f;
-    const V r = fma(n, filled<V>(-1.42860677e-6f), fma(n, filled<V>(-0.693145752f), x));  // |r| <= ln(2) / 2
-    excess = fma(r * r, polynomial(r, 0.0013946445f, 0.00836658292f, 0.0416662805f, 0.166665435f, 0.5f), r);
-    power = bits<mask<lanes<V>>>(shifted) - 0x4b400000;
+    const V shifted = fma(x, filled<V>(1.4426950408889634), filled<V>(F::ROUNDER));
+    n = shifted - F::ROUNDER;
+    const V r = fma(n, filled<V>(-F::LN2_REST), fma(n, filled<V>(-F::LN2), x));  // |r| <= ln(2) / 2
+    excess = fma(r * r, past_the_tangent(r), r);
+    power = bits<typename F::Bits>(shifted) - bits<typename F::Bits>(filled<V>(F::ROUNDER));
   }
-  INLINE static V two_to(mask<lanes<V>> n) { return bits<V>((n + 127) << 23); }
+  // (exp(r) - 1 - r) / r^2
+  INLINE static V past_the_tangent(V r) {
+    if constexpr (is_single<V>)
+      return polynomial(r, 0.0013946445f, 0.00836658292f, 0.0416662805f, 0.166665435f, 0.5f);
+    return polynomial(r, 2.09147553258932e-09, 2.5105312729622103e-08, 2.755727347871858e-07,
+                      2.755725517000089e-06, 2.480158732567746e-05, 0.0001984126987500228, 0.0013888888888883711,
+                      0.008333333333326084, 0.04166666666666667, 0.1666666666666667, 0.5);
+  }
+  INLINE static V two_to(typename F::Bits n) { return bits<V>((n + F::BIAS) << F::FRACTION); }
   INLINE V value() const {
 #ifdef __AVX512F__
-    if constexpr (sizeof(V) == 64) return __builtin_ia32_scalefps512_mask(excess + 1, n, n, -1, 4);
+    if constexpr (sizeof(V) == 64 && is_single<V>)
+      return __builtin_ia32_scalefps512_mask(excess + 1, n, n, -1, 4);
+    if constexpr (sizeof(V) == 64 && !is_single<V>)
+      return __builtin_ia32_scalefpd512_mask(excess + 1, n, n, -1, 4);
 #endif
     // In two factors, since 2^power may be out of range where the result is not.
     return (excess + 1) * two_to(power >> 1) * two_to(power - (power >> 1));
   }
-  INLINE V minus_one() const { return fma(two_to(power), excess, two_to(power) - 1); }  // for |x| < 87
+  INLINE V minus_one() const { return fma(two_to(power), excess, two_to(power) - 1); }  // if 2^power is in range
 };
 
-template <class V> INLINE V at_most(V x, f32 bound) { return filled<V>(bound) < x ? filled<V>(bound) : x; }
-template <class V> INLINE V at_least(V x, f32 bound) { return filled<V>(bound) > x ? filled<V>(bound) : x; }
+template <class V> INLINE V at_most(V x, f64 bound) { return filled<V>(bound) < x ? filled<V>(bound) : x; }
+template <class V> INLINE V at_least(V x, f64 bound) { return filled<V>(bound) > x ? filled<V>(bound) : x; }
+
+// For a function of exp(x) that does not change once that is lost beside 1.
+template <class V> INLINE Exponential<V> beside_one(V x) {
+  return Exponential<V>(at_least(at_most(x, Format<V>::OVERFLOWS), Format<V>::IS_LOST));
+}
 
 template <class V> INLINE V exp(V x) {
-  if constexpr (!is_single<V>) return exp_by_lane(x);
-  else {
-    // Arithmetic that underflows is slow, and a masked softmax would do little else.
-    const auto vanishes = x < -104.f;
-    const V result = Exponential<V>(at_most(vanishes ? V{} : x, 89)).value();
-    return vanishes ? V{} : result;
-  }
+  // Arithmetic that underflows is slow, and a masked softmax would do little else.
+  const auto vanishes = x < Format<V>::VANISHES;
+  const V result = Exponential<V>(at_most(vanishes ? V{} : x, Format<V>::OVERFLOWS)).value();
+  return vanishes ? V{} : result;
 }
 
 template <class V> INLINE V expm1(V x) {
-  if constexpr (!is_single<V>) return expm1_by_lane(x);
-  else {
-    const Exponential<V> e(at_least(at_most(x, 89), -20));
-    const V half = e.two_to(e.power - 1);  // 2^power may be out of range where the result is not
-    return 2 * fma(half, e.excess, half - 0.5f);
-  }
+  const Exponential<V> e = beside_one(x);
+  const V half = e.two_to(e.power - 1);  // 2^power may be out of range where the result is not
+  return 2 * fma(half, e.excess, half - 0.5f);
 }
 
 template <class V> INLINE V tanh(V x) {
-  if constexpr (!is_single<V>) return tanh_by_lane(x);
-  else {
-    const V t = Exponential<V>(at_most(2 * abs(x), 20)).minus_one();
-    // Near 1 only the distance from it is rounded, since the slope and log(1 - y * y) are made of that.
-    const auto is_near_one = t > 2;
-    const V quotient = (is_near_one ? filled<V>(2) : t) / (t + 2);
-    return times_sign_of(is_near_one ? 1 - quotient : quotient, x);
-  }
+  const V t = Exponential<V>(at_most(2 * abs(x), -Format<V>::IS_LOST)).minus_one();
+  // Near 1 only the distance from it is rounded, since the slope and log(1 - y * y) are made of that.
+  const auto is_near_one = t > 2;
+  const V quotient = (is_near_one ? filled<V>(2) : t) / (t + 2);
+  return times_sign_of(is_near_one ? 1 - quotient : quotient, x);
 }
 
 INLINE f32 sigmoid(f32 x) { return 1 / (1 + exp(-x)); }
 INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 template <class V> INLINE V sigmoid(V x) {
-  if constexpr (!is_single<V>) return 1 / (1 + exp(-x));
-  else {
-    // Past these bounds the result is 0 or 1. A factor of two moves, since 2^power may be out of range.
-    const Exponential<V> e(at_least(at_most(-x, 89), -20));
-    return 1 / fma(fma(e.excess, filled<V>(2), filled<V>(2)), e.two_to(e.power - 1), filled<V>(1));
-  }
+  const Exponential<V> e = beside_one(-x);  // a factor of two moves, since 2^power may be out of range
+  return 1 / fma(fma(e.excess, filled<V>(2), filled<V>(2)), e.two_to(e.power - 1), filled<V>(1));
+}
+
+// (2 atanh(s) / s - 2) / z, where z = s * s is below 0.0295.
+template <class V> INLINE V rest_of_atanh(V z) {
+  if constexpr (is_single<V>) return polynomial(z, 0.295842975f, 0.399886698f, 0.666666865f);
+  return polynomial(z, 0.14619343453512615, 0.15331487235865734, 0.18182896183483085, 0.2222221103781659,
+                    0.28571428626570206, 0.3999999999989819, 0.666666666666667);
 }
 
 template <class V> INLINE V log(V x) {
-  if constexpr (!is_single<V>) return log_by_lane(x);
-  else {
-    using I = mask<lanes<V>>;
-    const I subnormal = x < 0x1p-126f;
-    // x = 2^n * (1 + f), where 1 + f is at least sqrt(1/2), whose bits are 0x3f3504f3, and below sqrt(2).
-    const I raw = bits<I>(subnormal ? x * 0x1p23f : x), power = (raw - 0x3f3504f3) >> 23;
-    const V f = bits<V>(raw - (power << 23)) - 1, n = convert<f32>(power - (subnormal & 23));
-    const V s = f / (f + 2), z = s * s;  // log(1 + f) = 2 atanh(s), and z < 0.0295
-    const V rest = fma(s, z * polynomial(z, 0.295842975f, 0.399886698f, 0.666666865f) - f, f);
-    const V result = fma(n, filled<V>(0.693145752f), fma(n, filled<V>(1.42860677e-6f), rest));
-    const f32 infinity = __builtin_inff();
-    const V outside = x == 0 ? filled<V>(-infinity) : filled<V>(__builtin_nanf(""));
-    return x > 0 ? (x < infinity ? result : x) : outside;
-  }
+  using F = Format<V>;
+  using I = typename F::Bits;
+  const I subnormal = x < lane_of<V>(is_single<V> ? 0x1p-126 : 0x1p-1022);
+  // x = 2^n * (1 + f), where 1 + f is at least sqrt(1/2) and below sqrt(2).
+  const I raw = bits<I>(subnormal ? x * lane_of<V>(1ll << F::FRACTION) : x);
+  const I power = (raw - bits<I>(filled<V>(0.7071067811865476))) >> F::FRACTION;
+  const V f = bits<V>(raw - (power << F::FRACTION)) - 1;
+  const V n = convert<lane_of<V>>(power - (subnormal & F::FRACTION));
+  const V s = f / (f + 2), z = s * s;  // log(1 + f) = 2 atanh(s)
+  const V rest = fma(s, z * rest_of_atanh(z) - f, f);
+  const V result = fma(n, filled<V>(F::LN2), fma(n, filled<V>(F::LN2_REST), rest));
+  const lane_of<V> infinity = __builtin_inff();
+  const V outside = x == 0 ? filled<V>(-infinity) : filled<V>(__builtin_nanf(""));
+  return x > 0 ? (x < infinity ? result : x) : outside;
 }
 
 template <class V> INLINE V log1p(V x) {
-  if constexpr (!is_single<V>) return log1p_by_lane(x);
-  else {
-    const V u = x + 1, lost = (x - (u - 1)) / u;  // what rounding took from the argument
-    return log(u) + (lost == lost ? lost : V{});
-  }
+  const V u = x + 1, lost = (x - (u - 1)) / u;  // what rounding took from the argument
+  return log(u) + (lost == lost ? lost : V{});
 }
 
-template <class V> INLINE V erf(V x) {
-  if constexpr (!is_single<V>) return erf_by_lane(x);
-  else {
-    const V a = at_most(abs(x), 4);
-    const V near = a * polynomial(a * a, 7.8891193e-05f, -0.000802084105f, 0.00518953521f, -0.0268544443f,
-                                  0.112836003f, -0.37612626f, 1.12837911f);  // below 1
-    // From 1 on, the fourth root of 1 / erfc grows slowly enough to fit, and needs no exponential.
+// erf(a) / a, where z = a * a is below 1.
+template <class V> INLINE V erf_near_zero(V z) {
+  if constexpr (is_single<V>)
+    return polynomial(z, 7.8891193e-05f, -0.000802084105f, 0.00518953521f, -0.0268544443f, 0.112836003f,
+                      -0.37612626f, 1.12837911f);
+  return polynomial(z, -7.795898827002142e-10, 1.3720064546777686e-08, -1.6208483801871705e-07,
+                    1.6447424703317362e-06, -1.492473690741966e-05, 0.00012055294904839707,
+                    -0.0008548325975389692, 0.0052239776071164225, -0.02686617064323777, 0.11283791670945006,
+                    -0.37612638903183543, 1.1283791670955126);
+}
+
+// 1 - erf(a), from 1 to where erf(a) rounds to 1.
+template <class V> INLINE V erfc_from_one(V a) {
+  if constexpr (is_single<V>) {  // the fourth root of its reciprocal grows slowly enough to fit
     const V root = polynomial(a - 1, 0.0111333476f, -0.0338322744f, 0.0792783573f, -0.0100806346f, 0.1540232f,
                               0.306812137f, 0.681000054f, 1.04756236f, 1.58788276f);
     const V square = root * root;
-    return times_sign_of(a < 1 ? near : 1 - 1 / (square * square), x);
+    return 1 / (square * square);
   }
+  return Exponential<V>(-a * a).value() *
+         polynomial((a - 3) / (a + 3), 1.2801900862962662e-06, 2.023603179641757e-06, -8.008021319412685e-06,
+                    -1.284889451252353e-05, 6.406182073530546e-05, 4.525472635483354e-05, -0.0005970623517093284,
+                    0.0007077464443901538, 0.004269136347508256, -0.024392499318273194, 0.07166583719774874,
+                    -0.15011593650078744, 0.24560380171233195, -0.32623356004303716, 0.17900115118138996);
+}
+
+template <class V> INLINE V erf(V x) {
+  const V a = at_most(abs(x), is_single<V> ? 4 : 6);
+  const V near = a * erf_near_zero(a * a), far = 1 - erfc_from_one(a);
+  return times_sign_of(a < 1 ? near : far, x);
+}
+
+// (sin(r) / r - 1) / z, where z = r * r and r is within pi / 2.
+template <class V> INLINE V rest_of_sine(V z) {
+  if constexpr (is_single<V>)
+    return polynomial(z, -2.40856899e-08f, 2.75367643e-06f, -0.000198410926f, 0.00833333284f, -0.166666672f);
+  return polynomial(z, 2.7312868913092307e-15, -7.643957622560617e-13, 1.6058976915095007e-10,
+                    -2.505210761086116e-08, 2.7557319219115013e-06, -0.00019841269841254795,
+                    0.008333333333333316, -0.16666666666666666);
 }
 
 // sin(x + phase * pi), for |x| < 10000.
-template <class V> INLINE V shifted_sine(V x, f32 phase) {
-  const V shifted = fma(x, filled<V>(0.318309886f), filled<V>(phase)) + 0x1.8p23f;
-  const V turns = phase - (shifted - 0x1.8p23f);
-  V r = x;  // ends within pi / 2
-  constexpr f32 pi[] = {3.140625f, 9.67502594e-4f, 1.50995803e-7f, -3.43024899e-15f};
-  UNROLL for (f32 part : pi) r = fma(turns, filled<V>(part), r);
-  const V tail = polynomial(r * r, -2.40856899e-08f, 2.75367643e-06f, -0.000198410926f, 0.00833333284f,
-                            -0.166666672f);
-  return times_sign_of(fma(r * r * r, tail, r), bits<V>(bits<mask<lanes<V>>>(shifted) << 31));
+template <class V> INLINE V shifted_sine(V x, lane_of<V> phase) {
+  using F = Format<V>;
+  const V shifted = fma(x, filled<V>(0.3183098861837907), filled<V>(phase)) + F::ROUNDER;
+  const V turns = phase - (shifted - F::ROUNDER);
+  constexpr f64 pi[2][4] = {{0x1.921fb544p+1, 0x1.0b4611a6p-33, 0x1.3198a2ep-68, 0x1.b839a252049c1p-103},
+                            {3.140625f, 9.67502594e-4f, 1.50995803e-7f, -3.43024899e-15f}};
+  V r = x;
+  UNROLL for (f64 part : pi[is_single<V>]) r = fma(turns, filled<V>(part), r);
+  const V sign = bits<V>(bits<typename F::Bits>(shifted) << (8 * sizeof(x[0]) - 1));  // of an odd turn
+  return times_sign_of(fma(r * r * r, rest_of_sine(r * r), r), sign);
 }
 
 template <class V> INLINE bool is_moderate(V x) {
   return fold(abs(x), [](V a, V b) { return maximum(a, b); }) < 10000;
 }
+template <class V, class F> NOINLINE V by_lane(V x, F function) {
+  return build<lanes<V>>(lanes<V>, [&](int l) { return function(x[l]); });
+}
 template <class V> INLINE V sin(V x) {
-  if constexpr (is_single<V>) if (is_moderate(x)) return shifted_sine(x, 0);
-  return sin_by_lane(x);
+  return is_moderate(x) ? shifted_sine(x, 0) : by_lane(x, [](lane_of<V> y) { return sin(y); });
 }
 template <class V> INLINE V cos(V x) {
-  if constexpr (is_single<V>) if (is_moderate(x)) return shifted_sine(x, 0.5f);
-  return cos_by_lane(x);
+  return is_moderate(x) ? shifted_sine(x, 0.5f) : by_lane(x, [](lane_of<V> y) { return cos(y); });
 }
 
 // Stores the first n lanes, which are all or else Tail. With AVX2's masks, AMD's processors take some twenty

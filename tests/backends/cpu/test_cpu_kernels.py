@@ -115,10 +115,12 @@ def test_float_ops_at_their_edges(dtype):
         )
 
 
-def test_vector_functions_are_within_four_ulp():
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float32, 80), (torch.float64, 700)])
+def test_vector_functions_are_within_four_ulp(dtype, largest):
+    """For float64 the reference is libm, which is itself within one or two."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(100_000, generator=generator) * 10 ** (torch.rand(100_000, generator=generator) * 8 - 6.5)
-    x = x.clamp(-80, 80)
+    x, scale = (draw(100_000, generator=generator, dtype=dtype) for draw in (torch.randn, torch.rand))
+    x = (x * 10 ** (scale * 9 - 6.5)).clamp(-largest, largest)
     names = ["exp", "expm1", "tanh", "sigmoid", "erf", "sin", "cos", "log", "log1p"]
     graph, tensors = graph_of(
         lambda x, y: {op: apply(op, y if "log" in op else x) for op in names}, x=x, y=x.abs()
@@ -127,15 +129,23 @@ def test_vector_functions_are_within_four_ulp():
     program.bind(tensors)
     for name, actual in zip(names, program(())):
         exact = getattr(torch, name)(tensors["y" if "log" in name else "x"].double())
-        ulp = 2 ** (exact.abs().log2().floor() - 23)
+        ulp = 2 ** exact.abs().log2().floor() * torch.finfo(dtype).eps
         assert ((actual - exact).abs() / ulp).max() <= 4, name
 
 
-def test_sigmoid_reaches_zero_where_pytorchs_does():
-    graph, tensors = graph_of(lambda x: {"y": apply("sigmoid", x)}, x=torch.linspace(-90, -86, 64))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_vector_functions_where_they_saturate(dtype):
+    info = torch.finfo(dtype)
+    ends = torch.tensor([info.max, info.tiny, info.tiny * info.eps, info.eps], dtype=torch.float64).log()
+    x = (ends.view(4, 1, 1) * torch.tensor([[1], [-1], [0.5]]) + torch.linspace(-3, 3, 64)).to(dtype)
+    names = ["exp", "expm1", "tanh", "sigmoid", "erf"]
+    graph, tensors = graph_of(
+        lambda x, y: {op: apply(op, x) for op in names} | {"log": apply("log", y)}, x=x, y=x.exp()
+    )
     program = cpu.build(graph, Options(CPU))
     program.bind(tensors)
-    torch.testing.assert_close(program(())[0].log(), tensors["x"].sigmoid().log())
+    expected = [*(getattr(torch, name)(x) for name in names), x.exp().log()]
+    torch.testing.assert_close(program(()), expected, rtol=4 * info.eps, atol=4 * info.tiny * info.eps)
 
 
 def test_integers_bools_and_casts():
