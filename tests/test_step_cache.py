@@ -15,7 +15,7 @@ adam = functools.partial(torch.optim.Adam, eps=1e-3)
 
 
 class Net(nn.Module):
-    """It has a constant, a check, a call of torch's and one of ours."""
+    """It has a constant, a check, a call of torch's and fused attention."""
 
     def __init__(self):
         super().__init__()
@@ -45,7 +45,7 @@ def test_a_second_trainer_starts_from_the_cache(imports):
         second.trainer(x, y + 4)
     kinds = [[step.kind for step in pair.trainer.explain(x, y).steps] for pair in (first, second)]
     assert kinds[0] == kinds[1]
-    assert kinds[0].count("call") >= 3
+    assert {"call", "attention"} <= set(kinds[0])
 
 
 def test_whatever_decides_the_code_is_in_the_key(imports, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from onnx import TensorProto, helper
 
 from ..errors import UnsupportedError
-from ..graph import interpreter, ops, optimizers
+from ..graph import interpreter, optimizers, randomness
 from ..graph.ir import Graph, Node
 from ..graph.optimizers import UpdatePlan, scalar_name, state_name
 from .base import Executable, Options, Report, StepReport
@@ -98,8 +98,10 @@ def _standard(
         elif node.op_type == "Uniform" and len(node.input) == 2:  # a padded one has counters too
             info = types[node.output[0]]
             shape = tuple(dim.dim_value for dim in info.type.tensor_type.shape.dim)
-            draws[info.name] = ops.uniform(graph.inputs[node.input[0]], node.attribute[0].i, shape)
+            draws[info.name] = randomness.uniform(graph.inputs[node.input[0]], node.attribute[0].i, shape)
             model.graph.input.append(info)
+        elif node.op_type == "Attention" and (plain := _unmasked_attention(node, types[node.output[0]])):
+            kept += plain
         elif node.op_type == "StopGradient" and differentiated.isdisjoint(node.output):
             kept += [helper.make_node("Identity", [x], [y]) for x, y in zip(node.input, node.output)]
         elif node.op_type != "Check":  # those run before the session does
@@ -114,6 +116,30 @@ def _standard(
         kept, "objective", model.graph.input, model.graph.output, model.graph.initializer
     )
     return helper.make_model(standard, opset_imports=_OPSETS, ir_version=model.ir_version), draws
+
+
+def _unmasked_attention(node: onnx.NodeProto, info: onnx.ValueInfoProto) -> list[onnx.NodeProto] | None:
+    """In standard operators. None if it has a mask."""
+    q, k, v, bias, is_kept = (*node.input, "", "")[:5]
+    attrs = {x.name: helper.get_attribute_value(x) for x in node.attribute}
+    if bias or attrs["causal"]:
+        return None
+    result = info.type.tensor_type
+    nodes: list[onnx.NodeProto] = []
+
+    def emit(op: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op, inputs, [f"{info.name}.{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def number(value: float) -> str:
+        return emit("Constant", value=helper.make_tensor("", result.elem_type, (), [value]))
+
+    *batch, rows, columns = range(len(result.shape.dim))
+    products = emit("MatMul", q, emit("Transpose", k, perm=[*batch, columns, rows]))
+    weights = emit("Softmax", emit("Mul", products, number(attrs["scale"])))
+    if is_kept:
+        weights = emit("Mul", weights, emit("Where", is_kept, number(1 / (1 - attrs["dropout"])), number(0)))
+    return [*nodes, helper.make_node("MatMul", [weights, v], node.output)]
 
 
 def _between(weights: Collection[str], loss: str, nodes: Sequence[onnx.NodeProto]) -> set[str]:

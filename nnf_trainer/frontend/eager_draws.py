@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..graph import ops
+from ..graph import ops, randomness
 from ..graph.interpreter import MIX_FACTORS, evaluate
 from ..onnx_io import torch_calls
 from ..onnx_io.torch_calls import Args, Kwargs
@@ -200,11 +200,11 @@ def _sampled(op: OpOverload, args: Args, kwargs: Kwargs, sample: Callable[[Tenso
 
 
 def _uniform(seed: Sequence[int], stream: int, device: torch.device, shape: Sequence[int]) -> Tensor:
-    """The values of `ops.uniform`."""
+    """The values of `randomness.uniform`."""
     if device.type == "cpu":
         return torch.from_numpy(_hashed(seed, stream, math.prod(shape)).reshape(shape))
     node, tensor = ops.placeholder("seed", (2,), torch.int32), torch.tensor(seed, dtype=torch.int32)
-    return evaluate([ops.uniform(node, stream, tuple(shape))], {node: tensor.to(device)}, device)[0]
+    return evaluate([randomness.uniform(node, stream, tuple(shape))], {node: tensor.to(device)}, device)[0]
 
 
 def _folded(bits: int) -> int:
@@ -223,7 +223,7 @@ _FACTOR_1, _FACTOR_2, _15, _16, _LOW_24 = (np.array(x, np.uint32) for x in (*MIX
 
 
 def _hashed(seed: Sequence[int], stream: int, count: int) -> np.ndarray:
-    """`ops.uniform` in NumPy, in place. The folds at the start of each `mix` are done on the keys alone."""
+    """Those values in NumPy, in place. The folds at the start of each `mix` are done on the keys alone."""
     first = _mix(seed[0] ^ _mix(stream + 1))
     second = _mix(seed[1] ^ first)
     result = np.empty(count, np.float32)

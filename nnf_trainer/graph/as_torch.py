@@ -72,8 +72,9 @@ def _attention(
     *,
     scale: float,
     causal: bool,
-    fused: bool,
+    **others: Any,
 ) -> Tensor:
+    """A user's ONNX model has no attention with dropout."""
     if causal and bias is not None:
         visible = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
         bias, causal = torch.where(visible, bias, -math.inf), False

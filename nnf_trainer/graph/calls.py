@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -11,6 +11,12 @@ from .ir import Slot
 
 _Definition = TypeVar("_Definition", bound=Callable[..., Any])
 _STORABLE: dict[str, Any] = {}
+
+
+class Routine:
+    """A target that is a back end's own code, and no call into torch."""
+
+    name: ClassVar[str]
 
 
 def _filled(template: Any, tensors: Sequence[torch.Tensor]) -> Any:

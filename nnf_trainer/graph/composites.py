@@ -8,12 +8,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from . import convolution, ops
+from . import attention, convolution, ops
 from .ir import HALVES, Node, Shape, apply, behind_views, make, rewrite
 from .op_table import OPS
-
-# The attribute `of` of an `attention_grad`: whose gradient it is.
-OF_QUERY, OF_KEY, OF_VALUE, OF_SCORES = range(4)
 
 
 def _like(op: str, x: Node, **attrs: object) -> Node:
@@ -123,65 +120,6 @@ def arg_extreme(op: str, x: Node, axis: int, last: bool = False) -> Node:
     return ops.cast(position_of_extreme(op, x, axis, last), torch.int64)
 
 
-def attention(
-    q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: bool, fused: bool = True
-) -> Node:
-    """softmax(q k' * scale + bias) v, over equal batch axes. A row that is wholly masked gives zeros.
-
-    `fused` says that eager PyTorch runs it as one kernel. Only then may a back end call that kernel, whose
-    gradient is wrong for a row with a huge bias.
-    """
-    inputs = (q, k, v) if bias is None else (q, k, v, bias)
-    shape = (*q.shape[:-1], v.shape[-1])
-    return make("attention", inputs, shape, q.dtype, scale=scale, causal=bool(causal), fused=bool(fused))
-
-
-def attention_operands(node: Node) -> tuple[Node, ...]:
-    """q, k, v and any bias, of an `attention` or of its gradient, whose first input is the cotangent."""
-    return node.inputs[1:] if node.op == "attention_grad" else node.inputs
-
-
-def attention_weights(q: Node, k: Node, bias: Node | None, scale: float, causal: bool) -> Node:
-    scores = ops.matmul(q, ops.transpose(k)) * scale
-    if causal:
-        square = scores.shape[-2:]
-        scores = ops.where(ops.positions(square, 1) <= ops.positions(square, 0), scores, -math.inf)
-    scores = scores if bias is None else scores + bias
-    peak = ops.reduce("max", scores, [-1])
-    wholly_masked = apply("eq", peak, -math.inf)
-    powers = apply("exp", scores - ops.where(wholly_masked, 0, peak))
-    return powers * ops.where(wholly_masked, 0, 1 / ops.reduce("sum", powers, [-1]))
-
-
-def _expand_attention(
-    q: Node, k: Node, v: Node, bias: Node | None = None, *, scale: float, causal: bool, fused: bool
-) -> Node:
-    return ops.matmul(attention_weights(q, k, bias, scale, causal), v)
-
-
-def _expand_attention_grad(
-    g: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    bias: Node | None = None,
-    *,
-    of: int,
-    scale: float,
-    causal: bool,
-    fused: bool,
-) -> Node:
-    weights = attention_weights(q, k, bias, scale, causal)
-    if of == OF_VALUE:
-        return ops.matmul(ops.transpose(weights), g)
-    of_weights = ops.matmul(g, ops.transpose(v))
-    of_scores = weights * (of_weights - ops.reduce("sum", of_weights * weights, [-1]))
-    if of == OF_SCORES:
-        return of_scores
-    of_products = of_scores * scale
-    return ops.matmul(of_products, k) if of == OF_QUERY else ops.matmul(ops.transpose(of_products), q)
-
-
 def normal_cdf(x: Node) -> Node:
     return (apply("erf", x * math.sqrt(0.5)) + 1) * 0.5
 
@@ -206,8 +144,7 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "softmax": _expand_softmax,
     "log_softmax": _expand_log_softmax,
     "normalize": lambda x, axes, eps: (x - moments(x, axes)[0]) * inverse_deviation(x, axes, eps),
-    "attention": _expand_attention,
-    "attention_grad": _expand_attention_grad,
+    **attention.EXPANSIONS,
     **convolution.EXPANSIONS,
 }
 

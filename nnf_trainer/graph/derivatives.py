@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from . import composites, convolution, ops
+from . import attention, composites, convolution, ops
 from .batching import summands
-from .ir import Node, apply, make
+from .ir import Node, apply
 from .op_table import FLOAT_MAPS
 
 
@@ -30,12 +30,6 @@ class Region:
 
 
 Cotangents = Sequence[Node | Region | None]
-
-
-def _sum_to(g: Node, shape: Sequence[int]) -> Node:
-    """The transpose of a broadcast from `shape`."""
-    g = ops.reduce("sum", g, range(g.rank - len(shape)), keepdims=False)
-    return ops.reduce("sum", g, [axis for axis, size in enumerate(shape) if size == 1])
 
 
 def _pow(g: Node, y: Node, base: Node, power: Node) -> Cotangents:
@@ -135,20 +129,6 @@ def _log_softmax(g: Node, y: Node, x: Node) -> Cotangents:
     return (ops.cast(g - apply("exp", y) * ops.reduce("sum", g, [axis]), x.dtype),)
 
 
-def _attention(g: Node, y: Node, *inputs: Node) -> Cotangents:
-    q, k, v = inputs[:3]
-    scores_shape = (*q.shape[:-1], k.shape[-2])  # a bias was broadcast to it
-    shapes = (q.shape, k.shape, v.shape, scores_shape)
-    parts = []
-    for position, (x, shape) in enumerate(zip(inputs, shapes)):
-        dtype = (
-            ops.widened(g).dtype if position == composites.OF_SCORES else g.dtype
-        )  # it is yet to be summed
-        part = make("attention_grad", (g, *inputs), shape, dtype, of=position, **y.attrs)
-        parts.append(ops.cast(_sum_to(part, x.shape), x.dtype))
-    return parts
-
-
 def _conv(g: Node, y: Node, x: Node, w: Node) -> Cotangents:
     return convolution.input_gradient(g, w, **y.attrs), convolution.weight_gradient(g, x, **y.attrs)
 
@@ -184,7 +164,7 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "cast": lambda g, y, x: (ops.cast(g, x.dtype),),
     "reshape": lambda g, y, x: (ops.reshape(g, x.shape),),
     "permute": _permute,
-    "broadcast": lambda g, y, x: (_sum_to(g, x.shape),),
+    "broadcast": lambda g, y, x: (ops.sum_to(g, x.shape),),
     "slice": _slice,
     "window": _window,
     "concat": _concat,
@@ -202,7 +182,7 @@ RULES: dict[str, Callable[..., Cotangents]] = {
     "log_softmax": _log_softmax,
     "normalize": _normalize,
     "first_max": _first_max,
-    "attention": _attention,
+    "attention": attention.gradients,
     "conv": _conv,
     "conv_input_grad": _conv_transpose,
 }

@@ -77,7 +77,13 @@ _AXIS = {"axis": AttrType.AXIS}
 _AXES = {"axes": AttrType.AXES}
 _TYPES = {"types": AttrType.TYPES}
 _GEOMETRY = {"geometry": AttrType.GEOMETRY}
-_ATTENTION = {"scale": AttrType.NUMBER, "causal": AttrType.BOOL, "fused": AttrType.BOOL}
+_ATTENTION = {
+    "roles": AttrType.TUPLE,
+    "scale": AttrType.NUMBER,
+    "causal": AttrType.BOOL,
+    "dropout": AttrType.NUMBER,
+    "fused": AttrType.BOOL,
+}
 _FACTORS = {"alpha": AttrType.NUMBER, "beta": AttrType.NUMBER}
 _CALL = {
     "target": AttrType.TARGET,
@@ -163,9 +169,10 @@ OPS: Mapping[str, OpSpec] = {
     "normalize": OpSpec(COMPOSITE, 1, {**_AXES, "eps": AttrType.NUMBER}),
     # A maximum whose gradient goes to the first of any ties.
     "first_max": OpSpec(COMPOSITE, 1, _AXIS, selects=True),
-    "attention": OpSpec(COMPOSITE, range(3, 5), _ATTENTION, library="attention"),
+    # Read these two through `attention.Attention`.
+    "attention": OpSpec(COMPOSITE, range(3, 7), _ATTENTION, library="attention"),
     "attention_grad": OpSpec(
-        COMPOSITE, range(4, 6), {**_ATTENTION, "of": AttrType.INT}, differentiable=False, library="attention"
+        COMPOSITE, range(4, 8), {**_ATTENTION, "of": AttrType.INT}, differentiable=False, library="attention"
     ),
     "conv": OpSpec(COMPOSITE, 2, _GEOMETRY, library="convolution"),
     "conv_input_grad": OpSpec(COMPOSITE, 2, _GEOMETRY, library="convolution"),

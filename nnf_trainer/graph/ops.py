@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .calls import Routine
 from .ir import (
     HALVES,
     Body,
@@ -240,6 +241,12 @@ def reduce(op: str, x: Node, axes: Sequence[int] | None = None, keepdims: bool =
     return x if keepdims else reshape(x, [size for axis, size in enumerate(shape) if axis not in chosen])
 
 
+def sum_to(x: Node, shape: Sequence[int]) -> Node:
+    """The transpose of a broadcast from `shape`."""
+    x = reduce("sum", x, range(x.rank - len(shape)), keepdims=False)
+    return reduce("sum", x, [axis for axis, size in enumerate(shape) if size == 1])
+
+
 def mean(x: Node, axes: Sequence[int] | None = None, keepdims: bool = True) -> Node:
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
     return cast(reduce("sum", widened(x), axes, keepdims) / count, x.dtype)
@@ -303,17 +310,6 @@ def scatter_add(base: Node, index: Node, values: Node, axis: int) -> Node:
     return make("scatter_add", inputs, base.shape, base.dtype, axis=axis % base.rank)
 
 
-def uniform(seed: Node, stream: int, shape: Shape, counter: Node | None = None) -> Node:
-    """float32 draws from [0, 1). `seed` is int32[2], and each random op of a graph has its own stream."""
-    salt = apply("mix", full((), stream + 1, torch.int32))
-    first = apply("mix", select(seed, 0, 0) ^ salt)
-    second = apply("mix", select(seed, 0, 1) ^ first)
-    if counter is None:
-        counter = reshape(iota(math.prod(shape), torch.int32), shape)
-    bits = apply("mix", apply("mix", counter ^ first) ^ second)
-    return cast(bits & 0xFFFFFF, torch.float32) * 2.0**-24
-
-
 def stop_gradient(x: Node) -> Node:
     if x.op in ("full", "constant", "stop_gradient") or not x.dtype.is_floating_point:
         return x
@@ -327,7 +323,7 @@ def _several(op: str, inputs: Sequence[Node], types: Sequence[Type], **attrs: An
 
 
 def call(
-    target: str | Callable[..., Any],
+    target: str | Callable[..., Any] | Routine,
     inputs: Sequence[Node],
     types: Sequence[Type],
     args: tuple[Any, ...],

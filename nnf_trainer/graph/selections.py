@@ -80,10 +80,7 @@ def _attention(node: Node, rows: Selection) -> Needs | None:
     keeps_mask = rows.is_range_in(node.shape) and rows.start == 0
     if node.attrs["causal"] and not keeps_mask and not _sees_every_key(node, rows):
         return None
-    of_bias = [
-        replace(rows, axis=x.rank - 2) if x.rank > 1 and x.shape[-2] > 1 else None for x in node.inputs[3:]
-    ]
-    return [rows, None, None, *of_bias]
+    return [rows, None, None, *(rows if x.shape[-2] > 1 else None for x in node.inputs[3:])]
 
 
 def _sees_every_key(attention: Node, queries: Selection) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .calls import Routine
 from .convolution import Geometry
 from .ir import Body, Data, Graph, Node, is_defined_on, toposort
 from .op_table import COMPARISONS, MAPS, OPS, TUPLES, VIEWS, AttrType
@@ -39,7 +40,7 @@ ATTRIBUTE_TESTS: Mapping[AttrType, Callable[[Any, Node], bool]] = {
     AttrType.DATA: lambda value, node: isinstance(value, Data),
     AttrType.BODY: lambda value, node: isinstance(value, Body),
     AttrType.GEOMETRY: lambda value, node: isinstance(value, Geometry),
-    AttrType.TARGET: lambda value, node: isinstance(value, str) or callable(value),
+    AttrType.TARGET: lambda value, node: isinstance(value, str | Routine) or callable(value),
 }
 
 

@@ -8,7 +8,7 @@
 | `Collective` | An exchange between ranks. Its second result orders it before the next. |
 | `Check` | Unless its input is true, the program raises `error(message)` and writes nothing. |
 | `Uniform` | Draws from [0, 1), given by an int32[2] seed, which is an input, and a stream number. |
-| `Attention` | Scaled dot-product attention, which joined the standard after opset 21. |
+| `Attention` | Scaled dot-product attention, which joined the standard after opset 21, with dropout's mask. |
 | `SparseGather` | Rows of a table whose gradient torch keeps sparse, as `tables.sparse_lookup`. |
 | `Log1p`, `Expm1` | Exact near zero. |
 
@@ -22,7 +22,7 @@ from typing import Any
 import onnx
 import torch
 
-from ..graph import composites, ops, tables
+from ..graph import attention, ops, randomness, tables
 from ..graph.ir import Body, Node, Slot
 from . import collectives, torch_calls
 from .rules import pointwise
@@ -76,7 +76,7 @@ def Check(ctx: Context, holds: Node, *, error: str, message: str) -> list[Node]:
 
 def Uniform(ctx: Context, seed: Node, shape: Node, counters: Node | None = None, *, stream: int) -> Node:
     """A draw is a hash of the seed, the stream and a counter, which by default is the element's position."""
-    return ops.uniform(seed, stream, tuple(ints(shape)), counters)
+    return randomness.uniform(seed, stream, tuple(ints(shape)), counters)
 
 
 def Attention(
@@ -85,12 +85,14 @@ def Attention(
     k: Node,
     v: Node,
     bias: Node | None = None,
+    kept: Node | None = None,
     *,
     scale: float,
     causal: int,
+    dropout: float = 0.0,
     fused: int = 1,
 ) -> Node:
-    return composites.attention(q, k, v, bias, scale, bool(causal), bool(fused))
+    return attention.Attention(q, k, v, scale, bool(causal), bias, kept, dropout, fused=bool(fused)).node()
 
 
 def SparseGather(ctx: Context, table: Node, index: Node, counted: Node) -> Node:

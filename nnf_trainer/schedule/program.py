@@ -159,7 +159,12 @@ class Call:
     arguments: tuple[View, ...]
     results: tuple[View | None, ...]
     origins: tuple[str, ...] = ()
-    kind = "call"
+
+    @property
+    def kind(self) -> str:
+        """It is "call" if torch runs it. A routine of the back end's own has its name."""
+        target = self.attrs["target"]
+        return target.name if isinstance(target, calls.Routine) else "call"
 
     @property
     def reads(self) -> list[Access]:
@@ -242,8 +247,10 @@ _LANDMARKS = {op: op for op in (*REDUCTIONS, "exp", "log", "tanh", "sigmoid", "e
 def summary(statement: Statement) -> str:
     """One line on what a statement does."""
     match statement:
-        case Call():
+        case Call(kind="call"):
             return calls.name_of(statement.attrs["target"])
+        case Call():
+            return ", ".join("x".join(map(str, view.shape)) for view in statement.arguments[:2])
         case Require():
             return statement.message
         case Loop():

@@ -70,8 +70,9 @@ def test_layer_norm_and_ignored_labels():
 
 
 @needs_engine
-def test_dropout_draws_the_same_masks_as_the_other_engines():
-    model, batch = nn.Sequential(mlp(), nn.Dropout()), labelled(16)
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.TransformerEncoderLayer(3, 1, 4, dropout=0.3)])
+def test_dropout_draws_the_same_masks_as_the_other_engines(layer):
+    model, batch = nn.Sequential(mlp(), layer()), labelled(16)
     losses = []
     for engine in ("onnxruntime", "reference"):
         trainer = Trainer(copy.deepcopy(model), F.cross_entropy, engine=engine, strict=True)

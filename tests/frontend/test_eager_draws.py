@@ -15,7 +15,7 @@ from nnf_trainer import Trainer
 from nnf_trainer.frontend import eager_draws
 from nnf_trainer.frontend.eager_draws import program_draws
 from nnf_trainer.frontend.tracing import draws
-from nnf_trainer.graph import ops
+from nnf_trainer.graph import ops, randomness
 from nnf_trainer.graph.interpreter import evaluate
 
 
@@ -167,7 +167,7 @@ def test_torchs_errors_are_raised():
 def test_the_hash_in_numpy_is_the_graphs(count):
     seed, node = [-(2**31) + 12345, 987654321], ops.placeholder("seed", (2,), torch.int32)
     given, cpu = {node: torch.tensor(seed, dtype=torch.int32)}, torch.device("cpu")
-    expected = evaluate([ops.uniform(node, 7, (count,))], given, cpu)[0]
+    expected = evaluate([randomness.uniform(node, 7, (count,))], given, cpu)[0]
     assert torch.equal(eager_draws._uniform(seed, 7, cpu, (count,)), expected)
 
 

@@ -11,6 +11,7 @@ from graphs import Builder, assert_agrees, random_graph
 from nnf_trainer.backends import reference
 from nnf_trainer.errors import UnsupportedError
 from nnf_trainer.graph import composites, convolution, ops
+from nnf_trainer.graph.attention import Attention
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
 from nnf_trainer.graph.ir import Graph, Slot, full, toposort
@@ -93,7 +94,7 @@ def test_attention_with_a_row_that_is_wholly_masked():
     bias = torch.randn(2, 1, 5, 5, dtype=torch.float64)
     bias[0, :, 2] = -math.inf
     assert_matches_torch(
-        lambda q, k, v, bias: composites.attention(q, k, v, bias, 0.5, causal=False),
+        lambda q, k, v, bias: Attention(q, k, v, 0.5, bias=bias).node(),
         F.scaled_dot_product_attention, q, k, v, bias,
     )  # fmt: skip
 

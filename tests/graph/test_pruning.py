@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from helpers import Twins
 from torch import nn
 
-from nnf_trainer.graph import autodiff, composites, ops
+from nnf_trainer.graph import autodiff, composites, ops, randomness
+from nnf_trainer.graph.attention import Attention
 from nnf_trainer.graph.interpreter import evaluate
 from nnf_trainer.graph.ir import Graph, apply, toposort
 from nnf_trainer.graph.pruning import prune
@@ -49,12 +50,12 @@ class RandomGraph:
         def attention():
             bias = choose([None, (b, b), (a, 1, b), (b,)])
             q = ops.matmul(x, self.input((c, c)))
-            return composites.attention(q, x, x, bias and self.input(bias), 0.5, choose([False, True]))
+            return Attention(q, x, x, 0.5, choose([False, True]), bias and self.input(bias)).node()
 
         makers = [
             lambda: apply("tanh", x) * self.input(ops.resized(x.shape, axis, 1)),
             lambda: x + choose([y for y in earlier if y.shape == x.shape]),
-            lambda: x * ops.cast(ops.uniform(seed, 0, x.shape), x.dtype),
+            lambda: x * ops.cast(randomness.uniform(seed, 0, x.shape), x.dtype),
             lambda: x - ops.reduce(choose(["sum", "max"]), x, [axis]),
             lambda: composites.normalize(x, [axis], 0.1),
             lambda: composites.softmax(x, axis),

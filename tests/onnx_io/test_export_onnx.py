@@ -13,7 +13,7 @@ from torch import nn
 
 from benchmarks.workloads import WORKLOADS
 from nnf_trainer import Trainer, UnsupportedError
-from nnf_trainer.graph import ops
+from nnf_trainer.graph import ops, randomness
 from nnf_trainer.graph.interpreter import evaluate
 from nnf_trainer.graph.ir import Graph, apply
 from nnf_trainer.onnx_io.writer import to_onnx
@@ -132,7 +132,7 @@ def test_primitives_that_onnx_spells_differently_keep_their_values():
     roots = [apply(op, x) for op in ("log1p", "expm1", "sigmoid", "round")]
     roots += [apply(op, n, ops.flip(n, 0)) for op in ("div", "rem", "and", "ne")]
     roots += [
-        ops.uniform(key, 3, (65,)),
+        randomness.uniform(key, 3, (65,)),
         ops.take(x, n, 0),
         ops.window(x, 0, 3, 2, 2),
         ops.where(n > 0, x > 0, n < -1),

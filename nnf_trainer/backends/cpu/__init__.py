@@ -16,11 +16,12 @@ from ...support.files import write_file
 from .. import aten_calls
 from ..base import Options
 from . import libraries, openmp
+from .attention import fused
 from .bfloat16 import on_bfloat16_operands
 from .building import Builder
 from .compiler import find_compiler
 from .executable import Native
-from .library import flash_attention, flash_attention_grad, library_call
+from .library import library_call
 from .loading import REPEAT, RUN
 from .machine import Machine
 from .manifest import Manifest
@@ -33,15 +34,13 @@ from .winograd import by_winograd
 
 storable(aten_calls.matmul)
 storable(aten_calls.addmm)
-storable(flash_attention)
-storable(flash_attention_grad)
 
 
 def lower(
     graph: Graph, options: Options, library: Rewrite = lambda node: None, machine: Machine | None = None
 ) -> Program:
     """With no `library`, the only calls are those that the graph has. With no `machine`, it suits any."""
-    graph = to_primitives(graph.rewritten(_faster_convolution), library).rewritten(in_single_precision)
+    graph = _expanded(graph, library).rewritten(in_single_precision)
     graph = graph.rewritten(for_vector_loops)
     if machine and machine.bfloat16_dots:
         graph = graph.rewritten(on_bfloat16_operands)
@@ -55,6 +54,10 @@ def lower(
     if any(buffer.size >= 2**31 for buffer in program.buffers):
         raise UnsupportedError("generated code takes no tensor of 2**31 elements or more")
     return program
+
+
+def _expanded(graph: Graph, library: Rewrite) -> Graph:
+    return to_primitives(graph.rewritten(_faster_convolution), lambda node: fused(node) or library(node))
 
 
 def _faster_convolution(node: Node) -> Node | None:
@@ -80,7 +83,7 @@ def prepare() -> None:
 
 def primitives(graph: Graph) -> Graph:
     """With composites expanded as `build` would, for a caller that cuts the graph into several programs."""
-    return to_primitives(graph.rewritten(_faster_convolution), _library())
+    return _expanded(graph, _library())
 
 
 def _builder(graph: Callable[[], Graph], options: Options) -> Builder:

@@ -1,6 +1,5 @@
 """Writes a function whose buffers, sizes and constants are data, so that its code serves many kernels."""
 
-import struct
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -9,7 +8,7 @@ from ...graph.ir import Scalar
 from ...schedule.index import Index, Lookup, Var
 from ...schedule.program import Buffer
 from .syntax import TYPES, block
-from .words import CppFunction, Word, digest
+from .words import CppFunction, Word, digest, real
 
 LARGEST_LITERAL = 8  # a size up to this stays in the code: such loops unroll, and such strides cost nothing
 _MOST_UNROLLED_VECTORS = 2
@@ -43,8 +42,7 @@ class CaptureList:
     def constant(self, key: Hashable, value: Scalar, dtype: torch.dtype) -> str:
         if not dtype.is_floating_point:
             return self._capture(("constant", key), int(value), TYPES[dtype], "c")
-        (bits,) = struct.unpack("q", struct.pack("d", value))
-        return self._capture(("constant", key), bits, TYPES[dtype], "c", "real({})")
+        return self._capture(("constant", key), real(value), TYPES[dtype], "c", "real({})")
 
     def size(self, key: Hashable, value: int) -> str:
         return self._capture(("size", key), value, "i64", "s")

@@ -4,7 +4,8 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from ...schedule.program import Kernel, Loop, Statement
+from ...schedule.program import Call, Kernel, Loop, Statement
+from .attention import render_attention, work_of_attention
 from .loops import render_loops
 from .machine import Machine, Split
 from .matmul import render_matmul
@@ -19,7 +20,7 @@ _WORK_OF_AN_INSTRUCTION = 2  # in multiply-adds
 class KernelCode:
     """`closure` runs any one part of `split`."""
 
-    kernel: Kernel
+    kernel: Kernel | Call
     closure: Word
     split: Split
     scratch_bytes: int = 0  # for each thread
@@ -29,6 +30,8 @@ def work_of(statement: Statement) -> int:
     """Roughly, in multiply-adds. A library call is not our threads' work."""
     if isinstance(statement, Loop):
         return statement.variable.extent * sum(map(work_of, statement.body))
+    if isinstance(statement, Call) and statement.kind == "attention":
+        return work_of_attention(statement)
     if not isinstance(statement, Kernel):
         return 0
     points = math.prod(variable.extent for variable in statement.outer)
@@ -39,7 +42,9 @@ def work_of(statement: Statement) -> int:
     return points * depth * body
 
 
-def render_kernel(kernel: Kernel, machine: Machine, in_loop: bool = False) -> KernelCode:
+def render_kernel(kernel: Kernel | Call, machine: Machine, in_loop: bool = False) -> KernelCode:
+    if isinstance(kernel, Call):
+        return KernelCode(kernel, *render_attention(kernel, machine))
     if not kernel.operands:
         return KernelCode(kernel, *render_loops(kernel, machine))
     if shallow := as_map(kernel, machine.vector_bytes):

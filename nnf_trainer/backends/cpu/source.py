@@ -68,7 +68,7 @@ def render(program: Program, machine: Machine, one_by_one: bool = False) -> CppS
         return writer.add_segment(actions)
 
     schedule: list[int | Call] = []
-    for are_calls, run in itertools.groupby(program.steps, lambda statement: isinstance(statement, Call)):
+    for are_calls, run in itertools.groupby(program.steps, lambda statement: statement.kind == "call"):
         if are_calls:
             schedule += [call for call in run if isinstance(call, Call)]
         elif one_by_one:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...schedule.program import Buffer, Kernel, Loop, Require, Statement
+from ...schedule.program import Buffer, Call, Kernel, Loop, Require, Statement
 from ...schedule.verify import Activity, verify_concurrent, verify_independent_parts
 from .barriers import Barriers, Touch, barriers_in_loop, touches_of
 from .cores import core_of
@@ -87,7 +87,7 @@ def _action_for(
 ) -> tuple[Action, list[Touch]]:
     if isinstance(statement, Require):
         return statement, touches_of(statement, None, offsets)
-    if isinstance(statement, Kernel):
+    if isinstance(statement, Kernel | Call):
         code = render_kernel(statement, machine)
         shared = SharedKernel(code, owned=code.split.parts <= machine.threads)
         return shared, touches_of(statement, shared.division, offsets)

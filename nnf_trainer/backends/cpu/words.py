@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import struct
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ...schedule.program import Buffer
 WORD_BYTES = 8
 _OFFSET_BITS = 40  # as in words.h
 _DIGEST_LENGTH = 24  # hexadecimal digits
-_INCLUDES = '#include "matmul.h"\n#include "pointwise.h"\n#include "team.h"\n'
+_INCLUDES = "".join(f'#include "{name}.h"\n' for name in ("attention", "matmul", "pointwise", "team"))
 
 
 def digest(text: str) -> str:
@@ -43,6 +44,11 @@ def sequence(items: Iterable[Word]) -> Word:
     """The `Sequence` of words.h."""
     words = tuple(items)
     return (len(words), *words)
+
+
+def real(value: float) -> int:
+    """The word that holds a floating-point number."""
+    return struct.unpack("q", struct.pack("d", value))[0]
 
 
 def place(slot: int, offset: int) -> int:

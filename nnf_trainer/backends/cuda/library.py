@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graph import composites, ops
+from ...graph import ops
+from ...graph.attention import OF_BIAS, Attention
 from ...graph.ir import Graph, Node, Rewrite, Shape, Slot, toposort
 from ...graph.op_table import ATTENTIONS, CONVOLUTIONS
 from ...graph.scan import Scan
@@ -72,16 +73,19 @@ FUNCTIONS = (matmul, addmm, conv, conv_input_grad, conv_weight_grad, attention, 
 
 
 def _attention(node: Node, records: bool) -> Node | None:
-    q, k, v, *bias = composites.attention_operands(node)
-    which, causal = node.attrs.get("of"), node.attrs["causal"]
+    a = Attention.of(node)
+    q, k, v, bias = a.q, a.k, a.v, [a.bias] if a.bias else []
+    which, causal = node.attrs.get("of"), a.causal
+    if a.kept or a.live:
+        return None
     shapes_fit = q.rank == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
     heads_are_aligned = all(x.shape[-1] % _HEAD_ALIGNMENT == 0 for x in (q, v))
     if not node.attrs["fused"] or not shapes_fit or not heads_are_aligned or q.dtype == torch.float64:
         return None
     # The kernels give no gradient for a bias, and take none that has another dtype or joins a causal mask.
-    if which == composites.OF_SCORES or any(causal or x.dtype != q.dtype for x in bias):
+    if which == OF_BIAS or any(causal or x.dtype != q.dtype for x in bias):
         return None
-    operands = (q, k, v, *(ops.reshape(x, (1,) * (4 - x.rank) + x.shape) for x in bias))
+    operands = (q, k, v, *bias)
 
     def heads_inside(x: Node) -> Node:
         return ops.move_axis(x, 1, 2)

@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from ...errors import UnsupportedError
-from ...graph import calls
 from ...graph.ir import Graph
-from ...schedule.program import Call, Program
+from ...schedule.program import Program, summary
 from .. import cpu
 from ..base import Options
 from ..cpu.compiler import FLAGS, HEADERS
@@ -77,7 +76,7 @@ def write_library(
 
 def _require_no_calls(programs: Iterable[Program]) -> None:
     statements = [statement for program in programs for statement in program.steps]
-    if needed := sorted({calls.name_of(x.attrs["target"]) for x in statements if isinstance(x, Call)}):
+    if needed := sorted({summary(x) for x in statements if x.kind == "call"}):
         raise UnsupportedError(f"these ops need torch, and have no generated code: {', '.join(needed)}")
 
 

@@ -34,15 +34,24 @@ _CELLS = {
 
 
 def attention(
-    q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool, fused: bool
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    kept: Value | None,
+    *,
+    scale: float,
+    causal: bool,
+    dropout: float,
+    fused: bool,
 ) -> Value:
     batch = broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
     inputs = [expand(x, batch + x.shape[-2:]) for x in (q, k, v)]
-    if mask is not None:
-        bias = where(mask, scalar(0, q.dtype), -math.inf) if mask.dtype == torch.bool else mask
-        inputs.append(reshape(bias, (1,) * (len(batch) + 2 - bias.rank) + bias.shape))
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    bias = where(mask, scalar(0, q.dtype), -math.inf) if mask is not None and is_boolean else mask
     shape = (*batch, q.shape[-2], v.shape[-1])
-    return emit("Attention", inputs, shape, scale=float(scale), causal=int(causal), fused=int(fused))
+    attrs = {"scale": float(scale), "causal": int(causal), "dropout": float(dropout), "fused": int(fused)}
+    return emit("Attention", [*inputs, bias, kept], shape, **attrs)
 
 
 def _reordered(packed: Value, order: Sequence[int], width: int) -> Value:

@@ -38,26 +38,37 @@ _OPENED = {
 }
 
 
+def dropout_mask(shape: Sequence[int], dropout: float, device: torch.device) -> Tensor:
+    """The weights to keep. It takes the draws that torch's own dropout takes on the CPU."""
+    return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - dropout)
+
+
 def plain_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
+    mask: Tensor | None,
+    drop: Callable[[Tensor], Tensor],
     *,
     scale: float,
     causal: bool,
-    dropout: float = 0,
 ) -> Tensor:
-    """Attention in ordinary operators. A query that may see no key gives zeros, as in torch's kernels."""
-    scores = q @ k.mT * scale
-    if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-    if mask is None:
-        return F.dropout(scores.softmax(-1), dropout) @ v
-    scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    sees_nothing = scores.detach().amax(-1, keepdim=True) == -math.inf
-    weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return F.dropout(weights.to(v.dtype), dropout) @ v
+    """Attention in ordinary operators, where `drop` is the dropout of the weights.
+
+    As in torch's kernels, scores are at least float32, and a query that may see no key gives zeros.
+    """
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q.to(wide) @ k.to(wide).mT * scale
+        if causal:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        if mask is None:
+            weights = scores.softmax(-1)
+        else:
+            scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+            sees_nothing = scores.detach().amax(-1, keepdim=True) == -math.inf
+            weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+        return (drop(weights.to(wide)) @ v.to(wide)).to(dtype)
 
 
 class Layers(TorchFunctionMode):
@@ -84,12 +95,18 @@ class Layers(TorchFunctionMode):
             return self._recurrent(_CELLS[function], rows, *options)
         return function(*args, **kwargs)
 
-    def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
-        """Attention without dropout. `tensors` are the queries, keys and values, and any mask."""
-        q, k, v, *mask = tensors
-        return F.scaled_dot_product_attention(
-            q, k, v, mask[0] if mask else None, is_causal=causal, scale=scale
-        )
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, dropout: float
+    ) -> Tensor:
+        if dropout == 0:
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+
+        def drop(weights: Tensor) -> Tensor:
+            if not (0 < dropout < 1 and weights.numel()):  # torch then draws nothing, or raises
+                return F.dropout(weights, dropout)
+            return weights * dropout_mask(weights.shape, dropout, q.device) / (1 - dropout)
+
+        return plain_attention(q, k, v, mask, drop, scale=scale, causal=causal)
 
     def recur(self, cell: str, biased: bool, training: bool, *tensors: Tensor) -> Sequence[Tensor]:
         """One layer. `tensors` are its time-major input, its states, and then its weights."""
@@ -121,15 +138,9 @@ class Layers(TorchFunctionMode):
         if is_causal and attn_mask is not None:
             allowed = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
             attn_mask = attn_mask.where(allowed, False if attn_mask.dtype == torch.bool else -math.inf)
-        tensors = autocast(query, key, value, *([] if attn_mask is None else [attn_mask]))
+        q, k, v, *mask = autocast(query, key, value, *([] if attn_mask is None else [attn_mask]))
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        causal = is_causal and attn_mask is None
-        if dropout_p == 0:
-            return self.attend(*tensors, scale=scale, causal=causal)
-        # Like the fused kernels, compute on half precision in float32.
-        wide = [x.float() if x.element_size() == 2 else x for x in tensors]
-        with torch.autocast(query.device.type, enabled=False):
-            return plain_attention(*wide, scale=scale, causal=causal, dropout=dropout_p).to(tensors[0].dtype)
+        return self.attend(q, k, v, mask[0] if mask else None, scale, is_causal and not mask, dropout_p)
 
     def _recurrent(
         self,

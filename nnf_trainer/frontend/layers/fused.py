@@ -1,13 +1,15 @@
 """Exports attention and each recurrent layer as one ONNX operator, which autograd can still differentiate."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...errors import UnsupportedError
+from ...graph.ir import broadcast_shapes
 from ...onnx_io.values import Value, cast
 from ...support import trees
 from ...support.private.dispatch import DECOMPOSITIONS, FakeTensor, without_dispatch_modes
@@ -50,17 +52,32 @@ class FusedLayers(attention_rnn.Layers):
         super().__init__()
         self.trace, self.padder = trace, padder
 
-    def attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
-        layer = functools.partial(self._attend, scale=scale)
-        if self.padder and self.padder.involves(tensors):
-            return self.padder.run(functools.partial(padded_sequences.attend, layer, causal), *tensors)
-        return layer(*tensors, causal=causal)
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, dropout: float
+    ) -> Tensor:
+        if not 0 <= dropout < 1:
+            return super().attend(q, k, v, mask, scale, causal, dropout)
+        layer = functools.partial(self._attend, scale=scale, dropout=dropout)
+        draw = functools.partial(attention_rnn.dropout_mask, dropout=dropout, device=q.device)
+        if self.padder and self.padder.involves((q, k, v, mask)):
+            rule = functools.partial(padded_sequences.attend, layer, draw if dropout else None, causal)
+            return self.padder.run(rule, q, k, v, mask)
+        shape = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
+        return layer(q, k, v, mask, draw(shape) if dropout and all(shape) else None, causal=causal)
 
-    def _attend(self, *tensors: Tensor, scale: float, causal: bool) -> Tensor:
-        trace, plain = (
-            self.trace,
-            functools.partial(attention_rnn.plain_attention, scale=scale, causal=causal),
-        )
+    def _attend(self, *operands: Any, scale: float, causal: bool, dropout: float) -> Tensor:
+        """`operands` are q, k, v, the mask and dropout's mask. The last two may be None."""
+        trace, tensors = self.trace, [x for x in operands if x is not None]
+
+        def in_place_of_tensors(others: Iterable[Any]) -> list[Any]:
+            rest = iter(others)
+            return [None if x is None else next(rest) for x in operands]
+
+        def plain(*given: Tensor) -> Tensor:
+            q, k, v, mask, kept = in_place_of_tensors(given)
+            drop = (lambda x: x) if kept is None else (lambda x: x * kept / (1 - dropout))
+            return attention_rnn.plain_attention(q, k, v, mask, drop, scale=scale, causal=causal)
+
         if not all(x.numel() for x in tensors):
             return plain(*tensors)
         ops: list[str] = []  # they show whether torch, going by strides, flags and more, chose a fused kernel
@@ -71,13 +88,14 @@ class FusedLayers(attention_rnn.Layers):
 
         with trace.recording(), without_dispatch_modes(), trace.memory.fakes.mode, torch.no_grad():
             # This raises torch's errors, and gives the strides on which a later `view` may count.
-            fakes = list(map(trace.captures.fake, tensors))
+            q, k, v, mask, _ = in_place_of_tensors(map(trace.captures.fake, tensors))
             with Intercepting(run):
-                like = super().attend(*fakes, scale=scale, causal=causal)
+                like = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale)
 
-        def rule(*operands: Value) -> list[Value]:
+        def rule(*values: Value) -> list[Value]:
             fused = any("attention" in op for op in ops)
-            return [sequences.attention(*operands, scale=scale, causal=causal, fused=fused)]
+            inputs = in_place_of_tensors(values)
+            return [sequences.attention(*inputs, scale=scale, causal=causal, dropout=dropout, fused=fused)]
 
         return self._fused(rule, plain, tensors, like.stride())[0]
 

@@ -1,13 +1,15 @@
 """A tensor with its padded axes, and the few things from which the rules for operators are made."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...onnx_io import values
 from ..tracing.trace import Trace
 from . import symbolic
 from .axes import Axis
@@ -109,6 +111,19 @@ class Padded:
             position, order = position + order % extent * stride, order // extent
             stride *= factor.capacity
         return position + order * stride
+
+    @contextlib.contextmanager
+    def drawing(self, axes: Sequence[Axis]) -> Iterator[None]:
+        """Inside, a random tensor with these axes has in each real element what it would with no padding."""
+        order = self.positions(1).int().squeeze()
+        for axis in axes:
+            order = order.unsqueeze(-1) * self.scalar(axis.extent) + self.order(axis).int()
+        count = values.cast(symbolic.as_value(math.prod(axis.extent for axis in axes)), torch.int32)
+        self.trace.unpadded_order = self.trace.memory.read(order), count
+        try:
+            yield
+        finally:
+            self.trace.unpadded_order = None
 
     def is_real(self, dims: int | Iterable[int] | None = None) -> Tensor | None:
         """A mask that broadcasts to the tensor, or None if these axes have no padding."""

@@ -11,12 +11,24 @@ from .padded import Padded, broadcast_axes, common_axis
 
 
 def attend(
-    layer: Callable[..., Tensor], causal: bool, q: Padded, k: Padded, v: Padded, mask: Padded | None = None
+    layer: Callable[..., Tensor],
+    draw: Callable[[Sequence[int]], Tensor] | None,
+    causal: bool,
+    q: Padded,
+    k: Padded,
+    v: Padded,
+    mask: Padded | None,
 ) -> Padded:
-    """No query may see a key of the padding, and all else there is made finite."""
+    """No query may see a key of the padding, and all else there is made finite. `draw` is dropout's."""
     batch = broadcast_axes(x.axes[:-2] for x in (q, k, v, *([mask] if mask else [])))
     queries, keys = q.axes[-2].compacted(), common_axis((k.axes[-2].compacted(), v.axes[-2].compacted()))
     q.require_full(-1)
+    kept = None
+    if draw:
+        axes = [*broadcast_axes(x.axes[:-2] for x in (q, k)), queries, keys]
+        with q.drawing(axes):
+            drawn = draw([axis.capacity for axis in axes])
+        kept = Padded(drawn, tuple(axes), q.trace).aligned([*batch, queries, keys]).tensor
     q, k, v = (
         x.aligned([*batch, rows, x.axes[-1]]).with_fill() for x, rows in ((q, queries), (k, keys), (v, keys))
     )
@@ -28,7 +40,7 @@ def attend(
             allowed, causal = q.positions(queries.capacity)[:, None] >= k.positions(keys.capacity), False
         is_bias = allowed is not None and allowed.dtype != torch.bool
         allowed = is_key[None] if allowed is None else allowed.where(is_key, -math.inf if is_bias else False)
-    y = layer(q.tensor, k.tensor, v.tensor, *([] if allowed is None else [allowed]), causal=causal)
+    y = layer(q.tensor, k.tensor, v.tensor, allowed, kept, causal=causal)
     return q.result(y, [*batch, queries, v.axes[-1]]).grad_masked()
 
 

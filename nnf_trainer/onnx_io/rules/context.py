@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from ...errors import UnsupportedError
-from ...graph import ops
+from ...graph import ops, randomness
 from ...graph.ir import Body, Check, Node, Shape, SymbolicDim, toposort
 from .. import shape_arithmetic
 from ..element_types import onnx_dtype, torch_dtype
@@ -39,7 +39,7 @@ class Context:
 
     def uniform(self, shape: Shape) -> Node:
         """Float32 draws from [0, 1), independent of all earlier ones."""
-        return ops.uniform(self.seed, next(self.streams), shape)
+        return randomness.uniform(self.seed, next(self.streams), shape)
 
     def subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Node]) -> list[Node]:
         """The outputs of `graph`, which may use the names around it."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ...graph import composites, ops
+from ...graph import attention, composites, ops
 from ...graph.ir import Node, apply, broadcast, full, reshape
 from .context import Context
 from .indexing import Gather
@@ -174,7 +174,7 @@ def Attention(
         # The composite cannot cap scores, so they go in as its bias, and a zero scale removes its own.
         capped = apply("tanh", ops.matmul(q, ops.transpose(keys)) * (scale / softcap)) * softcap
         bias, scale = capped + (bias or zero), 0.0
-    y = composites.attention(q, keys, values, bias, scale, bool(is_causal) and not past_key)
+    y = attention.Attention(q, keys, values, scale, bool(is_causal) and not past_key, bias).node()
     return [_merge_heads(y) if merged else y, k, v]
 
 

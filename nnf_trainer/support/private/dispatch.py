@@ -50,8 +50,6 @@ PACK_SEQUENCES = lookup("torch._pack_padded_sequence")
 UNPACK_SEQUENCES = lookup("torch._pad_packed_sequence")
 CTC_LOSS = lookup("torch.ops.aten._ctc_loss")
 CTC_LOSS_BACKWARD = lookup("torch.ops.aten._ctc_loss_backward")
-CPU_ATTENTION = lookup("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu")
-CPU_ATTENTION_BACKWARD = lookup("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
 
 _COMPOSITE = lookup("torch._C.DispatchKey.CompositeImplicitAutograd")
 _has_kernel = lookup("torch._C._dispatch_has_kernel_for_dispatch_key")

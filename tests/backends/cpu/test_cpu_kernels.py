@@ -18,7 +18,7 @@ from nnf_trainer.backends.cpu.cores import core_of
 from nnf_trainer.backends.cpu.machine import Grid, Machine
 from nnf_trainer.backends.cpu.panels import share_packing
 from nnf_trainer.backends.cpu.source import render
-from nnf_trainer.graph import composites, ops
+from nnf_trainer.graph import composites, ops, randomness
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.interpreter import evaluate
 from nnf_trainer.graph.ir import Check, Graph, Slot, apply
@@ -165,7 +165,7 @@ def test_integers_bools_and_casts():
             "any": ops.reduce("sum", a < -110, [1]),
             "neg": -apply("abs", a),
         }
-        return {**found, "uniform": ops.uniform(seed, 3, (7, 37)), "sum": ops.reduce("sum", a, [0])}
+        return {**found, "uniform": randomness.uniform(seed, 3, (7, 37)), "sum": ops.reduce("sum", a, [0])}
 
     generator = torch.Generator().manual_seed(0)
     a, b = (
@@ -440,20 +440,6 @@ def test_a_gather_from_nothing_reads_nothing():
     program = cpu.build(graph, Options(CPU))
     program.bind(tensors)
     assert program(())[0].tolist() == [0, 0, 0]
-
-
-@pytest.mark.parametrize("causal", [False, True])
-def test_long_attention_goes_to_the_library(causal):
-    tensors = {name: torch.randn(1, 256, 2, 8) for name in "qkv"} | {"bias": torch.randn(256, 256)}
-
-    def with_gradients(bias, **inputs):
-        q, k, v = (ops.move_axis(x, 1, 2) for x in inputs.values())
-        y = composites.attention(q, k, v, None if causal else bias, 0.3, causal)
-        return dict(zip(["y", "dq", "dk", "dv"], [y, *gradients([y], [q], list(inputs.values()))]))
-
-    graph, _ = graph_of(with_gradients, **tensors)
-    assert [step.kind for step in cpu.build(graph, Options(CPU)).program.steps].count("call") == 2
-    assert_agrees(cpu.build, graph, tensors)
 
 
 @pytest.mark.parametrize(("amd", "calls"), [(False, 3), (True, 0)])

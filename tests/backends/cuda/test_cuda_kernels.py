@@ -16,7 +16,8 @@ from nnf_trainer.backends.cuda import render
 from nnf_trainer.backends.cuda.launches import Persistent, Repeat, launches_of
 from nnf_trainer.backends.cuda.persistent import register_sources
 from nnf_trainer.backends.cuda.planning import PLAIN, Plan, lay_out
-from nnf_trainer.graph import composites, convolution, ops
+from nnf_trainer.graph import composites, convolution, ops, randomness
+from nnf_trainer.graph.attention import Attention
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.ir import Graph, apply
 from nnf_trainer.graph.op_table import FLOAT_MAPS
@@ -71,7 +72,7 @@ def integer_ops():
             yield from (-x, apply("abs", x), ops.reduce("min", x), ops.scatter_add(x, places, y, 0))
         p, q = a < 0, b < 1
         yield from (p & q, p | q, ~p, p < q, apply("eq", p, q), ops.cast(p, torch.float32), ops.every(p))
-        yield from (ops.uniform(seed, 3, (5, 7)), ops.take(a, b, 0))
+        yield from (randomness.uniform(seed, 3, (5, 7)), ops.take(a, b, 0))
 
     a, b = torch.randint(-200, 200, (33,)), torch.randint(-3, 40, (33,))
     return graph_of(function, a, b, torch.tensor([-5, 77], dtype=torch.int32), torch.randint(33, (33,)))
@@ -214,7 +215,7 @@ def test_convolutions_call_the_library(sizes, taps, stride, padding, groups):
 @pytest.mark.parametrize(("causal", "masked"), [(True, False), (False, True), (True, True)])
 def test_attention(causal, masked):
     def function(q, k, v, bias):
-        return [composites.attention(q, k, v, ops.stop_gradient(bias) if masked else None, 0.3, causal)]
+        return [Attention(q, k, v, 0.3, causal, ops.stop_gradient(bias) if masked else None).node()]
 
     bias = torch.randn(2, 1, 5, 7)
     bias[0, 0, 2] = bias[1, 0, :, 4:] = -math.inf

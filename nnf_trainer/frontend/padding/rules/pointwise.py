@@ -1,8 +1,7 @@
 """Rules for operators that treat each element by itself, for factories, and for random draws."""
 
-import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from ....onnx_io import torch_calls, values
 from ...aten_rules.logic import result_type
 from ...tracing import draws
-from .. import symbolic
 from ..axes import Axis
 from ..extents import Extent, Polynomial, highest
 from ..padded import NeedsExactSizes, Padded, broadcast_axes
@@ -131,18 +129,10 @@ def eye(operation: Operation, *sizes: Extent, **kwargs: Any) -> Padded:
 # A random operator draws for each real element what it would with no padding.
 
 
-@contextlib.contextmanager
-def _drawing_for(operation: Operation, x: Padded, *args: Any, **kwargs: Any) -> Iterator[None]:
-    trace = operation.trace
+def _drawing_for(operation: Operation, x: Padded, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
     if draws.find(operation.op, torch_calls.bound(operation.op, args, kwargs), x.tensor) is None:
         raise NeedsExactSizes
-    order = x.order(Axis.joined(x.axes)).view(x.tensor.shape).int()
-    count = values.cast(symbolic.as_value(math.prod(x.shape)), torch.int32)
-    trace.unpadded_order = trace.memory.read(order), count
-    try:
-        yield
-    finally:
-        trace.unpadded_order = None
+    return x.drawing(x.axes)
 
 
 @rule("rand_like", "randn_like", "randint_like", "native_dropout", "bernoulli")

@@ -1,0 +1,174 @@
+"""Attention as calls of attention.h: which nodes take it, and the data that it reads."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...graph import ops
+from ...graph.attention import OF_BIAS, Attention
+from ...graph.calls import Routine
+from ...graph.ir import Node, Shape
+from ...graph.op_table import ATTENTIONS
+from ...graph.randomness import RandomMask
+from ...schedule.index import Var
+from ...schedule.program import Call, View
+from .machine import Machine, Split, pieces, round_up
+from .syntax import TYPES
+from .words import CppFunction, Word, real, sequence
+
+_BLOCK, _UNIT = 32, 16  # as in attention.h
+_DRAWS = ("counters", "first_key", "second_key")
+_OPERANDS = ("q", "k", "v", "g", "bias", "visible", "live", *_DRAWS)
+_FEWEST_QUERIES = 12  # with fewer, too many lanes are idle
+_FEWEST_TASKS = 16  # where the shape allows so many. It is fixed, as it decides the order of sums
+_SHORTEST_STRIPE = 256  # queries, beside which packing the keys again costs little
+_PARTS_FOR_A_THREAD = 8
+_WORK_OF_A_SCORE = 32  # in multiply-adds, besides its products
+_COST_OF_COMPILING = 350
+
+
+@dataclass(frozen=True)
+class FusedAttention(Routine):
+    """Attention, or with a cotangent `g` its gradients.
+
+    The operands are those of `Attention` and of its `RandomMask`, and `visible`, which has a word for each
+    block of 32 queries and each key, with a bit for each query that sees the key.
+
+    The results are y and the gradients of q, k, v and the bias. They have a first axis for the stripes, which
+    are the tasks that share one head's queries. Each stripe has its own gradients of k and v.
+    """
+
+    name = "attention"
+    operands: tuple[str, ...]  # the role of each argument
+    stripes: int
+    scale: float
+    causal: bool
+    threshold: int
+    gain: float
+
+
+def fused(node: Node) -> Node | None:
+    """The same value from the kernel, for attention or one of its gradients that is large enough to gain."""
+    if node.op not in ATTENTIONS:
+        return None
+    a = Attention.of(node)
+    draws = RandomMask.of(a.kept) if a.kept and a.kept.shape == a.scores_shape else None
+    if not all(x.size for x in (a.q, a.k, a.v)) or not _pays(a) or (a.kept and not draws):
+        return None
+    y, *gradients = _call(a, draws, node.inputs[0] if node.op == "attention_grad" else None)
+    of = node.attrs.get("of")
+    result = ops.reduce("sum", y if of is None else gradients[of], [0], keepdims=False)
+    if of != OF_BIAS and result.rank > 2:
+        result = ops.move_axis(result, -3, -2)
+    return ops.cast(ops.sum_to(result, node.shape), node.dtype)
+
+
+def _pays(a: Attention) -> bool:
+    return a.q.shape[-2] >= _FEWEST_QUERIES
+
+
+def _call(a: Attention, draws: RandomMask | None, g: Node | None) -> list[Node]:
+    """Nodes are interned, so all of the gradients come from one call."""
+    dtype, visible = ops.widened(a.q).dtype, a.visible()
+    floats = {"q": a.q, "k": a.k, "v": a.v, "g": g, "bias": None if a.mask() else a.bias}
+    given = {
+        **{role: x and ops.cast(x, dtype) for role, x in floats.items()},
+        "visible": visible and _as_bits(visible),
+        "live": a.live,
+        **{role: draws and getattr(draws, role) for role in _DRAWS},
+    }
+    inputs = {role: ops.reshape(x, (1,) * (a.q.rank - x.rank) + x.shape) for role, x in given.items() if x}
+    stripes = max(1, min(_FEWEST_TASKS // math.prod(a.q.shape[:-2]), a.q.shape[-2] // _SHORTEST_STRIPE))
+    threshold = draws.threshold if draws else 0
+    target = FusedAttention(tuple(inputs), stripes, a.scale, a.causal, threshold, a.gain)
+    shapes = [
+        *((1, *_tokens_outside(x.shape)) for x in (a.node(), a.q)),
+        *((stripes, *_tokens_outside(x.shape)) for x in (a.k, a.v)),
+        (1, *_partly_summed(a)),
+    ]
+    return ops.call(target, list(inputs.values()), [(x, dtype) for x in shapes], (), fallible=False)
+
+
+def _tokens_outside(shape: Shape) -> Shape:
+    """With the heads of a token side by side, as the layers around attention have them."""
+    return (*shape[:-3], shape[-2], shape[-3], shape[-1]) if len(shape) > 2 else shape
+
+
+def _partly_summed(a: Attention) -> Shape:
+    """The shape in which the kernel leaves the bias's gradient. Tasks that add to one matrix run in a row."""
+    *batch, queries, keys = a.scores_shape
+    for axis in range(len(batch)):
+        if a.bias and a.bias.shape[axis] == 1 and math.prod(batch) >= _FEWEST_TASKS // 2 * batch[axis]:
+            batch[axis] = 1
+    return (*batch, queries, keys)
+
+
+def _as_bits(visible: Node) -> Node:
+    """A word for each block of queries. The bits beyond the last query are never used."""
+    *batch, queries, keys = visible.shape
+    if queries == 1:
+        return -ops.cast(visible, torch.int32)
+    blocks = pieces(queries, _BLOCK)
+    padded = ops.pad(visible, -2, 0, blocks * _BLOCK - queries, False)
+    bits = ops.constant((1 << torch.arange(_BLOCK, device="cpu")).int()[:, None])
+    chosen = ops.where(ops.reshape(padded, (*batch, blocks, _BLOCK, keys)), bits, 0)
+    return ops.reduce("sum", chosen, [-2], keepdims=False)
+
+
+def work_of_attention(call: Call) -> int:
+    """Roughly, in multiply-adds, if every key is visible."""
+    q, k, v = call.arguments[:3]
+    passes = 2.5 if "g" in call.attrs["target"].operands else 1
+    scores = math.prod(q.shape[:-1]) * k.shape[-2]
+    return int(passes * scores * (q.shape[-1] + v.shape[-1] + _WORK_OF_A_SCORE))
+
+
+def render_attention(call: Call, machine: Machine) -> tuple[Word, Split, int]:
+    """A closure whose data is a `Problem`, the parts that it has, and its scratch memory in bytes."""
+    target: FusedAttention = call.attrs["target"]
+    operands = {role: _stacked(x) for role, x in zip(target.operands, call.arguments)}
+    results = [x and _heads_outside(x) for x in call.results[:-1]] + [of_bias := call.results[-1]]
+    *batch, queries, depth = (target.stripes, *operands["q"].shape[1:])
+    keys, width = operands["v"].shape[-2:]
+
+    shared = [axis for axis in range(1, len(batch)) if of_bias and of_bias.shape[axis] == 1]
+    axes = [*shared, *(axis for axis in reversed(range(len(batch))) if axis not in shared)]
+    sharing = math.prod(batch[axis] for axis in shared)
+    parts = _PARTS_FOR_A_THREAD * machine.threads if machine.threads > 1 else 1
+    split = Split.even(Var("task", math.prod(batch)), parts, sharing)
+
+    def words(view: View | None) -> tuple[Word, ...]:
+        if view is None:
+            return 0, 0, 0, 0, None
+        strides = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides)]
+        return view.buffer, view.offset, *strides[-2:], tuple(strides[axis] for axis in axes)
+
+    dtype = operands["q"].buffer.dtype
+    template = f"{TYPES[dtype]}, {machine.vector_bytes // dtype.itemsize}, {machine.registers // 4}"
+    closure = (
+        CppFunction(f"attention::attend<{template}>", _COST_OF_COMPILING),
+        *(queries, keys, depth, width),
+        *(real(target.scale), target.causal, target.threshold, real(target.gain)),
+        *(sequence(batch[axis] for axis in axes), target.stripes, sharing, split.bounds),
+        *(word for view in (*map(operands.get, _OPERANDS), *results) for word in words(view)),
+    )
+    return closure, split, _scratch_bytes(keys, depth, width, dtype)
+
+
+def _stacked(view: View) -> View:
+    """With an axis for the stripes."""
+    return replace(view, shape=(1, *view.shape), strides=(0, *view.strides))
+
+
+def _heads_outside(result: View) -> View:
+    if len(result.shape) <= 3:
+        return result
+    return replace(result, shape=_tokens_outside(result.shape), strides=_tokens_outside(result.strides))
+
+
+def _scratch_bytes(keys: int, depth: int, width: int, dtype: torch.dtype) -> int:
+    """All that a `Task` may allocate."""
+    keys, both = round_up(keys, _UNIT), round_up(depth, _UNIT) + round_up(width, _UNIT)
+    words_and_spans = 4 * torch.int32.itemsize * keys
+    return words_and_spans + dtype.itemsize * (2 * (keys + _BLOCK) * both + 3 * keys * _BLOCK)
