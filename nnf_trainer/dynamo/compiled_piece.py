@@ -1,6 +1,7 @@
 """A piece, compiled for one layout of its arguments, and how it runs in both passes."""
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -29,9 +30,11 @@ from ..support.private.dispatch import UNSAFE_VIEW
 from ..support.private.engine import is_in_forward_mode, is_transformed
 from ..support.process import compiling
 from .fx_code import FxCode
+from .history import EagerSave, eager_saves
 from .nodes import Junction, Topology, Unpack, Whole
+from .overwrites import Overwrite, Snapshots, as_in_forward_pass, overwrite_again
 from .programs import BackwardPass, Programs, Request
-from .recording import Recording
+from .recording import Inspection, Recording
 from .verification import verify
 from .wiring import Pick
 
@@ -56,6 +59,7 @@ class _Call:
     scalars: Sequence[Tensor]
     # For each argument that it holds no copy of: a tensor that counts the writes to it, and the count.
     versions: Mapping[int, tuple[Tensor, int]]
+    snapshots: Snapshots | None = None
 
     def has_changed(self, position: int) -> bool:
         return (
@@ -92,7 +96,8 @@ class CompiledPiece(Cached):
         with torch.autocast(recording.device.type, enabled=False):
             self.programs = programs = Programs(recording, flags)
         self._backwards: dict[Request, BackwardPass | None] = {}
-        self._add_backward(programs.likely_request(), args)
+        self._missed_saves: list[EagerSave] = []  # what eager would save, and the programs do not refer to
+        self._add_backward(programs.likely_request(), args, self._find_missed_saves)
         exported = recording.exported
         self.costs = Costs.of_step(len(exported.model.graph.node), programs.census, recording.device)
         self.draws = exported.seed is not None
@@ -108,14 +113,33 @@ class CompiledPiece(Cached):
         # Whatever is upstream of an output has less upstream of itself.
         self._gate_order = sorted(range(len(history.upstream)), key=lambda j: len(history.upstream[j]))
 
-    def _add_backward(self, request: Request, args: Sequence[Any]) -> None:
+    def _find_missed_saves(self, args: Sequence[Any], owners: Sequence[Tensor]) -> None:
+        """In a real run, since a trace with padding saves other tensors.
+
+        What gets its history from the call is not held as itself, as it would then hold its own node.
+        """
+        recording, picked = self.recording, owners[: len(self.recording.wiring.picks)]
+        for save in eager_saves(args, picked, [owners[i] for i in recording.differentiable]):
+            if save.role == "output":
+                self._missed_saves.append(save._replace(as_itself=False))
+            elif save.position in recording.written:
+                self._missed_saves.append(save._replace(role="written argument", as_itself=False))
+            elif not (save.is_read_directly and save.position in self.programs.referred_to):
+                self._missed_saves.append(save)
+
+    def _add_backward(self, request: Request, args: Sequence[Any], inspect: Inspection | None = None) -> None:
         with torch.autocast(self.recording.device.type, enabled=False):
             backward = self.programs.backward(request) if request.used else None
-        self._verify(request, backward, args, Retries())
+        self._verify(request, backward, args, Retries(), inspect)
         self._backwards[request] = backward
 
     def _verify(
-        self, request: Request, backward: BackwardPass | None, args: Sequence[Any], retries: Retries
+        self,
+        request: Request,
+        backward: BackwardPass | None,
+        args: Sequence[Any],
+        retries: Retries,
+        inspect: Inspection | None = None,
     ) -> None:
         values = self.values_for(args)
         with torch.autocast(self.recording.device.type, enabled=False):
@@ -127,6 +151,7 @@ class CompiledPiece(Cached):
                 args,
                 values,
                 self.numbers.inputs_for(values),
+                inspect,
             )
         wait = retries.wait_after(parity)
         if math.isfinite(wait):
@@ -206,8 +231,21 @@ class CompiledPiece(Cached):
         made: dict[int, Tensor],
     ) -> None:
         """Gives it to `outputs`, and writes to the arguments. `made` gets the results that this takes."""
+        call = self._remembered(args, scalars)
+        self._connect(call, args, outputs, saved, made)
+        if self._missed_saves:
+            call.snapshots = Snapshots(self._missed_saves, args, outputs)
+
+    def _connect(
+        self,
+        call: _Call,
+        args: Sequence[Any],
+        outputs: list[Tensor],
+        saved: Sequence[Tensor],
+        made: dict[int, Tensor],
+    ) -> None:
         recording, wiring, history = self.recording, self.recording.wiring, self.recording.history
-        call, trained = self._remembered(args, scalars), [args[i] for i in self.programs.trained]
+        trained = [args[i] for i in self.programs.trained]
         if self._topology is None:
             (position,) = recording.differentiable
             outputs[position] = Whole.apply(
@@ -256,14 +294,17 @@ class CompiledPiece(Cached):
         self, call: _Call, saved: Unpack, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
     ) -> list[Any]:
         recording, request = self.recording, Request(tuple(cotangents), cut)
-        if torch.is_grad_enabled():
+        overwritten = call.snapshots.overwritten(cotangents) if call.snapshots else {}
+        if overwritten:
+            self._give_up(UnsupportedError("a tensor that it saved is overwritten before the backward pass"))
+        elif torch.is_grad_enabled():
             self._give_up(UnsupportedError("its gradient is differentiated again (create_graph=True)"))
         elif any(map(is_transformed, cotangents.values())) or has_tangent(cotangents.values()):
             self._give_up(UnsupportedError("its backward pass runs under vmap or in forward mode"))
         elif backward := self._backwards.get(request) or self._first_backward(request, call):
             given = [recording.as_output(recording.differentiable[j], x) for j, x in cotangents.items()]
             return recording.with_owners_axes(backward(saved, given, call.args), cut)
-        return self._eager_gradients(call, saved, cotangents, cut)
+        return self._eager_gradients(call, saved, cotangents, cut, overwritten)
 
     def _first_backward(self, request: Request, call: _Call) -> BackwardPass | None:
         if request in self._backwards:
@@ -282,23 +323,30 @@ class CompiledPiece(Cached):
         return self._backwards[request]
 
     def _eager_gradients(
-        self, call: _Call, saved: Unpack, cotangents: Mapping[int, Tensor], cut: Sequence[int]
+        self,
+        call: _Call,
+        saved: Unpack,
+        cotangents: Mapping[int, Tensor],
+        cut: Sequence[int],
+        overwritten: Mapping[EagerSave, Overwrite],
     ) -> list[Any]:
         """Runs the forward pass again in eager PyTorch, with the same draws, and differentiates that."""
         recording, trained, create_graph = self.recording, self.programs.trained, torch.is_grad_enabled()
         problem = f"the piece that starts at {recording.code.start} must run again for this backward pass"
         is_written = any(call.has_changed(i) for j in cotangents for i in self.programs.sources[j])
-        if is_written or not self.programs.would_store(saved, call.args, call.scalars, cotangents.keys()):
+        with torch.enable_grad():
+            args = as_in_forward_pass(call.args, overwritten)
+        if is_written or not self.programs.would_store(saved, args, call.scalars, cotangents.keys()):
             raise UnsupportedError(f"{problem}, but one of its arguments has since been changed in place")
         if create_graph and self.draws and recording.code.has_checkpoints:
             raise UnsupportedError(f"{problem}, but could not repeat the random draws of its checkpoints")
         draws = same_draws(call.scalars[-1]) if self.draws else contextlib.nullcontext()
         with torch.enable_grad(), without_saved_tensor_hooks(), draws:
-            args = list(call.args)
             for i in {*trained, *recording.written}:
                 # With a node of its own, an argument gets no gradient by way of another that derives from it.
                 args[i] = args[i].clone() if i in recording.written else args[i].view_as(args[i])
-            return recording.in_eager(args, trained, cotangents, cut, create_graph)[1]
+            writes = functools.partial(overwrite_again, overwritten)
+            return recording.in_eager(args, trained, cotangents, cut, create_graph, writes)[1]
 
 
 def has_tangent(values: Iterable[Any]) -> bool:

@@ -1,6 +1,6 @@
 """The engine's cache, budget and fallback, for the calls of one piece."""
 
-import functools
+import itertools
 import operator
 import time
 from collections.abc import Collection, Hashable, Sequence
@@ -15,6 +15,7 @@ from ..errors import UnsupportedError
 from ..frontend.dynamism import Dynamism, LeafAxis
 from ..frontend.tracing.captures import require_plain
 from ..frontend.tracing.fakes import memory_order
+from ..guards.guard import layout_guard
 from ..guards.retrace import with_fewer_ranges
 from ..jit.cache import Miss
 from ..jit.dispatcher import LARGE_MODEL, Dispatcher
@@ -30,32 +31,40 @@ from .fx_code import FxCode
 _MOST_UNDER_HOOKS = 3
 
 
+class FixedLayouts:
+    """Those of the tensors whose sizes never change. There may be hundreds, so a quick check stands for them."""
+
+    def __init__(self, args: Sequence[Any], changing: Collection[int]) -> None:
+        self._is_fixed = [isinstance(x, Tensor) and i not in changing for i, x in enumerate(args)]
+        self.others = [i for i, is_fixed in enumerate(self._is_fixed) if not is_fixed]
+        tensors = list(itertools.compress(args, self._is_fixed))
+        self.key = frozenset(enumerate(map(_layout_of, tensors)))  # which, unlike a tuple, keeps its hash
+        self._are_the_same = layout_guard(tensors)
+
+    def hold_for(self, args: Sequence[Any]) -> bool:
+        return self._are_the_same(*itertools.compress(args, self._is_fixed))
+
+
 class PieceCall:
     """Dynamo's guards let sizes vary, and may miss a parameter's new layout. So this holds the layouts."""
 
-    def __init__(self, args: Sequence[Any], changing: Collection[int]) -> None:
+    def __init__(self, args: Sequence[Any], changing: Collection[int], fixed: FixedLayouts) -> None:
         """`changing` are the positions of the tensors whose sizes may change."""
-        self.args, self.compiled, self._changing = args, None, changing
+        self.args, self.compiled = args, None
         self.missed: list[Any] = []  # a piece makes no guesses
-
-    @functools.cached_property
-    def _layouts(self) -> tuple[Hashable, ...]:
-        return tuple(map(_layout_of, self.args))
-
-    @functools.cached_property
-    def _layouts_without_sizes(self) -> tuple[Hashable, ...]:
-        layouts: list[Any] = list(self._layouts)
-        for i in self._changing:
-            x = self.args[i]
-            order = tuple(memory_order(x.stride())) if not x.is_contiguous() else None
-            layouts[i] = type(x), x.is_inference(), order, x.dim(), x.dtype, x.device, x.requires_grad
-        return None, *layouts
+        self._layouts = fixed.key, *(_layout_of(args[i]) for i in fixed.others)
+        self._layouts_without_sizes = (
+            None,
+            fixed.key,
+            *(_layout_without_sizes(args[i]) if i in changing else type(args[i]) for i in fixed.others),
+        )
+        self._sizes = {(i, dim): size for i in sorted(changing) for dim, size in enumerate(args[i].shape)}
 
     def signature(self, with_sizes: bool = True) -> tuple[Hashable, ...]:
         return self._layouts if with_sizes else self._layouts_without_sizes
 
     def sizes(self) -> dict[LeafAxis, int]:
-        return {(i, dim): size for i in sorted(self._changing) for dim, size in enumerate(self.args[i].shape)}
+        return self._sizes
 
     def describe(self) -> str:
         return ", ".join(leaf_text(x) for x in self.args if not isinstance(x, nn.Parameter))
@@ -73,6 +82,11 @@ def _layout_of(argument: Any) -> Hashable:
     return type(argument), argument.is_inference(), argument.stride(), *_properties(argument)
 
 
+def _layout_without_sizes(x: Tensor) -> Hashable:
+    order = tuple(memory_order(x.stride())) if not x.is_contiguous() else None
+    return type(x), x.is_inference(), order, x.dim(), x.dtype, x.device, x.requires_grad
+
+
 _properties = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
@@ -84,19 +98,25 @@ class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
         super().__init__(record, strict)
         self._code, self._flags = code, flags
         self.latest: CompiledPiece | None = None
+        self._fixed: FixedLayouts | None = None  # those of the last call
         self.has_given_up = False  # what is compiled then serves only the calls that are being recomputed
+
+    def piece_for(self, args: Sequence[Any], insist: bool) -> CompiledPiece | None:
+        """As `find`."""
+        try:
+            if self._fixed is None or not self._fixed.hold_for(args):
+                self._fixed = FixedLayouts(args, self._code.changing)
+            call = PieceCall(args, self._code.changing, self._fixed)
+        except UnsupportedError as error:
+            self.record.note_fallback(self._stop_compiling(error), self.strict)
+            return None
+        return self.find(call, insist)
 
     def report(self, fallback: Fallback) -> None:
         self.record.note_fallback(self._with_user_lines(fallback), self.strict)
 
     def _with_user_lines(self, fallback: Fallback) -> Fallback:
         return replace(fallback, cause=self._code.with_user_lines(fallback.cause))
-
-    def _search(self, call: PieceCall) -> CompiledPiece | Fallback | Miss:
-        try:
-            return super()._search(call)
-        except UnsupportedError as error:
-            return self._stop_compiling(error)
 
     def _calls_before_compiling(self, call: PieceCall) -> int:
         """If a second call has other sizes, Dynamo makes another piece, and never calls this one again."""

@@ -131,7 +131,7 @@ class Junction:
             for key, members in topology.deliveries.items()
         }
         self._deliveries = {key: weakref.ref(token.grad_fn) for key, token in tokens.items()}
-        stores = {key: _Store.apply(_ANCHOR, [saved[i] for i in x]) for key, x in topology.stores.items()}
+        stores = {key: saved_in_a_node([saved[i] for i in x]) for key, x in topology.stores.items()}
         outputs = range(len(topology.spent))
         claims = [_Claim(call, {key: x for key, x in stores.items() if j in key}) for j in outputs]
         self._claims = list(map(weakref.ref, claims))
@@ -277,6 +277,11 @@ class _Store(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         ctx.save_for_backward(*tensors)
         return anchor.new_empty(0)
+
+
+def saved_in_a_node(tensors: Sequence[Tensor]) -> Any:
+    """A token, whose `grad_fn` has them as its `saved_tensors`."""
+    return _Store.apply(_ANCHOR, tensors)
 
 
 with torch.inference_mode(False):

@@ -16,7 +16,7 @@ from ..support.private.autograd import has_saved_tensor_hooks
 from ..support.private.dispatch import storage_id
 from ..support.private.engine import is_in_backward_pass, is_in_forward_mode
 from .compiled_piece import has_tangent
-from .dispatching import HookedDispatcher, PieceCall, PieceDispatcher
+from .dispatching import HookedDispatcher, PieceDispatcher
 from .fx_code import FxCode
 from .routes import Routes, shapes_of
 
@@ -75,7 +75,7 @@ class DynamoPiece:
         piece = dispatcher.latest
         values = piece.takes_again(args) if piece else None
         if piece is None or values is None:
-            if (piece := dispatcher.find(PieceCall(args, self._code.changing), insist)) is None:
+            if (piece := dispatcher.piece_for(args, insist)) is None:
                 return None
             values = piece.values_for(args)
         if (written := piece.recording.written) and _overlaps_another(given, written):

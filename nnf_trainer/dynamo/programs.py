@@ -228,6 +228,10 @@ class Programs:
             forward.roots, gradients, list(self._cotangents.values()), constant, saved_by_eager, set(redone)
         )
         self.readers = parts.readers
+        # The arguments whose own memory the backward programs read.
+        self.referred_to = {
+            arguments[x] for x in parts.kept if x in arguments
+        } - recording.padding.shapes.keys()
         places = dict(zip(graph.inputs.values(), self._places))
         # Eager's view of an argument stays with the old memory if the argument gets another `.data`.
         self._kept = [(places[x], x in arguments and not saved[arguments[x]]) for x in parts.kept]

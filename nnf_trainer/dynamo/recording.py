@@ -1,6 +1,6 @@
 """Traces a piece for one kind of call, as a pure function from its arguments to outputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,8 @@ from .fx_code import FxCode
 from .history import EagerHistory, edge_of
 from .padding import PaddedArguments
 from .wiring import Wiring
+
+Inspection = Callable[[Sequence[Any], Sequence[Tensor]], None]  # of an eager run's arguments and owners
 
 
 def argument_name(position: int) -> str:
@@ -210,6 +212,7 @@ class Recording:
         cotangents: Mapping[int, Tensor],
         cut: Sequence[int],
         create_graph: bool = False,
+        between_passes: Inspection | None = None,
     ) -> tuple[list[Tensor], list[Any]]:
         """The outputs and gradients by eager PyTorch, which writes to the arguments. Enable grad first.
 
@@ -225,6 +228,8 @@ class Recording:
         outputs = [self.as_output(i, x) for i, x in enumerate(owners)]
         if not cotangents:
             return outputs, []
+        if between_passes:
+            between_passes(args, owners)
         with ExitStack() as hooks:
             for tensor in (exposed[i] for i in cut):
                 assert tensor.grad_fn is not None

@@ -17,7 +17,7 @@ from ..jit.verification.dry_runs import give_memory_back
 from ..jit.verification.sketches import sketch
 from ..runtime import DRY_RUN_SEED
 from .programs import BackwardPass, Programs, Request
-from .recording import Recording, argument_name
+from .recording import Inspection, Recording, argument_name
 
 
 def verify(
@@ -28,6 +28,7 @@ def verify(
     args: Sequence[Any],
     values: Sequence[Any],
     numbers: Sequence[Tensor],
+    inspect: Inspection | None,
 ) -> Parity:
     """Raises `UnsupportedError` if they differ. Nothing is written, and no random number is drawn."""
     give_memory_back(programs.census)
@@ -45,14 +46,14 @@ def verify(
     ours = _outcome(programs, outputs, recording.with_owners_axes(gradients, request.cut))
     del saved, gradients
 
-    def in_eager(nudged: Nudge) -> Outcome:
+    def in_eager(nudged: Nudge, inspect: Inspection | None = None) -> Outcome:
         copies = [nudged(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in args]
         for i in recording.written:
             copies[i] = copies[i].detach().clone().requires_grad_(args[i].requires_grad)
         give_memory_back(programs.census)
         draws = same_draws(DRY_RUN_SEED) if recording.exported.seed else contextlib.nullcontext()
         with torch.enable_grad(), draws:
-            outputs, found = recording.in_eager(copies, programs.trained, seeds, request.cut)
+            outputs, found = recording.in_eager(copies, programs.trained, seeds, request.cut, False, inspect)
         return _outcome(
             programs, [*outputs, *(in_memory_order(copies[i]) for i in programs.overwritten)], found
         )
@@ -61,7 +62,7 @@ def verify(
         with contextlib.suppress(Exception):  # the code insists on exact values
             yield from gaps(in_eager(nudged), expected)
 
-    expected = in_eager(Tensor.detach)
+    expected = in_eager(Tensor.detach, inspect)
     with recording.as_when_traced():
         precision = precision_for(programs.census, recording.device)
     parity = judge(dict(gaps(ours, expected)), precision, eagers_own)

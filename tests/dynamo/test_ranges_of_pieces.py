@@ -11,6 +11,7 @@ from compiled_twins import assert_alike, compiled, specializations, train_once, 
 from torch import nn
 
 from nnf_trainer import FallbackWarning
+from nnf_trainer.dynamo import dispatching
 
 
 class Tagger(nn.Module):
@@ -41,6 +42,30 @@ def test_changing_lengths_soon_take_one_range(specializations):
         *([x.grad for x in m.parameters()] for m in (model, twin)), rtol=1e-4, atol=1e-5
     )
     assert len(specializations) == 2 and specializations[1].runs >= 33
+
+
+def test_a_range_needs_no_look_at_each_weight(specializations, monkeypatch):
+    model, looked_at = Tagger(), []
+    call = compiled(model)
+    for length in (9, 12, 20, 14, 11):
+        call(torch.randint(50, (3, length)))
+    monkeypatch.setattr(dispatching, "require_plain", looked_at.append)
+    call(torch.randint(50, (3, 13)))
+    assert specializations[-1].bounds and [x.shape for x in looked_at] == [(3, 13)]
+    model.mix.weight.data = model.mix.weight.data.T.contiguous().T  # which is still noticed
+    ids = torch.randint(50, (3, 13))
+    torch.testing.assert_close(call(ids), model(ids))
+
+
+def test_a_padded_argument_that_is_overwritten_raises_as_in_eager(specializations):
+    call, w = compiled(lambda x, w: (x @ w).sin().sum(), dynamic=True), torch.randn(3, 17, requires_grad=True)
+    for length in (9, 12, 20, 14):
+        x = torch.randn(2, length, 3)
+        loss = call(x, w)
+    assert specializations[-1].bounds
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def at_many_sizes(call, w):

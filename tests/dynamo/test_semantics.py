@@ -64,6 +64,65 @@ def test_a_change_before_the_backward_pass_shows_only_where_it_does_in_eager():
     assert_alike(many_uses, weight(3, 4), torch.randn(4, 8), *weights, job=job, atol=1e-4)
 
 
+def labelled(x, w, labels, mean, variance, targets):
+    hidden = F.batch_norm(x @ w, mean, variance).tanh()
+    loss = F.cross_entropy(hidden * 3, labels) + F.mse_loss(x @ w, targets)
+    return loss, hidden, (x @ w).softmax(1)
+
+
+def arguments_of_labelled():
+    statistics = torch.randn(4), torch.rand(4) + 1
+    return weight(5, 3), weight(3, 4), torch.tensor([0, 3, 1, 1, 2]), *statistics, torch.randn(5, 4)
+
+
+OVERWRITTEN = {"labels": 2, "mean": 3, "variance": 4, "targets": 5, "hidden": 7, "probabilities": 8}
+
+
+@pytest.mark.parametrize("position", OVERWRITTEN.values(), ids=OVERWRITTEN)
+def test_overwritten_labels_statistics_and_results_raise_as_in_eager(position):
+    for call in (labelled, compiled(labelled)):
+        args = arguments_of_labelled()
+        results = call(*args)
+        loss = weighted_sum(results)
+        with torch.no_grad():
+            (*args, *results)[position].fill_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("position", OVERWRITTEN.values(), ids=OVERWRITTEN)
+def test_a_hidden_write_to_them_gives_eagers_gradient(position):
+    def job(call, *args):
+        results = call(*args)
+        loss = weighted_sum(results)
+        (*args, *results)[position].data.fill_(2)
+        loss.backward()
+
+    with pytest.warns(FallbackWarning, match="overwritten before the backward pass"):
+        assert_alike(labelled, *arguments_of_labelled(), job=job, strict=False)
+
+
+def test_a_buffer_that_the_next_call_writes_again():
+    def function(x, codebook):
+        codebook.data.mul_(0.5).add_(1)
+        return (x @ codebook).sin().sum()
+
+    def job(call, x, codebook):
+        (call(x, codebook) + call(x * 2, codebook)).backward()
+
+    with pytest.warns(FallbackWarning, match="overwritten before the backward pass"):
+        assert_alike(function, weight(3, 4), torch.randn(4, 5), job=job, strict=False)
+
+
+def test_what_only_another_loss_saved_may_be_overwritten():
+    def job(call, *args):
+        loss, _, probabilities = call(*args)
+        probabilities.detach().zero_()
+        loss.backward()
+
+    assert_alike(labelled, *arguments_of_labelled(), job=job)
+
+
 def test_what_eager_does_not_save_may_be_written_in_place():
     def function(x, queue, table, bias):
         return (x @ (queue * 1) + bias).sin().sum() + (x * table[torch.tensor([0, 2, 2])]).cos().sum()

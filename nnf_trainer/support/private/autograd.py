@@ -124,6 +124,8 @@ def saved_slots(node: Any) -> list[Any]:
     # In training, batch norm and its derivative save the running statistics, but never read them.
     if getattr(node, "_saved_training", False) or getattr(node, "_saved_train", False):
         names = [name for name in names if "running" not in name]
+    if node.name().startswith("NativeLayerNormBackward"):  # likewise its bias
+        names = [name for name in names if "bias" not in name]
     return [getattr(node, name) for name in names]
 
 
