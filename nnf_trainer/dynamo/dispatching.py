@@ -32,7 +32,7 @@ _MOST_UNDER_HOOKS = 3
 
 
 class FixedLayouts:
-    """Those of the tensors whose sizes never change. There may be hundreds, so a quick check stands for them."""
+    """Those of the tensors whose sizes never change. There may be hundreds, so they get a quick check."""
 
     def __init__(self, args: Sequence[Any], changing: Collection[int]) -> None:
         self._is_fixed = [isinstance(x, Tensor) and i not in changing for i, x in enumerate(args)]
@@ -56,7 +56,7 @@ class PieceCall:
         self._layouts_without_sizes = (
             None,
             fixed.key,
-            *(_layout_without_sizes(args[i]) if i in changing else type(args[i]) for i in fixed.others),
+            *(_layout_without_sizes(args[i]) if i in changing else _layout_of(args[i]) for i in fixed.others),
         )
         self._sizes = {(i, dim): size for i in sorted(changing) for dim, size in enumerate(args[i].shape)}
 

@@ -14,7 +14,6 @@ from ..support import trees
 from ..support.private.dispatch import storage_id
 from .wiring import memory_of
 
-
 # The autograd nodes whose gradients take what they saved as an operand, just as ours do.
 _DIRECT_READERS = re.compile(
     r"(Mm|Addmm|Bmm|Baddbmm|Convolution|Mul|Where|MaskedFill|ScaledDotProduct\w+|(Native|Cudnn)\w+Norm)"

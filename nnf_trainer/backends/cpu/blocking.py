@@ -14,7 +14,7 @@ from .machine import Grid, Split, pieces, round_up
 
 SPARE_DEPTHS = 2  # of a packed panel, which keep panels out of each other's cache sets
 _OFFSET_BYTES = 8
-Packing = Literal["vectors", "transposing", "gathering"]
+PackingMethod = Literal["vectors", "transposing", "gathering"]
 
 
 def per_term(dtype: torch.dtype) -> int:
@@ -117,7 +117,7 @@ class Part:
         """In terms, as are all depths of a blocking."""
         return self.a.terms
 
-    def packing(self, x: Factor) -> Packing:
+    def packing(self, x: Factor) -> PackingMethod:
         """The quickest way to copy an operand to panels."""
         if x.outer_stride == 1 or (x.outer_is_vector and self.split.cuts_at_multiples(x.outer, x.lanes)):
             return "vectors"

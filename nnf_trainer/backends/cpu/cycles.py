@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .blocking import Blocking, Factor, Packing, Part
+from .blocking import Blocking, Factor, PackingMethod, Part
 from .cores import Weights
 from .machine import CACHE_LINE, PAGE, pieces, round_up
 
@@ -59,7 +59,9 @@ def least(plan: Blocking, threads: int, w: Weights) -> float:
 
 def shared_packing(x: Factor, threads: int, w: Weights) -> float:
     """For all threads to copy an operand together, and wait for each other."""
-    packing: Packing = "gathering" if x.per_term > 1 else "vectors" if x.outer_is_vector else "transposing"
+    packing: PackingMethod = (
+        "gathering" if x.per_term > 1 else "vectors" if x.outer_is_vector else "transposing"
+    )
     return (
         _SHARED_ELEMENT + _packing_weight(packing, w)
     ) * x.outer.extent * x.depth.extent / threads + _BARRIER
@@ -226,7 +228,7 @@ def _packing(part: Part, x: Factor, extent: int, w: Weights) -> float:
     )
 
 
-def _packing_weight(packing: Packing, w: Weights) -> float:
+def _packing_weight(packing: PackingMethod, w: Weights) -> float:
     if packing == "vectors":
         return w.pack_b_by_vectors
     return w.pack_b_by_transposing if packing == "transposing" else w.pack_b_by_gathering
