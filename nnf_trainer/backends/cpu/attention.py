@@ -13,14 +13,16 @@ from ...graph.op_table import ATTENTIONS
 from ...graph.randomness import RandomMask
 from ...schedule.index import Var
 from ...schedule.program import Call, View
+from .cycles import CACHED
 from .machine import Machine, Split, pieces, round_up
 from .syntax import TYPES
-from .words import CppFunction, Word, real, sequence
+from .words import CppFunction, Word, real
 
 _BLOCK, _UNIT = 32, 16  # as in attention.h
 _DRAWS = ("counters", "first_key", "second_key")
 _OPERANDS = ("q", "k", "v", "g", "bias", "visible", "live", *_DRAWS)
-_FEWEST_QUERIES = 12  # with fewer, too many lanes are idle
+_SHORTEST_MASKED = 48  # tokens, among which a mask may hide enough to repay the kernel's fixed costs
+_LONGEST_STORED = 256  # tokens
 _FEWEST_TASKS = 16  # where the shape allows so many. It is fixed, as it decides the order of sums
 _SHORTEST_STRIPE = 256  # queries, beside which packing the keys again costs little
 _PARTS_FOR_A_THREAD = 8
@@ -65,7 +67,13 @@ def fused(node: Node) -> Node | None:
 
 
 def _pays(a: Attention) -> bool:
-    return a.q.shape[-2] >= _FEWEST_QUERIES
+    """The kernel computes the scores twice, and copies its operands. Storing few scores costs less."""
+    queries, keys = a.scores_shape[-2:]
+    length = 2 * queries * keys / (queries + keys)
+    if a.live or a.mask():
+        return length >= _SHORTEST_MASKED
+    heads_wide = 2 if a.kept or a.causal else 3
+    return length >= min(max(heads_wide * a.q.shape[-1], _SHORTEST_MASKED), _LONGEST_STORED)
 
 
 def _call(a: Attention, draws: RandomMask | None, g: Node | None) -> list[Node]:
@@ -146,11 +154,12 @@ def render_attention(call: Call, machine: Machine) -> tuple[Word, Split, int]:
 
     dtype = operands["q"].buffer.dtype
     template = f"{TYPES[dtype]}, {machine.vector_bytes // dtype.itemsize}, {machine.registers // 4}"
+    outgrows_cache = math.prod(operands["q"].shape) * dtype.itemsize > CACHED
     closure = (
         CppFunction(f"attention::attend<{template}>", _COST_OF_COMPILING),
         *(queries, keys, depth, width),
         *(real(target.scale), target.causal, target.threshold, real(target.gain)),
-        *(sequence(batch[axis] for axis in axes), target.stripes, sharing, split.bounds),
+        *(len(axes), tuple(batch[axis] for axis in axes), sharing, outgrows_cache, split.bounds),
         *(word for view in (*map(operands.get, _OPERANDS), *results) for word in words(view)),
     )
     return closure, split, _scratch_bytes(keys, depth, width, dtype)
