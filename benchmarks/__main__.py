@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import costs, jobs, libraries, peak_memory, speed, startup, text, threads, whole_jobs
+from . import arithmetic, costs, jobs, libraries, peak_memory, speed, startup, text, threads, whole_jobs
 from .field import FIELD, MODELS
 from .workloads import WORKLOADS
 
@@ -21,6 +21,12 @@ def main() -> None:
             args.only or list(MODELS), args.rounds, args.chart, not args.no_peers
         ),
         "autocast": lambda: speed.under_autocast(args.only or CAST, args.rounds // 3 + 1),
+        "share-of-peak": lambda: arithmetic.share_of_peak(
+            args.only or arithmetic.DENSE, args.rounds // 6 + 1
+        ),
+        "without-mkl": lambda: arithmetic.without_mkl(
+            args.only or arithmetic.MOSTLY_MATMULS, args.rounds // 6 + 1
+        ),
         "text": lambda: text.real_against_full(
             args.only or list(text.TEXT), args.rounds // 6 + 1, not args.no_peers
         ),

@@ -14,7 +14,7 @@ from torch import nn
 
 from nnf_trainer import Trainer
 
-from .contenders import AGAINST_EAGER, ALL, OURS, Contender, peers_for, prepared
+from .contenders import AGAINST_EAGER, ALL, OURS, Contender, ours, peers_for, prepared
 from .field import MODELS
 from .timing import Race, duration, print_table, race
 from .workloads import WORKLOADS, Workload
@@ -109,10 +109,12 @@ def under_autocast(names: Sequence[str], rounds: int) -> None:
 
     def row(name: str) -> list[str]:
         contenders = {label: casting(contender) for label, contender in AGAINST_EAGER.items()}
-        result = race(prepared(MODELS[name], contenders, tolerance=0.1), rounds)
-        return [name, duration(result.seconds(result.eager)), f"{result.speedup(OURS):.2f}"]
+        result = race(prepared(MODELS[name], {**contenders, "float32": ours}, tolerance=0.1), rounds)
+        speeds = result.speedup(OURS), result.speedup(OURS) / result.speedup("float32")
+        return [name, duration(result.seconds(result.eager)), *(f"{x:.2f}" for x in speeds)]
 
-    print_table("Under bfloat16 autocast", ["workload", "eager step", "speed over eager"], map(row, names))
+    header = ["workload", "eager step", "speed over eager", "speed over our float32"]
+    print_table("Under bfloat16 autocast", header, map(row, names))
 
 
 class _Casting(nn.Module):
