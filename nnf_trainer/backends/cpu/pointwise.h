@@ -252,6 +252,38 @@ template <class V> INLINE V erf(V x) {
   return times_sign_of(a < 1 ? near : far, x);
 }
 
+#if defined(__AVX512F__) && !defined(__clang__)
+// A register holds a table of 16 numbers, so each lane can take the polynomial around the nearest of 16 points.
+INLINE vec<f32, 16> erf(vec<f32, 16> x) {
+  using V = vec<f32, 16>;
+  constexpr f32 SPACING = 17. / 64;
+  static constexpr V coefficients[] = {
+      {0.11092347, 0.07584411, -0.001760157, -0.059521914, -0.06600445, -0.036871657, -0.0050948337,
+       0.0109397825, 0.012454155, 0.008070367, 0.003825644, 0.0014267294, 4.324717e-4, 1.0847541e-4,
+       2.2766013e-5, 4.0277832e-6},
+      {2.9308625e-4, 0.13215715, 0.18242963, 0.13693313, 0.04819226, -0.022102365, -0.048820723, -0.043036554,
+       -0.02640045, -0.012559742, -0.0048336787, -0.0015374841, -4.0931161e-4, -9.1948736e-5, -1.752774e-5,
+       -2.8468219e-6},
+      {-0.3761418, -0.3010407, -0.12353839, 0.053818665, 0.15299192, 0.1629382, 0.1210262, 0.07011049,
+       0.033037588, 0.012929856, 0.004253415, 0.0011850437, 2.8107088e-4, 5.6960274e-5, 9.889611e-6,
+       1.4741237e-6},
+      {2.6688073e-7, -0.2793028, -0.4520433, -0.47649923, -0.38771036, -0.2568258, -0.14182572, -0.066122524,
+       -0.02622407, -0.0088903885, -0.0025849596, -6.4614095e-4, -1.390911e-4, -2.5819336e-5, -4.137237e-6,
+       -5.7272734e-7},
+      {1.1283792, 1.0515083, 0.8509139, 0.5979623, 0.36490288, 0.1933731, 0.08898772, 0.035561446, 0.01234082,
+       0.0037189806, 9.732381e-4, 2.211717e-4, 4.3647087e-5, 7.479908e-6, 1.113147e-6, 1.4385472e-7},
+      {0, 0.29282326, 0.54752845, 0.740237, 0.8670583, 0.93965334, 0.9757977, 0.9914503, 0.997346, 0.9992774,
+       0.9998277, 0.99996406, 0.99999344, 0.999999, 0.9999999, 1},
+  };
+  const V a = at_most(abs(x), 4), shifted = fma(a, filled<V>(1 / SPACING), filled<V>(Format<V>::ROUNDER));
+  const V distance = fma(shifted - Format<V>::ROUNDER, filled<V>(-SPACING), a);
+  V result = __builtin_shuffle(coefficients[0], bits<mask<16>>(shifted));
+  UNROLL for (int i = 1; i < 6; i++)
+    result = fma(result, distance, __builtin_shuffle(coefficients[i], bits<mask<16>>(shifted)));
+  return times_sign_of(result, x);
+}
+#endif
+
 // (sin(r) / r - 1) / z, where z = r * r and r is within pi / 2.
 template <class V> INLINE V rest_of_sine(V z) {
   if constexpr (is_single<V>)
