@@ -104,7 +104,7 @@ def compile_trace(
         return traced.outcome
     try:
         with compiling(), torch.autocast(device.type, enabled=False):
-            return _compile(traced.outcome, device, goal, toolchain, bool(traced.effects))
+            return _compile(traced.outcome, device, goal, toolchain, traced.keeps_results)
     except Exception as error:
         return error
 

@@ -15,7 +15,7 @@ from .binding.state import State, address
 from .binding.target import JitTarget
 from .binding.variants import Variant
 from .frontend.dynamism import WRONG_GUESS
-from .frontend.results import Output, Resolver, cropped
+from .frontend.results import Output, cropped
 from .frontend.tracing.batch import padded
 from .frontend.tracing.captures import in_memory_order
 from .frontend.tracing.fakes import memory_order
@@ -104,6 +104,7 @@ class BoundProgram:
         self.written_leaves = {exported.fed[name]: positions[x] for name, x in written.items()}
         self._delivers = bool(self.gradients or self.resized or self.written_leaves or self.effects)
         self._positions = positions
+        self._evaluate, self._replay = self.variant.evaluators(positions)
         self._lone_result = exported.structure is None and isinstance(exported.leaves[0], Output)
         self.loss_position = exported.leaves.index(Output(exported.loss)) if exported.loss else None
 
@@ -210,14 +211,18 @@ class BoundProgram:
     def apply(self, batch: Batch, scale: Any = 1.0) -> Any:
         """Runs on any batch to which there is no mismatch."""
         fed = self._feed(batch, scale)
-        return self._delivering(fed, batch.leaves) if self._delivers else self.result(self._execute(fed))
+        return (
+            self._delivering(fed, batch.leaves, batch) if self._delivers else self.result(self._execute(fed))
+        )
 
-    def _delivering(self, fed: Sequence[torch.Tensor], leaves: Sequence[Any]) -> Any:
-        with Uninterrupted(), torch.no_grad():
+    def _delivering(
+        self, fed: Sequence[torch.Tensor], leaves: Sequence[Any], batch: Batch | None = None
+    ) -> Any:
+        with Uninterrupted():
             outputs = self._execute(fed)
-            evaluate = self._resolver(outputs)
-            self._deliver(leaves, outputs, evaluate)
-        return self.result(outputs, evaluate)
+            self._deliver(leaves, outputs)
+            results = self._replay(outputs, self._numbers.values, batch and batch.containers)
+        return trees.unflatten(self.exported.structure, results)
 
     def repeat(self, stacks: Sequence[torch.Tensor]) -> torch.Tensor:
         """One step for each entry along the first axis of the stacked leaves. Returns the losses."""
@@ -236,14 +241,10 @@ class BoundProgram:
                     self._publish()
         return outputs[self._positions[self.exported.loss or ""]].reshape(count)
 
-    def result(self, outputs: Sequence[torch.Tensor], evaluate: Resolver | None = None) -> Any:
+    def result(self, outputs: Sequence[torch.Tensor]) -> Any:
         if self._lone_result:
             return outputs[0]
-        leaves = map(evaluate or self._resolver(outputs), self.exported.leaves)
-        return trees.unflatten(self.exported.structure, leaves)
-
-    def _resolver(self, outputs: Sequence[torch.Tensor]) -> Resolver:
-        return Resolver(dict(zip(self._positions, outputs)), self._numbers.values)
+        return trees.unflatten(self.exported.structure, self._evaluate(outputs, self._numbers.values))
 
     def _feed(self, batch: Batch, scale: Any = 1.0) -> list[torch.Tensor]:
         """The fed inputs, but for the seed."""
@@ -322,17 +323,20 @@ class BoundProgram:
             self._publish()
         return outputs
 
-    def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor], evaluate: Resolver) -> None:
-        captured = self.state.captured
+    def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         if self.resized or self.effects or self.autograd_inputs:
             self.executable.wait()  # a step that failed on the device must leave these alone
+        if self.written_leaves or self.resized or self.gradients:
+            self._deliver_tensors(leaves, outputs)
+
+    @torch.no_grad()
+    def _deliver_tensors(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        captured = self.state.captured
         for position, output in self.written_leaves.items():
             if leaves[position].device == self.device:  # eager would write to a moved copy
                 leaves[position].copy_(outputs[output])
         for name, output in self.resized.items():
             captured[name].resize_(outputs[output].shape).copy_(outputs[output])
-        for effect in self.effects:
-            effect.make(evaluate)
         if self.autograd_inputs:
             self._hand_to_autograd(leaves, outputs)
         for name in self.gradients:

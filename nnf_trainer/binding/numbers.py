@@ -1,14 +1,17 @@
 """The Python numbers that a program takes as inputs, and those that it has baked in."""
 
-import operator
+import struct
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 import torch
 
 from ..frontend.exporter import Exported
-from ..frontend.scalars.formulas import Assumption, AssumptionError, with_formulas
-from ..guards.python.places import Place
+from ..frontend.scalars.formulas import Assumption, AssumptionError, script_function, shapes_for_tensors
+from ..guards.python.places import Place, reader_of
+
+_DOUBLE = onnx.TensorProto.DOUBLE
 
 
 class BakedIntegers:
@@ -36,24 +39,25 @@ class Numbers:
         tensors = {i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         self._fed = [position for position in exported.fed.values() if position not in tensors]
         self.exist = bool(self._script or self.baked.values)
+        self._read, self._compute = (
+            reader_of(places),
+            script_function(self._script, len(leaves) + len(places)),
+        )
 
     def values_for(self, leaves: Sequence[Any]) -> list[Any] | str:
         """The value at every position, with a tensor's shape in its place, or else the mismatch."""
-        if mismatch := self.baked.mismatch(leaves):
-            return mismatch
-        given = [*leaves, *self._read()]
+        return self.baked.mismatch(leaves) or self._values_for(shapes_for_tensors(leaves))
+
+    def _values_for(self, leaves: list[Any]) -> list[Any] | str:
         try:
-            return with_formulas(given, self._script)
+            return self._compute(given := leaves + self._read())
         except AssumptionError as error:
-            return self._describe(error.assumption, with_formulas(given, ()))
+            return self._describe(error.assumption, given)
         except Exception as error:  # the objective will raise it too, and may catch it
             return f"Python's arithmetic raised {type(error).__name__}"
 
     def inputs_for(self, values: Sequence[Any]) -> list[torch.Tensor]:
         return [_scalar(values[position]) for position in self._fed]
-
-    def _read(self) -> list[Any]:
-        return [place.read() for place in self._places]
 
     def _describe(self, assumption: Assumption, given: Sequence[Any]) -> str:
         names = [f"argument {i}" for i in range(self._leaf_count)] + [place.path for place in self._places]
@@ -62,35 +66,37 @@ class Numbers:
 
 
 class LatestNumbers(Numbers):
-    """Keeps those of the last call. Most stay the same, and making a tensor takes longer than all else."""
+    """Keeps those of the last call, in one block of memory. Making a tensor takes longer than all else."""
 
     def __init__(self, exported: Exported, places: Sequence[Place], leaves: Sequence[Any]) -> None:
         super().__init__(exported, places, leaves)
-        self._held: list[Any] = []  # what the places held
+        doubles = {x.name for x in exported.model.graph.input if x.type.tensor_type.elem_type == _DOUBLE}
+        floats = {position for name, position in exported.fed.items() if name in doubles}
+        self._pack = struct.Struct("".join("d" if i in floats else "q" for i in self._fed)).pack_into
+        with torch.inference_mode(False):
+            block = torch.zeros(len(self._fed), dtype=torch.int64, device="cpu")
+            self.inputs = {i: x.view(torch.float64) if i in floats else x for i, x in zip(self._fed, block)}
+        self._memory = block.numpy().data
         self.values: list[Any] = []
-        self.inputs: dict[int, torch.Tensor] = {}  # by position
         self.refresh(leaves)
 
     def are_current(self) -> bool:
         """The quick check, for a call that has no numbers of its own. It follows those that have changed."""
-        is_same = all(map(operator.is_, self._read(), self._held))
-        return is_same or self.refresh(self.values[: self._leaf_count]) is None
+        return self._keep(self._values_for(self.values[: self._leaf_count])) is None
 
     def refresh(self, leaves: Sequence[Any]) -> str | None:
         """Works out the inputs for this call, or says why its numbers need another trace."""
-        if isinstance(values := self.values_for(leaves), str):
+        return self._keep(self.values_for(leaves))
+
+    def _keep(self, values: list[Any] | str) -> str | None:
+        if isinstance(values, str):
             return values
         try:
-            inputs = {position: self._input(position, values[position]) for position in self._fed}
-        except Exception as error:
-            return f"Python's arithmetic raised {type(error).__name__}"
-        self._held, self.values, self.inputs = self._read(), values, inputs
+            self._pack(self._memory, 0, *map(values.__getitem__, self._fed))
+        except struct.error:
+            return "an int is too large for a tensor"
+        self.values = values
         return None
-
-    def _input(self, position: int, number: int | float) -> torch.Tensor:
-        if position in self.inputs and number and self.values[position] == number:  # a zero has two signs
-            return self.inputs[position]
-        return _scalar(number)
 
 
 def _scalar(number: int | float) -> torch.Tensor:

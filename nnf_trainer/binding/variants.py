@@ -1,11 +1,11 @@
 """Variants: traces that read different Python values, but give the same program and so share it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..frontend.exporter import Exported
-from ..frontend.results import Output
+from ..frontend.results import Evaluate, Output, evaluator
 from ..guards.guard import Guard
 from ..guards.python.introspection import are_identical
 from ..guards.retrace import Traced
@@ -24,19 +24,29 @@ class Variant:
         self.captured = dict(traced.outcome.captured)  # `State` replaces tensors in here
         self.guard, self.number_inputs = Guard(traced.facts), number_inputs
         self.numbers = LatestNumbers(self.exported, traced.places, batch.leaves)
+        self._evaluators: tuple[Evaluate, Evaluate] | None = None
+
+    def evaluators(self, outputs: Mapping[str, int]) -> tuple[Evaluate, Evaluate]:
+        """Two functions from a run to the leaves of its result. The second has the side effects too."""
+        if self._evaluators is None:
+            leaves, effects = self.exported.leaves, [effect.call for effect in self.traced.effects]
+            self._evaluators = evaluator(leaves, outputs), evaluator(leaves, outputs, effects)
+        return self._evaluators
 
     def has_the_program_of(self, other: "Variant") -> bool:
         ours, theirs = self.exported, other.exported
         return (
-            _roles(ours) == _roles(theirs)
-            and bool(self.traced.effects) == bool(other.traced.effects)
+            _roles(self) == _roles(other)
+            and self.traced.keeps_results == other.traced.keeps_results
             and are_identical(ours.aliases, theirs.aliases)
             and ours.model == theirs.model
         )
 
 
-def _roles(exported: Exported) -> tuple[Any, ...]:
+def _roles(variant: Variant) -> tuple[Any, ...]:
     """All that a program and its binding take from a trace, besides the model."""
+    exported = variant.exported
+    fed = {name: None if i in variant.numbers.inputs else i for name, i in exported.fed.items()}
     results = [leaf for leaf in exported.leaves if isinstance(leaf, Output)]
     ranges = exported.dynamism.ranges if exported.dynamism else ()
     backward = (
@@ -47,4 +57,4 @@ def _roles(exported: Exported) -> tuple[Any, ...]:
         exported.checkpoints,
     )
     writes = exported.updates, exported.rebound, exported.resized
-    return exported.fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes
+    return fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes

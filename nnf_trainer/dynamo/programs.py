@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import pipeline
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.results import Computed, Resolver, cropped, outputs_in
+from ..frontend.results import Computed, cropped, evaluator, outputs_in
 from ..frontend.tracing.batch import padded
 from ..frontend.tracing.fakes import memory_order
 from ..graph import autodiff, composites, ops
@@ -129,6 +129,8 @@ class Programs:
         self._checkpoints = [replace(x, inputs=(*x.inputs, *self._activations)) for x in checkpoints]
         self._recording, self._inputs, self._sparse = recording, graph.inputs, exported.sparse
         names = [outputs_in(x)[0].name for x in recording.outputs]
+        padded = {i: x for i, x in enumerate(recording.outputs) if isinstance(x, Computed)}
+        self._real_sizes = {i: evaluator(x.operands[1:]) for i, x in padded.items()}
         self.overwritten = [i for i in recording.written if i not in recording.tracked]
         self._differentiable = [graph.outputs[names[i]] for i in recording.differentiable]
         self.output_count = len(names)
@@ -256,10 +258,9 @@ class Programs:
 
     def cropped(self, outputs: Sequence[Tensor], values: Sequence[Any]) -> list[Tensor]:
         """The outputs of `forward` with their real sizes, which are among the call's numbers."""
-        size_of, real = Resolver({}, values), list(outputs)
-        for i, output in enumerate(self._recording.outputs):
-            if isinstance(output, Computed):
-                real[i] = cropped(outputs[i], *map(size_of, output.operands[1:]))
+        real = list(outputs)
+        for i, sizes in self._real_sizes.items():
+            real[i] = cropped(outputs[i], *sizes((), values))
         return real
 
     def forward(self, args: Sequence[Any], scalars: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -26,7 +26,7 @@ from .objective import Objective
 from .padding.custom_functions import wrap_backward
 from .padding.mode import Padder
 from .padding.sizes import ShapeEnv
-from .results import Computed, HostNumber, Output, Resolver, cropped
+from .results import Computed, HostNumber, Output, cropped, evaluator
 from .scalars import symbolic_numbers
 from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.equivalence import Equivalence
@@ -90,7 +90,8 @@ class Exported:
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
-        return trees.unflatten(self.structure, map(Resolver(outputs, given), self.leaves))
+        evaluate = evaluator(self.leaves, {name: name for name in outputs})
+        return trees.unflatten(self.structure, evaluate(outputs, given))
 
 
 def export(
@@ -134,7 +135,7 @@ class _Exporter:
         self.tracer = Tracer(objective)
         self.trace = self.tracer.trace
         self.recorder = symbolic_numbers.NumberRecorder(self.trace, leaves, numbers, objective.standalone)
-        self.checkpoints = Checkpoints(self.trace, Equivalence(self.recorder))
+        self.checkpoints = Checkpoints(self.trace, Equivalence())
         self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.sets_grads)
         dynamism = objective.dynamism
         self.padder = None if dynamism is None else Padder(self.trace, ShapeEnv(self.recorder, dynamism))

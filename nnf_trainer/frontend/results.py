@@ -1,12 +1,16 @@
 """How Python gets the values that it sees after a step, from the program's outputs and the host's numbers."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..support.memory import in_huge_pages
+from ..support.python_source import PythonSource
+
+Evaluate = Callable[..., list[Any]]
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,20 @@ class HostNumber:
 
 
 @dataclass(frozen=True)
+class BatchContainer:
+    """One of the caller's own lists, dicts and the like, in which the batch came."""
+
+    position: int
+
+
+@dataclass(frozen=True)
 class Computed:
     """`function` of its operands, not yet evaluated. An operand may itself be `Computed`."""
 
     function: Callable[..., Any]
     operands: tuple[Any, ...]
+    # The calls that fill the result, once it exists. So objects can be made that refer to each other.
+    fillings: list["Computed"] = field(default_factory=list, compare=False, repr=False)
 
 
 def outputs_in(wanted: Any) -> list[Output]:
@@ -42,21 +55,38 @@ def cropped(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
     return in_huge_pages(tensor.new_empty(shape)).copy_(tensor[tuple(map(slice, shape))])
 
 
-class Resolver:
-    """Evaluates these descriptions for one run of a program. What is asked for twice is one object."""
+def evaluator(
+    wanted: Sequence[Any], outputs: Mapping[str, Any] | None = None, effects: Sequence[Computed] = ()
+) -> Evaluate:
+    """A function of a run's outputs and numbers that gives the values of these descriptions.
 
-    def __init__(self, outputs: Mapping[str, torch.Tensor], numbers: Sequence[Any]) -> None:
-        self._outputs, self._numbers = outputs, numbers
-        self._computed: dict[int, Any] = {}
+    `outputs` has each output's subscript. What is asked for twice is one object. The function then calls the
+    `effects`, whose operands it has all evaluated first. Its third argument gives the batch's containers.
+    """
+    source = PythonSource("outputs=()", "numbers=()", "containers=None")
+    variables: dict[int, str] = {}
+    fillings = deque[Computed]()
 
-    def __call__(self, wanted: Any) -> Any:
-        kind = type(wanted)
-        if kind is Output:
-            return self._outputs[wanted.name]
-        if kind is HostNumber:
-            return self._numbers[wanted.position]
-        if kind is not Computed:
-            return wanted
-        if id(wanted) not in self._computed:
-            self._computed[id(wanted)] = wanted.function(*map(self, wanted.operands))
-        return self._computed[id(wanted)]
+    def call(computed: Computed) -> str:
+        return source.call(computed.function, [*map(operand, computed.operands)])
+
+    def operand(part: Any) -> str:
+        if type(part) is Output:
+            return f"outputs[{source.name((outputs or {})[part.name])}]"
+        if type(part) is HostNumber:
+            return f"numbers[{part.position}]"
+        if type(part) is BatchContainer:
+            return f"containers()[{part.position}]"
+        if type(part) is not Computed:
+            return source.name(part)
+        if id(part) not in variables:
+            variables[id(part)] = source.variable(call(part))
+            fillings.extend(part.fillings)
+        return variables[id(part)]
+
+    results, statements = [*map(operand, wanted)], [*map(call, effects)]
+    while fillings:
+        source.add(call(fillings.popleft()))
+    for statement in statements:
+        source.add(statement)
+    return source.returning(f"[{', '.join(results)}]")

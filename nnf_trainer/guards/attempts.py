@@ -2,7 +2,6 @@
 
 import contextvars
 import copy
-import functools
 import re
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,8 +16,8 @@ from ..frontend.dynamism import RetraceError
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
 from ..frontend.results import HostNumber, outputs_in
-from ..frontend.scalars.formulas import Assumption, with_formulas
-from ..frontend.scalars.symbolic_numbers import NumberInputs, is_number, is_symbolic
+from ..frontend.scalars.formulas import Assumption, needed_exactly, with_formulas
+from ..frontend.scalars.symbolic_numbers import NumberInputs, is_symbolic
 from ..support import trees
 from ..support.private.dispatch import FakeTensor
 from .arguments import ArgumentGuard
@@ -26,9 +25,10 @@ from .python.introspection import ABSENT, are_identical, equivalent, has_attribu
 from .python.places import Place
 from .reads.reachability import OnModule
 from .watch import StopObjective, Watch
-from .writes.effects import Appending, Assignment, Effect, Logging, appended, is_assignment
+from .writes.effects import Effect, appended
 from .writes.journal import Change
-from .writes.templates import Templates, UnrepeatableError
+from .writes.replay import BatchWrites, Replay
+from .writes.templates import UnrepeatableError
 from .writes.traced_values import traced_values_in
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
@@ -61,15 +61,14 @@ class Attempt:
         self, objective: Objective, arguments: Arguments, inputs: SymbolicInputs, on_module: OnModule
     ) -> None:
         self.watch = Watch(objective.roots, on_module, symbolic=inputs.places, dynamism=objective.dynamism)
-        self.undo = self.watch.journal.undo
         self.inputs = inputs
         self.symbolic_locations = {place.location() for place in inputs.places}
         self._objective = objective
         self._numbers = NumberInputs(inputs.positions())
         self._leaves: list[Any] = []  # those of the batch, and then the places' numbers
-        self.traced_values: list[
-            Any
-        ] = []  # the fake tensors and symbolic numbers that it left in Python's state
+        self.traced_values: list[Any] = []  # the fakes and symbolic numbers that it left in Python's state
+        self._batch = BatchWrites((), {})
+        self._places: dict[Any, list[Place]] = {}
         self._results: dict[int, Any] = {}  # the program's result for each of those, by `id`
         self.outcome: Exported | Exception = UnsupportedError()  # stays if the watch stops the trace
         try:
@@ -77,22 +76,50 @@ class Attempt:
                 self.outcome = self._export(*arguments)
         except BaseException as error:
             if isinstance(error, RetraceError) or not isinstance(error, Exception):
-                self.undo()
+                self.watch.journal.undo()
                 raise
             self.outcome = error
-        self.changes = self.watch.journal.changes()
-        # The templates cannot wait, as zeros will replace the fake tensors in the objects that it made.
-        templates = Templates(self._results, self.watch.walker.is_known)
-        self.effects = {change: self._effect_of(change, templates) for change in self.changes}
-        self.loggings = [] if objective.standalone else list(self._loggings(templates))
+        self.changes, self.messages = self.watch.changes(), self.watch.capture.messages
+        if objective.standalone or not isinstance(self.outcome, Exported):
+            self.messages = []
+        self.replay = Replay(self.watch.walker, self.changes, self._results)
+        self.repeatable = set(filter(self._can_repeat, self.changes))  # the changes that a program can make
+        self.effects = self._effects()
         self.facts = self.watch.facts()
 
-    def _loggings(self, templates: Templates) -> Iterator[Logging]:
-        for message in self.watch.capture.messages if isinstance(self.outcome, Exported) else ():
-            try:
-                yield templates.logging_of(message)
-            except UnrepeatableError:
-                self.watch.refuse(f"it logs an object that a step cannot make ({message.line})")
+    def undo(self) -> None:
+        self.watch.journal.undo()
+        if self.changes and not self._places:
+            self._places = self._places_by_location()
+
+    def _can_repeat(self, change: Change) -> bool:
+        try:
+            self.replay.write(change)
+        except UnrepeatableError:
+            return False
+        return not (self._objective.standalone and appended(change) is not None)
+
+    def _effects(self) -> list[Effect]:
+        """Its side effects, but for writes that cannot be repeated. Any other such effect is a refusal."""
+        cause = ""
+        try:
+            for message in self.messages:
+                cause = f"it passes on an object that a step cannot make ({message.line})"
+                self.replay.logging(message)
+            cause = "it puts an object that a step cannot make in a list, dict or dataclass of the batch"
+            batch_writes = list(self.replay.batch_writes(self._batch)) if self._is_exported() else []
+            cause = "it changes a Python value before a host call, in a way that cannot be repeated"
+            changes = [change for change in self.changes if change in self.repeatable]
+            return [*batch_writes, *self.replay.in_order(changes, self.messages)]
+        except UnrepeatableError:
+            self.watch.refuse(cause)
+            return []
+
+    def _is_exported(self) -> bool:
+        return isinstance(self.outcome, Exported)
+
+    def is_program(self) -> bool:
+        return self._is_exported() and not self.watch.refusals
 
     def argument_guard(self) -> ArgumentGuard | None:
         if not isinstance(self.outcome, Exported):
@@ -151,6 +178,11 @@ class Attempt:
         if self._numbers.positions or self._objective.dynamism:
             watch.swap_math()
         context = contextvars.copy_context()
+        if not self._objective.standalone:  # the exporter refuses a write to its own containers
+            with watch.paused():
+                leaves, structure = trees.flatten((args, kwargs))
+                args, kwargs = trees.unflatten(structure, leaves)
+                self._batch = BatchWrites(args, kwargs)
         try:
             result = self._objective.function(*args, **kwargs)
         except StopObjective:
@@ -160,10 +192,12 @@ class Attempt:
             for variable, path in watch.walker.variables.items():
                 if not equivalent(context.get(variable, ABSENT), variable.get(ABSENT)):
                     watch.refuse(f"it leaves the context variable {path} set")
-            logged = [] if self._objective.standalone else [x.arguments for x in watch.capture.messages]
+            watch.arguments.compares_identities |= bool(self._batch.written())  # it has copies of them
+            messages = [] if self._objective.standalone else watch.capture.messages
+            passed_on = [self._batch.new_items(), *(x.arguments for x in messages)]
             kept = [
-                *self.left_behind(watch.journal.changes()),
-                *traced_values_in(logged, watch.walker.is_known),
+                *self.left_behind([*watch.changes(), *(x for m in messages for x in m.earlier_writes or ())]),
+                *traced_values_in(passed_on, watch.walker.is_known),
             ]
             self.traced_values = list({id(x): x for x in kept}.values())
         if not self.traced_values:
@@ -200,19 +234,7 @@ class Attempt:
         returned = [leaf.position for leaf in exported.leaves if isinstance(leaf, HostNumber)]
         return [(i, values[i]) for i in (*exported.fed.values(), *returned) if is_atom(values[i])]
 
-    def _effect_of(self, change: Change, templates: Templates) -> Effect | None:
-        """The side effect that replays the change, if one can."""
-        try:
-            if is_assignment(change):
-                return Assignment(change, templates.of(change.new))
-            if not self._objective.standalone and (items := appended(change)) is not None:
-                return Appending(change.holder, tuple(map(templates.of, items)))
-        except UnrepeatableError:
-            pass
-        return None
-
-    @functools.cached_property
-    def _places(self) -> dict[Any, list[Place]]:
+    def _places_by_location(self) -> dict[Any, list[Place]]:
         """The places that code used, by their locations and by the `id` of any list or deque in them."""
         found = defaultdict(list)
         for place in self.watch.walker.value_facts.uses:
@@ -222,26 +244,31 @@ class Attempt:
         return found
 
     def places_at(self, change: Change) -> list[Place]:
-        """The places through which code reached what changed."""
+        """The places through which code reached what changed. Ask after `undo`."""
         return self._places.get(change.location(), [])
 
     def left_behind(self, changes: Sequence[Change]) -> list[Any]:
         """The fake tensors and symbolic numbers that these writes put in the user's objects."""
-        return list(traced_values_in([change.new for change in changes], self.watch.walker.is_known))
+        return list(
+            traced_values_in([(change.key, change.new) for change in changes], self.watch.walker.is_known)
+        )
 
     def numbers_to_specialize(self) -> set[int]:
         """The positions of the symbolic numbers that the next attempt should take as constants."""
-        inputs, overwritten = self.inputs, self.watch.substitutions.overwritten
-        written = {i: x for i, x in enumerate(inputs.places, inputs.leaf_count) if x in overwritten}
-        assigned = {change.location() for change, effect in self.effects.items() if effect}
-        script = self.outcome.script if isinstance(self.outcome, Exported) else ()
-        # A counter whose every value needs a trace of its own is no use as an input.
-        exact = {i for x in script if isinstance(x, Assumption) and is_number(x.value) for i in x.sources}
-        if useless := {i for i, place in written.items() if place.location() not in assigned or i in exact}:
+        inputs, script = self.inputs, self.outcome.script if isinstance(self.outcome, Exported) else ()
+        exact = set(needed_exactly(script, len(self._leaves)))
+        written = {change.location(): change in self.repeatable for change in self.changes}
+
+        def is_useless(position: int, place: Place) -> bool:
+            """A counter whose every value needs a trace of its own is no use as an input."""
+            writes = [written[x.location()] for x in place.prefixes() if x.location() in written]
+            return bool(writes) and (position in exact or not all(writes))
+
+        if useless := {i for i, x in enumerate(inputs.places, inputs.leaf_count) if is_useless(i, x)}:
             return useless
         if isinstance(self.outcome, Exception):  # a symbolic number may have been the cause
             return set(self._numbers.baked or self._numbers.positions)
-        kept = self.left_behind([change for change, effect in self.effects.items() if not effect])
+        kept = self.left_behind([change for change in self.changes if change not in self.repeatable])
         return {position for x in filter(is_symbolic, kept) for position in x.sources} & inputs.positions()
 
 

@@ -30,7 +30,7 @@ from .python.introspection import (
     stored,
 )
 from .python.places import Place
-from .writes.templates import metadata_of
+from .python.structure import metadata_of
 
 
 def keys_or_length(container: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -10,11 +10,9 @@ import torch
 
 from ..support.private.objects import TensorGuards, dict_version
 from .facts import TEST_GLOBALS, Fact, Holds, Untouched
-from .python.introspection import (
-    NUMBERS,
-    equivalent,
-)
+from .python.introspection import NUMBERS, equivalent, is_frozen
 from .python.places import Place
+from .python.structure import counterparts
 
 Rebind = Callable[[torch.Tensor, torch.Tensor], bool]
 
@@ -80,8 +78,13 @@ class Guard:
 
     def moved_numbers(self) -> list[Place]:
         """The places of the ints and floats that differ from those of the trace."""
-        holders = (fact for fact in self.facts if type(fact) is Holds and fact.owner.is_writable())
-        return [place for fact in holders for place in _moved(fact.owner, fact.value, fact.owner.held())]
+        return [
+            place
+            for fact in self.facts
+            if type(fact) is Holds and fact.owner.is_writable() and is_frozen(fact.value)
+            for place, old, new in counterparts(fact.owner, fact.value, fact.owner.held())
+            if type(old) in NUMBERS and type(new) in NUMBERS and not equivalent(old, new)
+        ]
 
     def _test(self, position: int, line: Fact) -> str:
         operands = {"owner": line.owner, "key": line.key}
@@ -131,12 +134,3 @@ class Guard:
             if line.value is new:
                 self._arm(position)
         return True
-
-
-def _moved(place: Place, old: Any, new: Any) -> Iterator[Place]:
-    if type(old) in NUMBERS and type(new) in NUMBERS:
-        if not equivalent(old, new):
-            yield place
-    elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
-        for position, pair in enumerate(zip(old, new)):
-            yield from _moved(place.entry(position), *pair)

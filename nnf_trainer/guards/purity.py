@@ -194,8 +194,8 @@ def _is_numpys_function(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _hides_state(kind: Any) -> bool:
-    """Whether a class keeps unknown state in C. The common base of pybind11's classes keeps none."""
-    return is_written_in_c(kind) and not _is_known(kind) and kind.__name__ != "pybind11_object"
+    """Whether a class has unknown state in C. pybind11's own, such as its record of a function, keep none."""
+    return is_written_in_c(kind) and not _is_known(kind) and not kind.__name__.startswith("pybind11_")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ from ..support.process import tracing
 from .arguments import ArgumentGuard
 from .attempts import Arguments, Attempt, SymbolicInputs
 from .facts import Fact
-from .python.introspection import NUMBERS
+from .python.introspection import NUMBERS, is_frozen
 from .python.places import Place
 from .reads.reachability import OnModule
 from .refusals import refusal_of
@@ -33,6 +33,8 @@ class Traced:
     carried: Sequence[str] = ()  # the paths of the written values that the next call depends on
     places: Sequence[Place] = ()  # whose numbers are further leaves, after those of the arguments
     argument_guard: ArgumentGuard | None = None
+    keeps_results: bool = False  # whether the side effects keep any tensor or number of the program's
+    settled: Sequence[Place] = ()  # the places, other than of numbers, to which it wrote once and for all
 
 
 @tracing()
@@ -43,10 +45,11 @@ def trace(
 
     Float arguments become inputs of the program where they can, as do the ints and places in `changing`.
     `on_module` is told of each module that is reached. Python's state is left as it was, but for writes that
-    every later call would find already made.
+    every later call would find already made, which none to a place in `changing` is taken to be.
     """
     inputs = _inputs(arguments, changing)
     tried = set(inputs.places)
+    reset = () if objective.standalone else {x.location() for x in changing if isinstance(x, Place)}
     while True:
         try:
             writes = _writes(objective, arguments, inputs, on_module)
@@ -55,11 +58,13 @@ def trace(
             objective = replace(objective, dynamism=request.dynamism)
             continue
         inputs = writes.first.inputs
-        if settled := writes.settled():
+        if settled := writes.settled(reset):
             for message in writes.emitted_once():
                 message.emit(*message.arguments)
-            guard = settled.argument_guard()
-            return Traced(settled.outcome, settled.facts, settled.loggings, (), inputs.places, guard)
+            flags = [
+                x.place() for x in writes.first.changes if is_frozen(x.new) and type(x.new) not in NUMBERS
+            ]
+            return replace(_program(settled, settled.facts), settled=flags)
         writes.first.undo()
         counters = [place for place in writes.counters() if place not in tried]
         if not counters or objective.standalone:
@@ -67,10 +72,14 @@ def trace(
         tried.update(counters)
         inputs = replace(inputs, places=(*inputs.places, *counters))
     if writes.can_be_repeated():
-        return Traced(
-            writes.first.outcome, *writes.repetition(), inputs.places, writes.first.argument_guard()
-        )
+        facts, carried = writes.repetition()
+        return replace(_program(writes.first, facts), carried=carried)
     return Traced(refusal_of(writes), writes.first.facts)
+
+
+def _program(attempt: Attempt, facts: Sequence[Fact]) -> Traced:
+    places, guard = attempt.inputs.places, attempt.argument_guard()
+    return Traced(attempt.outcome, facts, attempt.effects, (), places, guard, bool(attempt.traced_values))
 
 
 def trace_and_build(

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ..frontend.dynamism import Dynamism
-from ..frontend.scalars.symbolic_numbers import MATH
+from ..frontend.scalars.symbolic_numbers import MATH, SymbolicNumber
 from ..frontend.tracing.frames import user_line
 from ..support.private.dispatch import FakeTensor, without_dispatch_modes, without_function_modes
 from ..support.profile_hooks import Unobserved, observe, observed_by
@@ -28,16 +28,18 @@ from .calls import Calls
 from .facts import Fact
 from .python import origins
 from .python.bytecode import WHOLE, Line, UseKind, summarize
-from .python.introspection import ABSENT
+from .python.expressions import container_searched
+from .python.introspection import ABSENT, are_atoms, builtin_of, stored
 from .python.places import Place
 from .reads.builtin_overrides import REFLECTIVE_BUILTINS, BuiltinOverrides
 from .reads.caches import Cache
 from .reads.reachability import OnModule, Walker
 from .reads.scopes import Scopes
 from .try_blocks import TryBlocks
+from .writes.journal import Change
 from .writes.messages import REPLACED_FUNCTIONS, MessageCapture
 from .writes.substitutions import Substitutions
-from .writes.traced_values import traced_values_in
+from .writes.traced_values import has_traced_values
 
 Frame = types.FrameType
 
@@ -119,6 +121,15 @@ class Watch:
     def refuse(self, cause: str) -> None:
         self._refusals[cause] = None
 
+    def changes(self) -> list[Change]:
+        """What the code has written so far."""
+        self.walker.value_facts.decide_clearings()
+        changes = self.journal.changes()
+        # The journal does not see `count = 0` while the count is zero. As an input, it will not always be.
+        written = {change.location() for change in changes}
+        unseen = {x: old for x, old in self.substitutions.overwritten.items() if x.location() not in written}
+        return changes + [Change(x.path, old, x.held(), x.owner, x.keys[0]) for x, old in unseen.items()]
+
     def facts(self) -> list[Fact]:
         caches = [fact for cache in self._caches if (fact := cache.fact())]
         if self.arguments.compares_containers:
@@ -156,6 +167,7 @@ class Watch:
         for function in (dataclasses.asdict, dataclasses.astuple):
             self._on_each_call(function, lambda frame: self._overrides.add(frame.f_globals, "getattr"))
         self._on_each_call(torch.Tensor.__hash__, self._hashed)  # a lookup in a dict or a set
+        self._on_each_call(SymbolicNumber.__hash__, _number_hashed)
         self._on_each_call(_LOAD_MODULE, self._importing)
         self._on_each_call(_SHOW_WARNING, self._skip_frame)
         self._on_each_call(_MAKE_RECORD, lambda frame: self._skip_frame(frame, self.capture.logging(frame)))
@@ -391,7 +403,7 @@ class Watch:
             return
         arguments = inspect.getargvalues(frame)
         names = filter(None, (*arguments.args, arguments.varargs, arguments.keywords))
-        if self._has_traced_values([arguments.locals[name] for name in names]):
+        if has_traced_values([arguments.locals[name] for name in names], self.walker.is_known):
             self._stop(f"it passes a traced value to the cached function {cache.path}", frame)
         self._filling[frame] = cache
         if cache.has_room():
@@ -402,15 +414,22 @@ class Watch:
         cache = self._filling.pop(frame)
         if self._has_stopped:
             cache.is_unfilled = True
-        elif self._has_traced_values(result):
+        elif has_traced_values(result, self.walker.is_known):
             cache.is_unfilled = True
             self._stop(f"it fills the cache of {cache.path} with a tensor", frame.f_back or frame)
         else:
             self.walker.find(f"{cache.path}(...)", result)
             self._explore_from(frame)
 
-    def _has_traced_values(self, value: Any) -> bool:
-        return any(True for _ in traced_values_in(value, self.walker.is_known))
+
+def _number_hashed(frame: Frame) -> None:
+    """`step in milestones` does not depend on the number itself. All the container's keys are guarded."""
+    container = container_searched(frame.f_back) if frame.f_back else ABSENT
+    is_hashed = issubclass(type(container), dict | set | frozenset)
+    if is_hashed and type(container).__contains__ is builtin_of(container).__contains__:
+        keys = list(stored(container))
+        if are_atoms(keys):
+            frame.f_locals["self"].seek_among(frozenset(keys))
 
 
 _NO_LINE = Line()

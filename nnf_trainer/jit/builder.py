@@ -57,9 +57,11 @@ class ProgramBuilder:
         """A trace, and what `then` makes of it. If that is an exception, it tries again with no ranges."""
         self._toolchain().prepare(self._target.function.current_device())
         objective = self._target.objective(batch.objects(), dynamism)
-        return trace_and_build(
+        traced, built = trace_and_build(
             objective, batch.arguments(), self.modules.add, self._number_inputs(batch), then
         )
+        self.expect_to_change([*traced.places, *traced.settled])
+        return traced, built
 
     def refusal_of(self, traced: Traced) -> Exception | None:
         """Why a trace cannot be compiled, or should not be."""

@@ -70,15 +70,15 @@ def _fill(structure: Structure, leaves: Iterator[Any]) -> Any:
     children = [_fill(outline, leaves) for outline in outlines]
     if keys is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
-    entries = dict(zip(keys, children))
+    named = dict(zip(keys, children))
     if kind is dict or kind is defaultdict:
-        return entries
+        return named
     if not dataclasses.is_dataclass(kind):
-        return kind(entries)
+        return kind(named)
     if issubclass(kind, Mapping):  # a Hugging Face output
-        return kind(**entries)
+        return kind(**named)
     record = object.__new__(kind)  # its `__post_init__` has already run on these values
-    for key, child in entries.items():
+    for key, child in named.items():
         object.__setattr__(record, key, child)
     return record
 
@@ -91,17 +91,17 @@ def written_back(copy: Any, original: Any) -> Iterator[None]:
     """
     pairs = list(_paired(copy, original))
     originals = {id(ours): theirs for ours, theirs in pairs}
-    before = [(ours, theirs, _entries(ours)) for ours, theirs in pairs]
+    before = [(ours, theirs, entries(ours)) for ours, theirs in pairs]
     try:
         yield
     finally:
         for ours, theirs, old in before:
-            new = _entries(ours)
+            new = entries(ours)
             if list(old) != list(new) or not all(map(operator.is_, old.values(), new.values())):
-                _refill(theirs, {key: originals.get(id(x), x) for key, x in new.items()})
+                refill(theirs, {key: originals.get(id(x), x) for key, x in new.items()})
 
 
-def _entries(tree: Any) -> dict[Any, Any]:
+def entries(tree: Any) -> dict[Any, Any]:
     """The children of a container, by key. A leaf has none."""
     if isinstance(tree, tuple | list):
         return dict(enumerate(tree))
@@ -115,24 +115,24 @@ def _entries(tree: Any) -> dict[Any, Any]:
 def containers_in(tree: Any) -> Iterator[Any]:
     if isinstance(tree, tuple | list | Mapping) or dataclasses.is_dataclass(tree):
         yield tree
-        for child in _entries(tree).values():
+        for child in entries(tree).values():
             yield from containers_in(child)
 
 
 def _paired(copy: Any, original: Any) -> Iterator[tuple[Any, Any]]:
     yield copy, original
-    for ours, theirs in zip(_entries(copy).values(), _entries(original).values()):
+    for ours, theirs in zip(entries(copy).values(), entries(original).values()):
         yield from _paired(ours, theirs)
 
 
-def _refill(container: Any, entries: dict[Any, Any]) -> None:
+def refill(container: Any, children: dict[Any, Any]) -> None:
     if isinstance(container, list):
-        container[:] = entries.values()
+        container[:] = children.values()
     elif isinstance(container, MutableMapping):
         container.clear()
-        container.update(entries)
+        container.update(children)
     else:
-        for key, value in entries.items():
+        for key, value in children.items():
             object.__setattr__(container, key, value)
 
 

@@ -62,10 +62,8 @@ def halve_field(batch):
     ],
 )
 def test_writes_to_containers_reach_the_caller(function, make):
-    trainer, batch = trainer_of(function, strict=False), make()
-    with pytest.warns(FallbackWarning, match="writes to a list, dict") as caught:
-        assert [trainer(batch).item() for _ in range(3)] == [4, 2, 1]
-    assert len(caught) == 1
+    trainer, batch = trainer_of(function), make()
+    assert [trainer(batch).item() for _ in range(3)] == [4, 2, 1]
 
 
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])

@@ -44,7 +44,7 @@ class ShapeEnv:
         self._unpinned: list[tuple[SizeSite, SymbolicNumber]] = []  # ints that may yet be needed as they are
         self._coarse: set[Hashable] = set()  # the names of the coarse symbols
         self.selections: list[Any] = []  # what each mask has picked
-        self.equivalence = Equivalence(recorder)
+        self.equivalence = Equivalence()
         self.origins: dict[Range | str, None] = {}  # of all the symbols so far
 
     def dynamism(self) -> Dynamism:

@@ -4,7 +4,6 @@ Where it can be done, they are traced without those numbers: a validation become
 list of tensors becomes a stack, and a scalar that Python reads becomes a symbolic number.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ..padding.symbolic import SymbolicSize
 from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
 from . import reads_in_torch
-from .symbolic_numbers import baked, is_symbolic
+from .symbolic_numbers import ask_for_conversions, baked, is_symbolic
 
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
@@ -71,12 +70,9 @@ class ValueReads:
         if reads_in_torch.is_round_trip(frame):
             self._deferred = tensor
             return convert(1)
-        number, dynamism = self._item(function, tensor), self._trace.dynamism
-        keeps_changing = type(number) is SymbolicSize or (is_symbolic(number) and isinstance(number, float))
-        file, names = frame.f_code.co_filename, frame.f_code.co_names
-        is_by_user = convert.__name__ in names and not frames.is_torchs(frame)
-        if dynamism and keeps_changing and is_by_user and file not in dynamism.conversion_files:
-            self._trace.start_again(replace(dynamism, conversion_files=dynamism.conversion_files | {file}))
+        number = self._item(function, tensor)
+        if type(number) is SymbolicSize or (is_symbolic(number) and isinstance(number, float)):
+            ask_for_conversions(self._trace, convert.__name__)
         return baked(convert(number))
 
     def _item(self, function: Any, tensor: Tensor) -> Any:

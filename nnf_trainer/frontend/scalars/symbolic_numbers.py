@@ -14,13 +14,14 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
 import torch
 
 from ...errors import UnsupportedError
+from ...graph.ir import exact_key
 from ...onnx_io import values
 from ...onnx_io.values import Value
 from ...support.patches import Patch
@@ -32,7 +33,7 @@ from ..tracing.trace import Trace
 from . import device_arithmetic, host_ops, number_calls
 from .formulas import Assumption, Formula
 
-# The arithmetic on floats that the graph does for itself, so that it needs no further input.
+# The arithmetic on floats that the graph does for itself, where no Python runs beside it.
 _IN_GRAPH = {
     operator.add: "Add",
     operator.sub: "Sub",
@@ -76,7 +77,9 @@ class NumberRecorder:
         self.script: list[Formula | Assumption] = []
         self.inputs: dict[int, Value] = {}  # by position, among the leaves and then the formulas
         self.pinned: set[Value] = set()  # the scalars on whose exact numbers a guess rests
-        self._leaves, self._running, self._next_position = leaves, running, len(leaves)
+        self._leaves, self._running = leaves, running
+        self._positions: dict[Any, int] = {}  # of the formulas
+        self._assumed: set[int] = set()
         self.leaf_count = len(leaves)
         self._thread = threading.get_ident()
 
@@ -87,7 +90,7 @@ class NumberRecorder:
     def symbolic(self, position: int) -> "SymbolicNumber":
         number = SymbolicNumber(self._leaves[position], position, frozenset([position]), self)
         self.derive(type, number)
-        if isinstance(number.number, float):
+        if self.standalone and isinstance(number.number, float):
             number.as_value()
         return number
 
@@ -140,10 +143,10 @@ class NumberRecorder:
             return self._data_dependent_result(result, Computed(function, operands), sources)
         position = self._record(function, [self._position(x) for x in operands])
         if not is_number(result):
-            self.script.append(Assumption(position, result, sources, frames.user_line()))
+            self._assume(position, result, sources)
             return result
         number = SymbolicNumber(result, position, sources, self)
-        if function in _IN_GRAPH and isinstance(result, float):
+        if self.standalone and isinstance(result, float):
             number.value = self._in_graph(_IN_GRAPH[function], operands)
         return number
 
@@ -181,17 +184,29 @@ class NumberRecorder:
         with self.trace.computing():
             return device_arithmetic.in_python(self.trace, whole, outcome, _dtype_of(outcome))
 
-    def _record(self, function: Callable[..., Any], operands: Sequence[int]) -> int:
-        self.script.append(Formula(function, tuple(operands)))
-        self._next_position += 1
-        return self._next_position - 1
+    def _record(self, function: Callable[..., Any], operands: Sequence[int], key: Any = None) -> int:
+        """The position of the formula's value. What Python computes twice, as for each weight, has one."""
+        formula = Formula(function, tuple(operands))
+        if (key := key or formula) not in self._positions:
+            self.script.append(formula)
+            self._positions[key] = self.leaf_count + len(self._positions)
+        return self._positions[key]
 
     def _position(self, operand: Any) -> int:
-        return operand.origin if is_symbolic(operand) else self._record(lambda: operand, ())
+        if is_symbolic(operand):
+            return operand.origin
+        return self._record(
+            lambda: operand, (), (type(operand), exact_key(operand)) if _is_scalar(operand) else None
+        )
+
+    def _assume(self, position: int, value: Any, sources: frozenset[int]) -> None:
+        if position not in self._assumed:
+            self._assumed.add(position)
+            self.script.append(Assumption(position, value, sources, frames.user_line()))
 
     def _in_graph(self, op: str, operands: Sequence[Any]) -> Value:
         wide = [values.lifted(x.as_value() if is_symbolic(x) else float(x), torch.float64) for x in operands]
-        if op == "Div" and self.standalone and is_symbolic(operands[1]):
+        if op == "Div" and is_symbolic(operands[1]):
             Site((), self.trace.checks).check(
                 ~values.equal(wide[1], 0), ZeroDivisionError, "division by zero"
             )
@@ -201,7 +216,11 @@ class NumberRecorder:
         """The number in the graph: an input if the host knows it, and otherwise computed there."""
         if isinstance(number.origin, Computed):
             return self._computed(number.origin, number.number)
-        dtype = self.derive(_dtype_of, number) if not self.standalone else torch.float64
+        if number.origin in self.inputs:
+            return self.inputs[number.origin]
+        dtype = (
+            torch.float64 if self.standalone or issubclass(self.derive(type, number), float) else torch.int64
+        )
         given = self.inputs[number.origin] = values.placeholder((), dtype)
         self.trace.preview.give(given, lambda: torch.tensor(number.number, dtype=dtype))
         return given
@@ -219,7 +238,7 @@ class NumberRecorder:
         for position, value in assumed.items():
             if position in self._running.positions:
                 self._running.baked.add(position)
-            self.script.append(Assumption(position, value, number.sources, frames.user_line()))
+            self._assume(position, value, number.sources)
 
     def _guess(self, number: "SymbolicNumber") -> None:
         if not isinstance(number.number, int | numpy.bool_):
@@ -238,6 +257,15 @@ class NumberRecorder:
             node = self.inputs.pop(position).node
             node.op, node.attrs = "Constant", {"data": self._leaves[position]}
         return self.inputs
+
+
+def ask_for_conversions(trace: Trace, name: str) -> None:
+    """If the caller may have called this builtin, traces again with one that keeps numbers symbolic."""
+    frame, dynamism = frames.caller(), trace.dynamism
+    file = frame.f_code.co_filename
+    is_watched = not frames.is_torchs(frame) or file == torch.optim.lr_scheduler.__file__
+    if dynamism and is_watched and name in frame.f_code.co_names and file not in dynamism.conversion_files:
+        trace.start_again(replace(dynamism, conversion_files=dynamism.conversion_files | {file}))
 
 
 def _scalars_behind(number: "SymbolicNumber") -> Iterator[Value]:
@@ -267,6 +295,7 @@ class SymbolicNumber:
         """`origin` is its position among the host's numbers, or how it is computed from tensors."""
         self.number, self.origin, self.sources, self.recorder = number, origin, sources, recorder
         self.value: Value | None = None
+        self._is_sought = False
 
     @property
     def is_data_dependent(self) -> bool:
@@ -311,10 +340,24 @@ class SymbolicNumber:
         getattr(self.number, name)  # a failed look-up bakes nothing in
         return getattr(self.plain(), name)
 
+    def seek_among(self, keys: frozenset[Any]) -> None:
+        """Says that its next hash only serves to tell whether it is one of these keys."""
+        if not self.is_data_dependent:
+            self.recorder.derive(operator.contains, keys, self)
+            self._is_sought = True
+
+    def __hash__(self) -> int:
+        is_sought, self._is_sought = self._is_sought, False
+        return hash(self.number if is_sought else self.plain())
+
     def __float__(self) -> float:
+        if self.recorder.is_recording() and (isinstance(self.number, float) or not self.is_data_dependent):
+            ask_for_conversions(self.recorder.trace, "float")
         return float(self.plain())
 
     def __int__(self) -> int:
+        if self.recorder.is_recording() and not self.is_data_dependent:
+            ask_for_conversions(self.recorder.trace, "int")
         return baked(self.recorder.derive(int, self))
 
     def __index__(self) -> int:
@@ -376,7 +419,7 @@ for _name in host_ops.REFLECTED:
 for _function in (bool, round, divmod, math.floor, math.ceil, math.trunc):
     setattr(SymbolicNumber, f"__{_function.__name__}__", _operator(_function))
 setattr(SymbolicNumber, "__rdivmod__", _operator(divmod, reflected=True))  # noqa: B010
-for _name in ("hash", "repr", "str", "format", "reduce_ex"):
+for _name in ("repr", "str", "format", "reduce_ex"):
     setattr(SymbolicNumber, f"__{_name}__", _baking(f"__{_name}__"))
 
 
@@ -391,18 +434,40 @@ def _accepting_symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-# The functions of `math` are written in C, and would bake a symbolic number.
+def _accepting_symbolic_items(statistic: Callable[..., Any]) -> Callable[..., Any]:
+    def of_items(*numbers: Any) -> Any:
+        return statistic(numbers)
+
+    @functools.wraps(statistic)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        items = args[0] if len(args) == 1 and not kwargs and type(args[0]) in (list, tuple) else ()
+        symbolic = list(filter(is_symbolic, items))
+        if symbolic and all(map(_is_scalar, items)):
+            return symbolic[0].recorder.derive(of_items, *items)
+        return statistic(*args, **kwargs)
+
+    return wrapper
+
+
+# The functions of `math` are written in C, and would bake a symbolic number. So would NumPy's, in a list.
+STATISTICS = {
+    name: _accepting_symbolic_items(getattr(numpy, name))
+    for name in ("mean", "average", "median", "std", "var", "sum", "min", "max")
+}
 MATH = {
     function: _accepting_symbolic(function)
     for name, function in vars(math).items()
     if callable(function) and not name.startswith("_")
 }
-_MATH_PATCHES = [Patch(function.__name__, wrapper) for function, wrapper in MATH.items()]
+_PATCHES = [
+    *((math, Patch(function.__name__, wrapper)) for function, wrapper in MATH.items()),
+    *((numpy, Patch(name, wrapper)) for name, wrapper in STATISTICS.items()),
+]
 
 
 @contextlib.contextmanager
 def symbolic_math() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for patch in _MATH_PATCHES:
-            stack.enter_context(patch.on(math))
+        for module, patch in _PATCHES:
+            stack.enter_context(patch.on(module))
         yield

@@ -32,6 +32,7 @@ class UseKind(Enum):
     STORE = "x = ..."
     UPDATE = "x += ..."
     APPEND = "x.append(...)"
+    CLEAR = "x.clear()"
     CALL = "x(...)"
     OPEN = "x.__dict__"
     IDENTIFY = "x is None"
@@ -72,12 +73,20 @@ class Reference(NamedTuple):
     def within(self, frame: FrameType | None) -> "Reference":
         """The reference with its keys evaluated in this frame, as far as they can be."""
         use: list[Any] = []
-        for part in self.use:
-            key = part.value(frame) if frame and type(part) is Expression else part
+        for position, part in enumerate(self.use, 1):
+            rest = self.use[position:]
+            key = (
+                part.value(frame, rest == (UseKind.CONTAIN,)) if frame and type(part) is Expression else part
+            )
             if not (is_key(key) or type(key) is UseKind):
-                return self._replace(use=(*use, UseKind.READ))
+                return self._replace(use=(*use, *_with_any_key(rest)))
             use.append(key)
         return self._replace(use=tuple(use))
+
+
+def _with_any_key(use: Use) -> Use:
+    """The use of a container, when `use` is that of an entry whose key cannot be told."""
+    return WHOLE if use in WRITES else (UseKind.READ,)
 
 
 @dataclass
@@ -124,6 +133,7 @@ class Summary:
 
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 _OF_ATTRIBUTES = {
+    "clear": UseKind.CLEAR,
     **dict.fromkeys(("append", "extend"), UseKind.APPEND),
     **dict.fromkeys(("shape", "ndim", "size", "dtype"), UseKind.MEASURE),
     **dict.fromkeys(("keys", "values", "items", "get", "copy", "index", "count"), UseKind.READ),
@@ -261,12 +271,12 @@ class _Reader:
         for key, end in expressions_from(self._ops, at):
             if self._ops[end].name == "BINARY_SUBSCR":
                 return self._entry(key, self._use_of(start, end + 1))
+            if self._ops[end].name == "STORE_SUBSCR":
+                return self._entry(key, (UseKind.STORE,))
             if self._ops[end].name == "COMPARE_OP":
                 return (UseKind.COMPARE,)
         if first.name in ("COMPARE_OP", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"):
             return (UseKind.COMPARE,)
-        if _is_constant_key(first) and second.name == "STORE_SUBSCR":
-            return (first.value, UseKind.STORE)
         if _is_constant_key(first) and (second.name, second.arg, third.name, third.arg) == ("COPY", 2) * 2:
             return (first.value, UseKind.UPDATE)
         if first.name in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -301,7 +311,7 @@ class _Reader:
         if key is not None and len(key.ops) == 1 and _is_constant_key(key.ops[0]):
             return (key.ops[0].value, *use)
         is_known = key is not None and self._is_settled(key)
-        return (key, *use) if is_known else (UseKind.READ,)
+        return (key, *use) if is_known else _with_any_key(use)
 
     def _is_settled(self, expression: Expression) -> bool:
         lines = {op.line for op in expression.ops}

@@ -85,12 +85,16 @@ class Expression(NamedTuple):
 
     ops: tuple[Op, ...]
 
-    def value(self, frame: FrameType) -> Any:
-        """The value that they would leave, or `ABSENT` if finding it would run the user's code."""
+    def value(self, frame: FrameType, must_be_constant: bool = False) -> Any:
+        """The value that they would leave, or `ABSENT` if finding it would run the user's code.
+
+        A symbolic number counts as the number that it is in this trace, unless the value `must_be_constant`.
+        """
         stack: list[Any] = []
         for op in self.ops:
             inputs = [stack.pop() for _ in range(_input_count(op) or 0)][::-1]
-            if (result := _result(op, inputs, frame)) is ABSENT:
+            result = _result(op, inputs, frame)
+            if result is ABSENT or (must_be_constant and is_symbolic(result)):
                 return ABSENT
             stack.append(result.number if is_symbolic(result) else result)
         return stack.pop()
@@ -117,6 +121,14 @@ def expression_before(ops: Sequence[Op], end: int) -> Expression | None:
             if stop == end:
                 return expression
     return None
+
+
+def container_searched(frame: FrameType) -> Any:
+    """What stands after the `in` that the frame is evaluating, or `ABSENT`."""
+    ops = [op for op in instructions(frame.f_code) if op.offset <= frame.f_lasti]
+    is_search = ops[-1].name == "CONTAINS_OP"
+    container = expression_before([*ops, Op("")], len(ops) - 1) if is_search else None
+    return container.value(frame) if container else ABSENT
 
 
 def is_settled(expression: Expression, ops_of_line: Sequence[Op]) -> bool:

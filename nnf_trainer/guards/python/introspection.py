@@ -105,6 +105,13 @@ def are_identical(old: Collection[Any], new: Collection[Any]) -> bool:
     return len(old) == len(new) and all(map(operator.is_, old, new))
 
 
+def is_copy(old: Any, new: Any) -> bool:
+    """Whether both are lists, tuples or dicts of one type, with the very same entries."""
+    if type(old) is not type(new) or type(old) not in (list, tuple, dict):
+        return False
+    return are_identical(old, new) and (type(old) is not dict or are_identical(old.values(), new.values()))
+
+
 def equivalent(old: Any, new: Any) -> bool:
     """Whether no trace could tell the two apart."""
     if old is new:

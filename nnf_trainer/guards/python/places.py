@@ -1,13 +1,14 @@
 """Where a Python value is held: in an attribute, slot, global or cell, or in a container held there."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
+from ...support.python_source import PythonSource
 from .introspection import ABSENT, builtin_of, class_dict, stored
 
 
@@ -112,6 +113,12 @@ class Place:
         parent = self.parent()
         return parent.outside_tuples() if parent.keys and isinstance(parent.held(), tuple) else self
 
+    def anchored(self) -> "Place":
+        """The place in the very list or dict that has it now, whatever later takes that container's place."""
+        count = len(self.outside_tuples().keys) - 1
+        holder = Place("", self.owner, self.keys[:count], self.accessor).held()
+        return Place(self.path, holder, self.keys[count:]) if count else self
+
     def is_writable(self) -> bool:
         return bool(self.keys) and not isinstance(self.owner, tuple)
 
@@ -135,6 +142,23 @@ class Place:
         else:
             start = f"{name_of(builtin_of(self.owner))}.__getitem__({name_of(self.owner)}, {first})"
         return start + "".join(f"[{key}]" for key in rest)
+
+
+def place_in(holder: Any, key: Any, path: str = "") -> Place:
+    """The place of an entry of a dict or a list, or else of an attribute that is kept in no dict."""
+    is_entry = isinstance(holder, dict) or type(key) is int
+    accessor = (
+        Accessor.ITEM if is_entry else Accessor.CLASS if isinstance(holder, type) else Accessor.ATTRIBUTE
+    )
+    return Place(path, holder, (key,), accessor)
+
+
+def reader_of(places: Sequence[Place]) -> Callable[[], list[Any]]:
+    """A quick function that gives what `read` would for each place. They must all hold something."""
+    source = PythonSource()
+    held = [source.variable(place.source(source.name)) for place in places]
+    numpys = source.name(np.float64)
+    return source.returning(f"[{', '.join(f'float({x}) if type({x}) is {numpys} else {x}' for x in held)}]")
 
 
 def joined(path: str, name: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch.nn.modules import module as torch_module
 
+from ...frontend.scalars.symbolic_numbers import STATISTICS
 from .. import purity
 from ..facts import NoGlobal
 from ..python import origins
@@ -121,7 +122,7 @@ class Scopes:
         if is_torchs and callable(value) and use not in WRITES:
             if by_user or is_in_layer:
                 self._walker.torch_member(place, use)
-        elif by_user and not (module in (math, warnings) and callable(value)):  # those are swapped meanwhile
+        elif by_user and not _is_swapped(module, name):
             self._walker.references.add((Scope.GLOBAL, name), use)
             if module in (random, np.random) and name in purity.GENERATOR_STATE:
                 self._walker.refusals.append(f"it uses the state of {module.__name__}")
@@ -153,6 +154,15 @@ class Scopes:
         """Guards a library's data, such as `sys.argv`. The watch judges calls of its functions."""
         if not callable(vars(module).get(name)):
             self._library_attribute(module, name, use, by_user=True, is_in_layer=False)
+
+
+def _is_swapped(module: types.ModuleType, name: str) -> bool:
+    """Whether it is a function that we replace for the time of a trace."""
+    return (
+        name in STATISTICS
+        if module is np
+        else module in (math, warnings) and callable(vars(module).get(name))
+    )
 
 
 def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.ModuleType | None:

@@ -33,6 +33,7 @@ _REPLACEABLE = (dict, list, tuple, deque, set)
 # Those in which a constant subscript, or `get`, touches nothing but that entry.
 _SUBSCRIPTED = (dict, list, tuple, deque, OrderedDict, defaultdict)
 _HASHED = (dict, OrderedDict, defaultdict, set, frozenset)
+_STORE: Use = (UseKind.STORE,)
 _BUILT_IN = frozenset({*_SUBSCRIPTED, *_HASHED})
 
 
@@ -51,7 +52,10 @@ class ValueFacts:
         self.uses: dict[Place, set[Use]] = defaultdict(set)
         # By `id`, the first place in which each mutable container was found. Its entries' facts use that.
         self._homes: dict[int, Place] = {}
-        self._read_whole: set[Place] = set()
+        self.origins: dict[int, Place] = {}  # by `id`, the first place from which each value was read
+        self._used: set[int] = set()  # the `id` of each container that code has used
+        self._clearable: dict[int, tuple[Place, Any]] = {}  # those whose only use so far is `clear()`
+        self._read_whole: set[tuple[Place, Use]] = set()
         self.containers: dict[Place, Any] = {}  # the replaceable ones, as they were first found
         self.builtins: dict[Place, Any] = {}  # the functions written in C that it has found
         self._symbolic = set(symbolic)
@@ -90,15 +94,20 @@ class ValueFacts:
 
     def read(self, place: Place, value: Any, use: Use, table: Place | None = None) -> None:
         """Code makes `use` of `value`, which it finds in `place`."""
-        if use in self.uses[place] or place in self._symbolic:
+        uses = self.uses[place]
+        if use in uses or place in self._symbolic:
             return
+        if uses == {_STORE} and place.held() is not value:
+            return  # the objective has already overwritten it, so this is a use of a value of its own
         if self._symbolic and type(value) in NUMBERS and place.location() in self._symbolic_locations:
             # It is an alias of a symbolic number's place, as `rates[-1]` is of `rates[0]` in a list of one.
             self.state(facts.Same, place, key=self._symbolic_locations[place.location()])
             return
         if use == (UseKind.CALL,) and not callable(value) and (is_atom(value) or type(value) in CONTAINERS):
             return  # it is a method of some other object that has the same name
-        self.uses[place].add(use)
+        uses.add(use)
+        if use != _STORE:
+            self.origins.setdefault(id(value), place)
         is_replaceable = type(value) in _REPLACEABLE or is_named_tuple(value)
         if value is ABSENT:
             self.state(facts.Unset, place, place)
@@ -109,6 +118,8 @@ class ValueFacts:
             self.read_entries(place, value, use)
         else:
             self.state(facts.Holds, place, value, table=table)
+            if use == _STORE:
+                return
             self._found(place.path, value, use)
             if type(value) is BuiltinFunctionType and place.is_writable():
                 self.builtins[place] = value
@@ -126,6 +137,8 @@ class ValueFacts:
     def read_entries(self, place: Place, container: Any, use: Use) -> None:
         first: Any = use[0] if use else None
         kind = type(container)
+        if first is not UseKind.IDENTIFY and self._is_cleared_first(place, container, first):
+            return
         if kind in _BUILT_IN and first in (UseKind.IDENTIFY, UseKind.MEASURE):
             self.uses[place].add(use)
             if first is UseKind.MEASURE:
@@ -152,7 +165,36 @@ class ValueFacts:
             for position in range(len(contents))[slice(*first)]:
                 self.read(place.entry(position), contents[position], WHOLE)
         else:
-            self._read_all(place, container, contents)
+            self._read_all(place, container, contents, _STORE if use == _STORE else WHOLE)
+
+    def _is_cleared_first(self, place: Place, container: Any, use: UseKind | None) -> bool:
+        """Whether this use sees nothing of the old contents, as it is `clear()` or comes after that."""
+        is_first_use = id(container) not in self._used
+        self._used.add(id(container))
+        if is_first_use and use is UseKind.CLEAR and type(container) in (list, dict, set):
+            self._journal.keep_container(place.path, container)
+            self._journal.allow_write(container)
+            self._clearable[id(container)] = self._home(place, container), container
+            return True
+        if id(container) in self._clearable:
+            self._decide_clearing(*self._clearable.pop(id(container)))
+        is_cleared = self._journal.is_refilled(container)
+        if is_cleared:
+            self._home(place, container)  # which guards an alias
+        return is_cleared
+
+    def _decide_clearing(self, place: Place, container: Any) -> None:
+        """`clear()` may have been called on another container of that name. An empty one does not show it."""
+        contents = self._journal.first_contents(container)
+        if not container:
+            self._journal.note_refill(container)
+        if container or not contents:
+            self._read_all(place, container, contents, _STORE)
+
+    def decide_clearings(self) -> None:
+        """Call it before asking the journal for its changes."""
+        while self._clearable:
+            self._decide_clearing(*self._clearable.popitem()[1])
 
     def _state_membership(self, place: Place, key: Any, is_member: bool) -> None:
         kind = facts.Has if is_member else facts.Lacks
@@ -174,7 +216,8 @@ class ValueFacts:
             if place.held() is container:
                 self.state(facts.Holds, place, container)
 
-    def _read_all(self, place: Place, container: Any, contents: Any) -> None:
+    def _read_all(self, place: Place, container: Any, contents: Any, use: Use) -> None:
+        """With a `use` that stores, it leads to no object. The facts tell that an equal one is stored."""
         is_set = isinstance(container, set | frozenset)
         kind: type[Fact]
         if is_set:
@@ -185,16 +228,16 @@ class ValueFacts:
             kind, shape = facts.Order, list(contents)
         else:
             kind, shape = facts.Length, len(contents)
-        if place in self._read_whole:
+        if (place, use) in self._read_whole:
             return
-        self._read_whole.add(place)
+        self._read_whole.add((place, use))
         if (is_set or len(contents) > LONG) and type(container) in _REPLACEABLE and is_plain(container):
             self.state(facts.Length, place, len(contents))
             self._state_contents(place, contents)
             self.search_plain(place.path, contents)
             return
         self.state(kind, place, shape)
-        for member in shape if isinstance(shape, list) else ():
+        for member in shape if isinstance(shape, list) and use != _STORE else ():
             if not is_atom(member) or has_attributes(member):
                 self._found(f"a member of {place.path}", member, WHOLE)
         if is_set:
@@ -203,7 +246,7 @@ class ValueFacts:
         if is_customized(container):
             place = Place(place.path, container, accessor=Accessor.STORED)
         for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
-            self.read(place.entry(key), value, WHOLE)
+            self.read(place.entry(key), value, use)
 
     def _state_contents(self, place: Place, contents: Any) -> None:
         if not isinstance(contents, dict) and are_atoms(contents):

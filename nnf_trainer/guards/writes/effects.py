@@ -1,58 +1,53 @@
-"""The side effects that are replayed after each run of a program: assignments, appends and messages."""
+"""The side effects that are replayed after each run of a program: writes to Python values, and messages."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...frontend.results import Resolver
-from ..python.introspection import (
-    ABSENT,
-    are_identical,
-    is_atom,
-    is_customized,
-)
+from ...frontend.results import Computed, evaluator
+from ..python.introspection import ABSENT, are_identical, is_atom, is_frozen
+from ..python.places import place_in
 from .journal import Change, Journal
 
 
 class Message(NamedTuple):
-    """A log record or a warning that the objective issued."""
+    """A log record, a warning or a host call that the objective issued."""
 
-    emit: Callable[..., None]
+    emit: Callable[..., object]
     arguments: tuple[Any, ...]  # of `emit`
     line: str
     withheld: Callable[[], AbstractContextManager[Any]]  # a context that silences such a message
+    # If its receiver may look at Python's state: the writes that the objective had made by then.
+    earlier_writes: Sequence[Change] | None = None
 
 
 @dataclass(frozen=True)
-class Assignment:
-    change: Change  # says where
-    value: Any  # a template
+class Write:
+    call: Computed
+    holder: Any  # the template of the object that is written to. None for a container of the batch
+    key: Any = ABSENT  # the one entry or attribute that is written, if there is one
 
-    def make(self, evaluate: Resolver) -> None:
-        self.change.store(evaluate(self.value))
-
-
-@dataclass(frozen=True)
-class Appending:
-    log: list[Any] | deque[Any]
-    values: tuple[Any, ...]
-
-    def make(self, evaluate: Resolver) -> None:
-        self.log.extend(map(evaluate, self.values))
+    def keep_in(self, journal: Journal) -> None:
+        """Has the journal take a snapshot of what would be written now."""
+        if self.holder is None:  # a dry run has copies of those
+            return
+        (holder,) = evaluator([self.holder])() if type(self.holder) is Computed else [self.holder]
+        if self.key is not ABSENT and is_frozen(self.key):
+            journal.keep_place(place_in(holder, self.key))
+        else:
+            journal.keep_container("", holder)
+            journal.allow_write(holder)
 
 
 @dataclass(frozen=True)
 class Logging:
+    call: Computed
     message: Message
-    arguments: tuple[Any, ...]
-
-    def make(self, evaluate: Resolver) -> None:
-        self.message.emit(*map(evaluate, self.arguments))
 
 
-Effect = Assignment | Appending | Logging
+Effect = Write | Logging
 
 
 @contextmanager
@@ -62,24 +57,17 @@ def undoing(effects: Iterable[Effect]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(journal.undo)
         for effect in effects:
-            if isinstance(effect, Assignment):
-                journal.keep_place(effect.change.place())
-            elif isinstance(effect, Appending):
-                journal.keep_container("", effect.log)
-                journal.allow_write(effect.log)
+            if isinstance(effect, Write):
+                effect.keep_in(journal)
             else:
                 stack.enter_context(effect.message.withheld())
         yield
 
 
-def is_assignment(change: Change) -> bool:
-    return change.key is not ABSENT and change.new is not ABSENT and not is_customized(change.holder)
-
-
 def appended(change: Change) -> list[Any] | None:
     """The new items, if the change only added to the end of a list or deque. A full deque drops as many."""
     log, old, new = change.holder, change.old, change.new
-    if type(log) not in (list, deque) or change.key is not ABSENT:
+    if type(log) not in (list, deque) or change.key is not ABSENT or change.is_refill:
         return None
     is_full = type(log) is deque and len(new) == log.maxlen
     for dropped in range(len(old) + 1 if is_full else 1):

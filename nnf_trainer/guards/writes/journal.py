@@ -19,10 +19,10 @@ from ..python.introspection import (
     builtin_of,
     bytes_of,
     equivalent,
-    is_customized,
+    is_copy,
     stored,
 )
-from ..python.places import Accessor, Place, entry_path, joined
+from ..python.places import Place, entry_path, joined, place_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +33,9 @@ class Change:
     old: Any
     new: Any
     holder: Any
-    table: dict[Any, Any] | None = None  # the holder, if it is a dict whose subscript runs no user code
     key: Any = ABSENT  # absent where the holder changed as a whole, as a list does
     is_draw: bool = False
+    is_refill: bool = False  # whether the holder was cleared before anything else was done with it
 
     def location(self) -> tuple[int, Any]:
         """What was written, in the form that `Place.location` gives."""
@@ -43,19 +43,17 @@ class Change:
 
     def store(self, value: Any) -> None:
         """Makes the write again, with another value."""
-        if self.table is not None and value is not ABSENT:
-            self.table[self.key] = value
+        if type(self.key) is int and type(self.holder) is list:
+            self.holder[self.key] = value
         elif not isinstance(self.holder, dict):
-            _set_attribute(self.holder, self.key, value)
+            set_attribute(self.holder, self.key, value)
         elif value is ABSENT:
             builtin_of(self.holder).pop(self.holder, self.key, None)
         else:
             builtin_of(self.holder).__setitem__(self.holder, self.key, value)
 
     def place(self) -> Place:
-        kinds = {dict: Accessor.ITEM, type: Accessor.CLASS, object: Accessor.ATTRIBUTE}
-        accessor = next(accessor for kind, accessor in kinds.items() if isinstance(self.holder, kind))
-        return Place(self.path, self.holder, (self.key,), accessor)
+        return place_in(self.holder, self.key, self.path)
 
 
 class _Record:
@@ -77,11 +75,10 @@ class _Record:
         before, now, holder = self.before, self.read(), self.holder
         if are_identical(before, now) and are_identical(before.values(), now.values()):
             return
-        table = holder if isinstance(holder, dict) and not is_customized(holder) else None
         for key in before | now:
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
-            if not equivalent(old, new):
-                yield Change(self.path_of(key), old, new, holder, table, key)
+            if not (equivalent(old, new) or is_copy(old, new)):
+                yield Change(self.path_of(key), old, new, holder, key)
         if self.restore and before.keys() == now.keys() and list(before) != list(now):
             yield Change(self.path_of(ABSENT), list(before), list(now), holder)
 
@@ -89,6 +86,8 @@ class _Record:
         """Makes the change a part of the snapshot, so that it is neither reported nor undone."""
         if change.key is ABSENT:
             self.before = self.read()
+        elif type(self.before) is list:
+            self.before = [change.new if i == change.key else x for i, x in enumerate(self.before)]
         else:
             entries = self.before | {change.key: change.new}
             self.before = {key: value for key, value in entries.items() if value is not ABSENT}
@@ -108,7 +107,11 @@ class _ListRecord(_Record):
         before, now = self.before, self.read()
         if are_identical(before, now):
             return
-        if len(before) != len(now) or not all(map(equivalent, before, now)):
+        if type(self.holder) is list and len(before) == len(now):
+            for i, (old, new) in enumerate(zip(before, now)):
+                if not equivalent(old, new):
+                    yield Change(entry_path(self.path_of(ABSENT), i), old, new, self.holder, i)
+        elif len(before) != len(now) or not all(map(equivalent, before, now)):
             yield Change(self.path_of(ABSENT), before, now, self.holder)
 
 
@@ -130,10 +133,18 @@ class Journal:
         self._containers: dict[int, _Record] = {}
         self._is_assigned, self._writable = is_assigned, set[tuple[int, Any]]()
         self._is_shared = has_other_threads()
+        self._refilled: set[int] = set()
 
     def allow_write(self, holder: Any, key: Any = ABSENT) -> None:
         """The objective's code may write to this entry of `holder`, or with no key to any."""
         self._writable.add((id(holder), key))
+
+    def note_refill(self, container: Any) -> None:
+        """The objective has emptied the container, so all that it then has in it makes one change."""
+        self._refilled.add(id(container))
+
+    def is_refilled(self, container: Any) -> bool:
+        return id(container) in self._refilled
 
     def changes(self) -> list[Change]:
         return [change for record in self._records for change in self._own_changes(record)]
@@ -144,6 +155,10 @@ class Journal:
                 record.undo(changes)
 
     def _own_changes(self, record: _Record) -> list[Change]:
+        if self.is_refilled(record.holder) and record is self._containers[id(record.holder)]:
+            now, path = record.read(), record.path_of(ABSENT)
+            is_unchanged = not (now or record.before)
+            return [] if is_unchanged else [Change(path, record.before, now, record.holder, is_refill=True)]
         own = []
         for change in list(record.changes()):
             if self._may_be_own(record, change) or not (self._is_shared or has_other_threads()):
@@ -188,7 +203,7 @@ class Journal:
             return entry_path(path, key) if is_named else path
 
         kind = _Record if isinstance(container, dict) else _ListRecord
-        read, restore = functools.partial(stored, container), functools.partial(_refill, container)
+        read, restore = functools.partial(stored, container), functools.partial(refill, container)
         record = self._containers[id(container)] = kind(container, read, restore, path_of, is_namespace)
         self._records.append(record)
         return record.before
@@ -200,7 +215,7 @@ class Journal:
 
     def keep_class_of(self, path: str, instance: Any) -> None:
         def restore(before: list[type]) -> None:
-            _set_attribute(instance, "__class__", before[0])
+            set_attribute(instance, "__class__", before[0])
 
         self._keep_whole(_ListRecord(instance, lambda: [type(instance)], restore, lambda _: path))
 
@@ -243,7 +258,7 @@ def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any],
     return lambda: bits.state, functools.partial(setattr, bits, "state")
 
 
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
+def set_attribute(owner: Any, name: str, value: Any) -> None:
     """Sets or deletes it without running a `__setattr__` of the user's, which may refuse or do more."""
     base: Any = type if isinstance(owner, type) else object
     if value is ABSENT:
@@ -260,7 +275,7 @@ def _refill_array(part: Any, before: list[bytes]) -> None:
         part[:] = array.array(part.typecode, before[0]) if isinstance(part, array.array) else before[0]
 
 
-def _refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], contents: Any) -> None:
+def refill(container: dict[Any, Any] | set[Any] | list[Any] | deque[Any], contents: Any) -> None:
     builtin = builtin_of(container)
     builtin.clear(container)
     if isinstance(container, dict):

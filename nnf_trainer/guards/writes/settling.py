@@ -5,23 +5,25 @@ repeats if it can be replayed after each run, as `self.hidden = h`, `self.calls 
 `log.append(loss.item())` can. Any other is a side effect that only eager PyTorch can have.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...frontend.exporter import Exported
+from ...frontend.results import evaluator
 from ...frontend.scalars.symbolic_numbers import is_symbolic
 from ..attempts import Attempt
-from ..facts import Contents, Fact, Holds, Length, Metadata
+from ..facts import Contents, Fact, Has, Holds, Length, Metadata
 from ..python.bytecode import UseKind
-from ..python.introspection import ABSENT, CONTAINERS, NUMBERS, is_plain
+from ..python.introspection import ABSENT, CONTAINERS, NUMBERS, equivalent, is_frozen, is_plain
 from ..python.places import Place
-from .effects import Effect, Message, appended
-from .journal import Change
-from .templates import metadata_of, tensors_within
-from .traced_values import Materializer
+from ..python.structure import counterparts, metadata_of, tensors_within
+from .effects import Message, appended
+from .journal import Change, refill
+from .templates import Templates, UnrepeatableError
+from .traced_values import has_traced_values
 
 
 class Placeholder(NamedTuple):
@@ -34,16 +36,31 @@ class Placeholder(NamedTuple):
 
 def materialize(attempt: Attempt) -> list[Placeholder] | None:
     """Puts zeros where the attempt left fake tensors, or returns None if some cannot be replaced."""
-    materializer = Materializer(attempt.watch.walker.is_known)
+    reals: dict[int, Any] = {}
     placeholders: list[Placeholder] = []
-    for change in attempt.changes:
+    changes = [change for change in attempt.changes if attempt.left_behind([change])]
+    for change in changes:
+        for x in attempt.left_behind([change]):
+            if is_symbolic(x):
+                reals[id(x)] = x.number
+            elif id(x) not in reals:
+                reals[id(x)] = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+                placeholders.append(Placeholder(change.path, reals[id(x)], x.requires_grad))
+    is_old = attempt.watch.walker.is_known
+    templates = Templates(reals, lambda x: ABSENT if has_traced_values(x, is_old) else x)
+    try:
+        written = [(None if change.key is ABSENT else change.key, change.new) for change in changes]
+        rebuilt = evaluator([*map(templates.of, written)])()
+    except UnrepeatableError:
+        return None
+    for change, (key, new) in zip(changes, rebuilt):
         if change.key is ABSENT:
-            materializer.fill(change.holder)
-        elif (real := materializer.real(change.new)) is not change.new:
-            change.store(real)
-        made = materializer.made[len(placeholders) :]
-        placeholders += [Placeholder(change.path, zeros, fake.requires_grad) for fake, zeros in made]
-    return None if attempt.left_behind(attempt.watch.journal.changes()) else placeholders
+            refill(change.holder, new)
+            continue
+        if not is_frozen(change.key):
+            change.store(ABSENT)
+        replace(change, key=key).store(new)
+    return placeholders
 
 
 @dataclass(frozen=True)
@@ -54,14 +71,19 @@ class Writes:
     second: Attempt | None = None
     placeholders: Sequence[Placeholder] = ()  # that the second one started from
 
-    def settled(self) -> Attempt | None:
-        """The attempt whose program serves every call, if the first one's writes can simply be kept."""
+    def settled(self, reset: Collection[Any]) -> Attempt | None:
+        """The attempt whose program serves every call, if the first one's writes can simply be kept.
+
+        They cannot at the locations that other code has been seen to `reset`, as a rollout does `training`.
+        """
         first, second = self.first, self.second
-        if not _is_program(first):
+        if not first.is_program():
             return None
         if not first.changes:
             return first
-        if second is None or not _is_program(second) or second.changes or self.placeholders:
+        if second is None or not second.is_program() or second.changes or self.placeholders:
+            return None
+        if first.repeatable.issuperset(first.changes) and any(x.location() in reset for x in first.changes):
             return None
         is_kept = not any(map(is_symbolic, first.traced_values))  # the next call's number would be another
         return (
@@ -72,28 +94,31 @@ class Writes:
         """Whether the first attempt's messages are the second's, and perhaps others that hold no tensor."""
         emitted_once = self.emitted_once()
         assert self.second is not None
-        is_superset = len(self.first.loggings) == len(emitted_once) + len(self.second.loggings)
-        return is_superset and is_plain([message.arguments for message in emitted_once])
+        is_superset = len(self.first.messages) == len(emitted_once) + len(self.second.messages)
+        are_plain = all(is_plain(x.arguments) and x.earlier_writes is None for x in emitted_once)
+        return is_superset and are_plain
 
     def emitted_once(self) -> list[Message]:
         """The messages that only the first attempt has, such as a warning that sets a flag."""
-        lasting = {effect.message.line for effect in (self.second or self.first).loggings}
-        messages = self.first.watch.capture.messages if self.first.loggings else []
-        return [message for message in messages if message.line not in lasting]
+        lasting = {message.line for message in (self.second or self.first).messages}
+        return [message for message in self.first.messages if message.line not in lasting]
 
     def counters(self) -> list[Place]:
         """The places whose numbers the objective reads and keeps changing, which should be inputs."""
-        second = self.second
-        changes = [x for x in second.changes if _is_count(x)] if second and _is_program(self.first) else []
-        places = [self.first.places_at(x)[:1] for x in changes if not _is_only(UseKind.STORE, self.first, x)]
-        return [x for found in places for x in found if x.is_writable() and type(x.held()) in NUMBERS]
+        first, second = self.first, self.second
+        if second is None or not second.changes or not first.is_program():
+            return []
+        found = [*_counters(second), *_counters(first)]  # some change only now and then
+        return list(
+            {x.location(): x for x in found if x.is_writable() and type(x.held()) in NUMBERS}.values()
+        )
 
     def can_be_repeated(self) -> bool:
         """Whether the first attempt's writes can be replayed, and its program then serve the next call."""
         first, second = self.first, self.second
-        if second is None or not (_is_program(first) and _is_program(second)):
+        if second is None or not (first.is_program() and second.is_program()):
             return False
-        return not self.unrepeatable() and all(_is_steady(second, change) for change in second.changes)
+        return not self.unrepeatable() and all(map(self._is_steady, second.changes))
 
     def unrepeatable(self) -> list[Change]:
         """The first attempt's writes that cannot be replayed."""
@@ -109,11 +134,18 @@ class Writes:
         with_history = self._paths_with_history()
 
         def lasts(change: Change) -> bool:
-            if _is_steady(second, change):
+            if self._is_steady(change):
                 return not _is_repeatable(second, change) or change.path in with_history
             return change.path in written_twice or not _looks_like_initialization(change)
 
         return list(filter(lasts, second.changes))
+
+    def _is_steady(self, change: Change) -> bool:
+        """Whether a few programs serve all calls, though each makes this write of the second attempt's."""
+        assert self.second is not None
+        earlier = (x.old for x in self.first.changes if x.location() == change.location())
+        alternates = is_frozen(change.new) and any(equivalent(old, change.new) for old in earlier)
+        return alternates or _keeps_facts(self.second, change)
 
     def _paths_with_history(self) -> set[str]:
         """The paths at which the second attempt reads a stored tensor that would have a `grad_fn`."""
@@ -122,14 +154,10 @@ class Writes:
         read = _tensors_read(self.second)
         return {x.path for x in self.placeholders if x.has_history and id(x.zeros) in read}
 
-    def repetition(self) -> tuple[list[Fact], list[Effect], list[str]]:
-        """The facts, the side effects and the carried paths of a program that replays the writes."""
+    def repetition(self) -> tuple[list[Fact], list[str]]:
+        """The facts and the carried paths of a program that replays the writes."""
         first, second = self.first, self.second
         assert second is not None
-        effects = [
-            *(effect for change in first.changes if (effect := first.effects[change])),
-            *first.loggings,
-        ]
         read_next = _tensors_read(second)
         never_read = {
             change.location()
@@ -137,16 +165,12 @@ class Writes:
             if (old := tensors_within(change.old)) and read_next.isdisjoint(map(id, old))
         }
         carried = [change.path for change in first.changes if change.location() not in never_read]
-        return _facts_for_repeating(first), effects, carried
+        return _facts_for_repeating(first), carried
 
 
 def _looks_like_initialization(change: Change) -> bool:
     """Whether the write looks like one that is made once, as to `None` or a flag."""
     return change.key is not ABSENT and (change.old is None or type(change.old) is bool)
-
-
-def _is_program(attempt: Attempt) -> bool:
-    return isinstance(attempt.outcome, Exported) and not attempt.watch.refusals
 
 
 def _tensors_read(attempt: Attempt) -> set[int]:
@@ -156,9 +180,16 @@ def _tensors_read(attempt: Attempt) -> set[int]:
     return {id(tensor) for tensor in (*exported.captured.values(), *exported.aliases)}
 
 
-def _is_count(change: Change) -> bool:
-    is_number = type(change.new) in NUMBERS or is_symbolic(change.new)
-    return change.key is not ABSENT and type(change.old) in NUMBERS and is_number
+def _counters(attempt: Attempt) -> Iterator[Place]:
+    uses = attempt.watch.walker.value_facts.uses
+    for change in attempt.changes:
+        if change.key is ABSENT or _is_only(UseKind.STORE, attempt, change):
+            continue
+        for outer in attempt.places_at(change)[:1]:
+            for place, old, new in counterparts(outer, change.old, change.new):
+                is_count = is_symbolic(new) or (type(new) in NUMBERS and not equivalent(old, new))
+                if type(old) in NUMBERS and is_count and place.outside_tuples() in uses:
+                    yield place
 
 
 def _is_only(action: UseKind, attempt: Attempt, change: Change) -> bool:
@@ -168,46 +199,58 @@ def _is_only(action: UseKind, attempt: Attempt, change: Change) -> bool:
     return found == {(action,)}
 
 
-def _is_steady(attempt: Attempt, change: Change) -> bool:
+def _keeps_facts(attempt: Attempt, change: Change) -> bool:
     """Whether the program that makes this write is still valid after it."""
+    if change.is_refill or attempt.replay.replaced_home(change.holder):
+        return True
     if appended(change) is not None:
         return _is_only(UseKind.APPEND, attempt, change)
     if change.key is ABSENT:
         return False
-    if change.location() in attempt.symbolic_locations or (
-        attempt.left_behind([change]) and _is_only(UseKind.STORE, attempt, change)
-    ):
+    if change.location() in attempt.symbolic_locations or _is_only(UseKind.STORE, attempt, change):
         return True
-    old = tensors_within(change.old)
     is_in_object = not isinstance(change.old, (torch.Tensor, *CONTAINERS))  # then a guard cannot follow it
-    if is_in_object and not _tensors_read(attempt).isdisjoint(map(id, old)):
+    if is_in_object and not _tensors_read(attempt).isdisjoint(map(id, tensors_within(change.old))):
         return False
-    return bool(old) and metadata_of(change.old, False) == metadata_of(change.new, False)
+
+    def is_alike(place: Place, old: Any, new: Any) -> bool:
+        if place in attempt.inputs.places:
+            return is_symbolic(new) or type(new) in NUMBERS
+        can_be_followed = old is new or is_frozen(old) or bool(tensors_within(old))
+        return can_be_followed and metadata_of(old, False) == metadata_of(new, False)
+
+    outer = next(iter(attempt.places_at(change)), change.place())
+    return all(is_alike(*each) for each in counterparts(outer, change.old, change.new))
 
 
 def _is_repeatable(attempt: Attempt, change: Change) -> bool:
-    if appended(change) is not None and not _is_only(UseKind.APPEND, attempt, change):
+    is_read_log = appended(change) is not None and not _is_only(UseKind.APPEND, attempt, change)
+    if is_read_log and not attempt.replay.replaced_home(change.holder):
         return False
     if isinstance(attempt.outcome, Exported):
-        return attempt.effects[change] is not None
+        return change in attempt.repeatable
     return not change.is_draw  # there is no telling, and the attempt has a cause of its own
 
 
 def _facts_for_repeating(attempt: Attempt) -> list[Fact]:
-    tables = {id(change.table): change.table for change in attempt.changes}
-    logs = {id(x.holder): x.holder for x in attempt.changes if x.key is ABSENT}
+    holders = {id(x.holder): x.holder for x in attempt.changes}
+    logs = {id(x.holder) for x in attempt.changes if _is_only(UseKind.APPEND, attempt, x)}
 
     def untabled(fact: Fact) -> Fact:
-        is_in_written_table = fact.table is not None and id(fact.table.held()) in tables
+        is_in_written_table = fact.table is not None and id(fact.table.held()) in holders
         return replace(fact, table=None) if is_in_written_table else fact
 
     # Side effects write to these very containers, so an equal one cannot take the place of any.
-    homes = filter(None, map(attempt.watch.walker.value_facts.home_of, (tables | logs).values()))
-    pins = [Holds(home.path, home, value=home.held()) for home in homes if home.keys]
-    return [*pins, *map(untabled, _lasting_facts(attempt, logs))]
+    kept = [x for x in holders.values() if not attempt.replay.replaced_home(x)]
+    home_of = attempt.watch.walker.value_facts.home_of
+    pins = [Holds(x.path, x, value=x.held()) for x in filter(None, map(home_of, kept)) if x.keys]
+    # Which entry of a list an index means, and whether there is one, depends on the length.
+    lists = {id(x.holder): x.holder for x in attempt.changes if type(x.key) is int and type(x.holder) is list}
+    lengths = [Length(x.path, x, value=len(x.held())) for x in filter(None, map(home_of, lists.values()))]
+    return [*pins, *lengths, *map(untabled, _lasting_facts(attempt, logs))]
 
 
-def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
+def _lasting_facts(attempt: Attempt, logs: set[int]) -> Iterator[Fact]:
     """The attempt's facts, less what they say of old values that it never looked at."""
     assert isinstance(attempt.outcome, Exported)
     read, touched = _tensors_read(attempt), attempt.outcome.used_ids
@@ -220,7 +263,8 @@ def _lasting_facts(attempt: Attempt, logs: dict[int, Any]) -> Iterator[Fact]:
         locations = {prefix.location() for prefix in prefixes}
         is_of_entry = any(holder in logs for holder, _ in locations)
         is_of_log = isinstance(fact, Length | Contents) and bool(prefixes) and id(fact.owner.held()) in logs
-        if locations & ignored or is_of_entry or is_of_log:
+        is_of_key = type(fact) is Has and (id(fact.owner.held()), fact.value) in ignored
+        if locations & ignored or is_of_entry or is_of_log or is_of_key:
             continue
         tensors = tensors_within(fact.value) if type(fact) is Holds and locations & replaced else []
         if tensors and read.isdisjoint(map(id, tensors)):

@@ -11,9 +11,10 @@ class Substitutions:
     def __init__(self) -> None:
         # For each place: its substitute, and what `place.outside_tuples()` held before and holds now.
         self._present: dict[Place, tuple[Any, Place, Any, Any]] = {}
-        self.overwritten: set[Place] = set()  # by the objective
+        self.overwritten: dict[Place, Any] = {}  # by the objective, and what each held before
 
     def put(self, place: Place, substitute: Any) -> None:
+        place = place.anchored()  # the objective may replace a container on the way
         target = place.outside_tuples()
         real = target.held()
         place.put(substitute)
@@ -28,7 +29,7 @@ class Substitutions:
                 target.put(real)
                 removed[place] = substitute
             else:
-                self.overwritten.add(place)
+                self.overwritten[target] = real
         return removed
 
     @contextmanager
