@@ -9,20 +9,22 @@ from typing import Any
 
 from . import ops
 from .ir import Node, Shape, apply, behind_broadcast, behind_views, make
+from .randomness import RandomMask
 
 # The attribute `of` of an `attention_grad`: whose gradient it is.
 OF_QUERY, OF_KEY, OF_VALUE, OF_BIAS = range(4)
-_OPTIONAL = ("bias", "kept", "live")
+_OPTIONAL = ("bias", "counted", "kept", "live")
 # A key is hidden if its bias is this far below the largest of its row. Scores that could make up for
 # that would be so large that float32 rounds them by more than a softmax can bear.
 HIDING_GAP = 1e8
+SHORTEST_FUSED = 48  # tokens: with fewer, a fused kernel gains nothing even from a mask
 
 
 @dataclass(frozen=True)
 class Attention:
     """dropout(softmax(q k' * scale + bias)) v, over equal batch axes. A query that sees no key gives zeros.
 
-    `bias`, `kept` and `live` have the rank of the scores, and broadcast to them.
+    The optional operands have the rank of the scores, and broadcast to them.
     """
 
     q: Node
@@ -31,8 +33,9 @@ class Attention:
     scale: float
     causal: bool = False  # whether query i sees only the keys up to i
     bias: Node | None = None
-    kept: Node | None = None  # the weights that dropout keeps
-    dropout: float = 0.0  # the chance that it does not
+    kept: Node | None = None  # where it is false, as dropout makes it, a weight becomes zero
+    gain: float = 1.0  # the factor on the other weights
+    counted: Node | None = None  # where it is false, a score is its bias alone
     live: Node | None = None  # a column, which is false for the queries that are to see no key
     fused: bool = True  # whether eager PyTorch runs it as one kernel, which a back end may then call too
 
@@ -52,11 +55,6 @@ class Attention:
     def scores_shape(self) -> Shape:
         return (*self.q.shape[:-1], self.k.shape[-2])
 
-    @property
-    def gain(self) -> float:
-        """The factor on the weights that are kept."""
-        return 1 / (1 - self.dropout)
-
     def node(self) -> Node:
         given = {role: x for role in _OPTIONAL if (x := getattr(self, role))}
         others = [ops.reshape(x, (1,) * (self.q.rank - x.rank) + x.shape) for x in given.values()]
@@ -68,19 +66,21 @@ class Attention:
             roles=tuple(given),
             scale=self.scale,
             causal=bool(self.causal),
-            dropout=float(self.dropout),
+            gain=float(self.gain),
             fused=bool(self.fused),
         )
 
     def mask(self) -> Node | None:
         """The boolean mask that the bias stands for, if it is made of one."""
-        if self.bias is None or (choice := behind_views(self.bias)).op != "where":
-            return None
-        condition, *values = choice.inputs
-        numbers = [behind_views(x).attrs.get("value") for x in values]
-        if numbers not in ([0, -math.inf], [-math.inf, 0]):
-            return None
-        return behind_broadcast(ops.under_views(self.bias, ~condition if numbers[0] else condition))
+        return self.bias and _as_mask(self.bias)
+
+    def kept_apart(self) -> tuple[RandomMask | None, Node | None]:
+        """`kept` as the conjunction of dropout's draws and another mask, either of which may be absent."""
+        terms = _conjuncts(self.kept) if self.kept else []
+        for x in terms:
+            if x.shape == self.scores_shape and (draws := RandomMask.of(x)):
+                return draws, ops.conjunction(y for y in terms if y is not x)
+        return None, self.kept
 
     def visible(self) -> Node | None:
         """Where the bias lets a weight be other than zero. A row of `finfo.min` hides nothing."""
@@ -100,6 +100,7 @@ class Attention:
     def weights(self) -> Node:
         """Before dropout."""
         scores = ops.matmul(self.q, ops.transpose(self.k)) * self.scale
+        scores = self.where_counted(scores)
         scores = ops.where(self._is_earlier(), scores, -math.inf) if self.causal else scores
         scores = scores + self.bias if self.bias else scores
         scores = ops.where(self.live, scores, -math.inf) if self.live else scores
@@ -108,8 +109,30 @@ class Attention:
         powers = apply("exp", scores - ops.where(sees_nothing, 0, peak))
         return powers * ops.where(sees_nothing, 0, 1 / ops.reduce("sum", powers, [-1]))
 
+    def where_counted(self, x: Node) -> Node:
+        return ops.where(self.counted, x, 0) if self.counted else x
+
     def dropped(self, x: Node) -> Node:
-        return x * ops.where(self.kept, ops.full((), self.gain, x.dtype), 0) if self.kept else x
+        return (ops.where(self.kept, x, 0) if self.kept else x) * self.gain
+
+
+def _as_mask(bias: Node) -> Node | None:
+    """Where it is zero, if it is plainly -inf everywhere else."""
+    choice = behind_views(bias)
+    if choice.op != "where":
+        return None
+    condition, a, b = choice.inputs
+    for stays, inner, other in ((condition, a, b), (~condition, b, a)):
+        if behind_views(other).attrs.get("value") != -math.inf:
+            continue
+        if (mask := _as_mask(inner)) or behind_views(inner).attrs.get("value") == 0:
+            return behind_broadcast(ops.under_views(bias, stays & mask if mask else stays))
+    return None
+
+
+def _conjuncts(mask: Node) -> list[Node]:
+    mask = behind_broadcast(mask)
+    return [y for x in mask.inputs for y in _conjuncts(x)] if mask.op == "and" else [mask]
 
 
 def gradients(g: Node, y: Node, *inputs: Node) -> list[Node | None]:
@@ -135,7 +158,7 @@ def _expand_gradient(g: Node, *inputs: Node, of: int, **attrs: Any) -> Node:
     of_scores = weights * (of_weights - ops.reduce("sum", of_weights * weights, [-1]))
     if of == OF_BIAS:
         return ops.sum_to(of_scores, inputs[OF_BIAS].shape)
-    of_products = of_scores * a.scale
+    of_products = a.where_counted(of_scores) * a.scale
     return ops.matmul(of_products, a.k) if of == OF_QUERY else ops.matmul(ops.transpose(of_products), a.q)
 
 

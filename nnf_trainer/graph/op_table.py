@@ -81,7 +81,7 @@ _ATTENTION = {
     "roles": AttrType.TUPLE,
     "scale": AttrType.NUMBER,
     "causal": AttrType.BOOL,
-    "dropout": AttrType.NUMBER,
+    "gain": AttrType.NUMBER,
     "fused": AttrType.BOOL,
 }
 _FACTORS = {"alpha": AttrType.NUMBER, "beta": AttrType.NUMBER}
@@ -170,9 +170,9 @@ OPS: Mapping[str, OpSpec] = {
     # A maximum whose gradient goes to the first of any ties.
     "first_max": OpSpec(COMPOSITE, 1, _AXIS, selects=True),
     # Read these two through `attention.Attention`.
-    "attention": OpSpec(COMPOSITE, range(3, 7), _ATTENTION, library="attention"),
+    "attention": OpSpec(COMPOSITE, range(3, 8), _ATTENTION, library="attention"),
     "attention_grad": OpSpec(
-        COMPOSITE, range(4, 8), {**_ATTENTION, "of": AttrType.INT}, differentiable=False, library="attention"
+        COMPOSITE, range(4, 9), {**_ATTENTION, "of": AttrType.INT}, differentiable=False, library="attention"
     ),
     "conv": OpSpec(COMPOSITE, 2, _GEOMETRY, library="convolution"),
     "conv_input_grad": OpSpec(COMPOSITE, 2, _GEOMETRY, library="convolution"),

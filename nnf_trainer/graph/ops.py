@@ -4,9 +4,11 @@ Pointwise ops are `apply(name, ...)`, for the names in `op_table.MAPS`, or `Node
 """
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -250,6 +252,12 @@ def sum_to(x: Node, shape: Sequence[int]) -> Node:
 def mean(x: Node, axes: Sequence[int] | None = None, keepdims: bool = True) -> Node:
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
     return cast(reduce("sum", widened(x), axes, keepdims) / count, x.dtype)
+
+
+def conjunction(conditions: Iterable[Node | None]) -> Node | None:
+    """Where all of them are true. None stands for a condition that is true everywhere."""
+    given = [x for x in conditions if x]
+    return functools.reduce(operator.and_, given) if given else None
 
 
 def every(condition: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -38,6 +38,9 @@ class RandomMask:
 
     @staticmethod
     def of(mask: Node) -> RandomMask | None:
+        if mask.op == "reshape" and mask.inputs[0].shape[-1:] == mask.shape[-1:]:
+            found = RandomMask.of(mask.inputs[0])
+            return found and replace(found, counters=ops.reshape(found.counters, (*mask.shape[:-1], 1)))
         if mask.op != "lt" or mask.inputs[1].op != "full":
             return None
         draws, chance = mask.inputs
@@ -52,7 +55,9 @@ class RandomMask:
         if not is_hash or (_step(counter) != 1 and counter.shape[-1] > 1):
             return None
         threshold = math.ceil(chance.attrs["value"] * 2**_BITS)
-        return RandomMask(ops.narrow(counter, -1, 0, 1), first, second, threshold)
+        # A gather is computed by itself, where a slice would be read from all of the counters, stored.
+        counters = ops.gather(counter, full((1,) * counter.rank, 0, torch.int32), -1)
+        return RandomMask(counters, first, second, threshold)
 
 
 def _step(x: Node) -> int | None:

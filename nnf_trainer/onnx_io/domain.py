@@ -92,7 +92,8 @@ def Attention(
     dropout: float = 0.0,
     fused: int = 1,
 ) -> Node:
-    return attention.Attention(q, k, v, scale, bool(causal), bias, kept, dropout, fused=bool(fused)).node()
+    gain = 1 / (1 - dropout)
+    return attention.Attention(q, k, v, scale, bool(causal), bias, kept, gain, fused=bool(fused)).node()
 
 
 def SparseGather(ctx: Context, table: Node, index: Node, counted: Node) -> Node:

@@ -29,7 +29,7 @@ struct Problem {
   Word sharing;                // how many tasks in a row add to one matrix of the bias's gradient
   Word prefetches;             // whether the operands outgrow the cache
   Pointer<const Word> bounds;  // the first task of each part, and the end of the last
-  Operand q, k, v, g, bias, visible, live, counters, first_key, second_key;
+  Operand q, k, v, g, bias, visible, counted, kept, live, counters, first_key, second_key;
   Operand y, of_q, of_k, of_v, of_bias;
 };
 
@@ -49,15 +49,30 @@ template <int L> NOINLINE mask<L> elements(const Matrix<i32>& row, int n) {
   return build<L>(n, [&](int l) { return row.data[l * row.column]; });
 }
 
-// The draws of graph/randomness.py, for one vector of queries.
+// A word for each key, as one vector of queries reads it. With no words, every bit is set.
+template <int L> struct Bits {
+  const i32* words;
+  mask<L> own;
+
+  INLINE Bits(const i32* words, int lane) : words(words), own(splat<L>(1) << (lane_numbers<L>() + lane)) {}
+
+  // x for the queries whose bit for key j is set, and `other` for the rest.
+  template <class V> INLINE V where_set(i64 j, V x, V other = V{}) const {
+    return words ? select((own & words[j]) != 0, x, other) : x;
+  }
+};
+
+// Which weights one vector of queries keeps. The draws are those of graph/randomness.py.
 template <int L> struct Dropout {
-  bool drops;
+  Bits<L> kept;
+  bool draws;
   mask<L> counters;
   i32 first_key, second_key, threshold;
 
   // x for the queries that keep their weight for key j, and zero for the others.
   template <class V> INLINE V where_kept(i32 j, V x) const {
-    if (!drops) return x;
+    x = kept.where_set(j, x);
+    if (!draws) return x;
     return select((mix(mix((counters + j) ^ first_key) ^ second_key) & 0xFFFFFF) < threshold, x, V{});
   }
 };
@@ -83,7 +98,9 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
   int first, count;                           // of its queries, up to the last that sees a key
   u32 active;                                 // a bit for each of them that sees a key
   i32* const watchers = allocate<i32>(keys);  // for each key, a bit for each of them that sees it
-  Span* const spans = allocate<Span>(keys);   // of the keys that it sees
+  i32* const counted = problem.counted.strides ? allocate<i32>(keys) : nullptr;  // likewise
+  i32* const kept = problem.kept.strides ? allocate<i32>(keys) : nullptr;
+  Span* const spans = allocate<Span>(keys);  // of the keys that it sees
   int span_count;
   const Matrix<T> q = allocate(BLOCK, depth), in_lanes = allocate(depth > width ? depth : width, BLOCK);
   const Matrix<T> weights = allocate(keys, BLOCK), biases = allocate(bias.data ? keys : 0, BLOCK);  // strips
@@ -221,9 +238,17 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
     });
   }
 
-  // Leaves k q' in `weights`, and the bias in `biases`.
+  NOINLINE void fetch_words(const Operand& operand, i32* words) const {
+    const Matrix<i32> all = locate<i32>(operand);
+    for (int j = 0; j < padded(keys); j += L)
+      store(words + j, j < keys ? elements<L>(all.from(first / BLOCK, j), least(L, keys - j)) : I{});
+  }
+
+  // Leaves k q' in `weights`, the bias in `biases`, and the block's words in `counted` and `kept`.
   NOINLINE void find_products() {
     multiply_by_block(k, all_q, q, depth, weights);
+    if (counted) fetch_words(problem.counted, counted);
+    if (kept) fetch_words(problem.kept, kept);
     if (!bias.data) return;
     each_span([&](int j, int n) {
       copy(bias.from(first, j).transposed(), biases.from(j), least(n, keys - j), count);
@@ -232,16 +257,15 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
 
   // Turns the products of one vector of queries into scores, and returns what to subtract before `exp`.
   NOINLINE V find_scores(int lane) const {
-    const I own_bit = splat<L>(1) << (lane_numbers<L>() + lane);
+    const Bits<L> is_visible(watchers, lane), is_counted(counted, lane);
     const T scale = real(problem.scale);
     T* const scores = weights.data + lane;
     const T* const addends = bias.data ? biases.data + lane : nullptr;
-    const i32* const words = watchers;
     V peak = filled<V>(-INFINITE);
     each_key([&](i64 j) INLINE_LAMBDA {
-      V score = load<L>(scores + j * BLOCK) * scale;
+      V score = is_counted.where_set(j, load<L>(scores + j * BLOCK) * scale);
       if (addends) score += load<L>(addends + j * BLOCK);
-      score = select((own_bit & words[j]) != 0, score, filled<V>(-INFINITE));
+      score = is_visible.where_set(j, score, filled<V>(-INFINITE));
       store(scores + j * BLOCK, score);
       peak = score > peak ? score : peak;
     });
@@ -249,10 +273,10 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
   }
 
   INLINE Dropout<L> dropout(int lane) const {
-    if (!counters.data) return Dropout<L>{};
+    if (!counters.data) return Dropout<L>{Bits<L>(kept, lane), false, I{}};
     const I own = elements<L>(counters.from(first + lane).transposed(), least(L, count - lane));
     const i32 first_key = *locate<i32>(problem.first_key).data, second_key = *locate<i32>(problem.second_key).data;
-    return Dropout<L>{true, own, first_key, second_key, i32(problem.threshold)};
+    return Dropout<L>{Bits<L>(kept, lane), true, own, first_key, second_key, i32(problem.threshold)};
   }
 
   // The weights after dropout are what it leaves in `weights`, times what it returns.
@@ -274,6 +298,7 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
   NOINLINE void softmax_gradient(int lane, const Matrix<T>& cotangents) const {
     const V peak = find_scores(lane);
     const Dropout<L> draws = dropout(lane);
+    const Bits<L> is_counted(counted, lane);
     const T scale = real(problem.scale), gain = real(problem.gain);
     T *const p = weights.data + lane, *const g = cotangents.data + lane;
     T* const of_scores = problem.of_bias.strides ? biases.data + lane : nullptr;
@@ -283,14 +308,15 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
       const V of_weight = load<L>(g + j * BLOCK) * factor;
       sum += power;
       dot = fma(power, of_weight, dot);
-      store(p + j * BLOCK, factor == 0 ? -power : power);  // the sign saves drawing again
+      store(p + j * BLOCK, factor == 0 ? -abs(power) : abs(power));  // the sign saves drawing again
       store(g + j * BLOCK, of_weight);
     });
     const V inverse = reciprocal_or_zero(sum), mean = dot * inverse;
     each_key([&](i64 j) INLINE_LAMBDA {
-      const V weight = load<L>(p + j * BLOCK) * inverse, of_score = abs(weight) * (load<L>(g + j * BLOCK) - mean);
-      store(p + j * BLOCK, weight < 0 ? V{} : weight * gain);
-      store(g + j * BLOCK, of_score * scale);
+      const V power = load<L>(p + j * BLOCK), weight = abs(power) * inverse;
+      const V of_score = weight * (load<L>(g + j * BLOCK) - mean);
+      store(p + j * BLOCK, sign_bit(power) ? V{} : weight * gain);
+      store(g + j * BLOCK, is_counted.where_set(j, of_score * scale));
       if (of_scores) store(of_scores + j * BLOCK, of_score);
     });
   }
@@ -311,14 +337,15 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
       sum_over_keys(v, width, weights);
       for (int lane = 0; lane < count; lane += L)
         for (T *sums = in_lanes.data + lane, *const end = sums + width * BLOCK; sums < end; sums += BLOCK)
-          store(sums, load<L>(sums) * factors[lane / L]);
+          store(sums, load<L>(sums) == 0 ? V{} : load<L>(sums) * factors[lane / L]);  // a factor may be NaN
       copy(in_lanes.transposed(), y.from(first), count, width);
     });
   }
 
   // `is_first` says that no task has yet added to this one's matrix of the bias's gradient.
   INLINE void backward(bool is_first) {
-    const Matrix<T> all_g = locate<T>(problem.g), of_q = locate<T>(problem.of_q), of_bias = locate<T>(problem.of_bias);
+    const Matrix<T> all_g = locate<T>(problem.g), of_bias = locate<T>(problem.of_bias);
+    const Matrix<T> of_q = locate<T>(problem.of_q);
     const Matrix<T> all_of_k = locate<T>(problem.of_k), all_of_v = locate<T>(problem.of_v);
     const Matrix<T> g = allocate(BLOCK, width), cotangents = allocate(keys, BLOCK);
     const Matrix<T> of_k = allocate(keys, depth), of_v = allocate(keys, width);
@@ -332,7 +359,8 @@ template <class T, int L, int ROWS> class Task : Algebra<T, L, ROWS> {
       each_span([&](int j, int n) {
         if (all_of_k.data) multiply(cotangents.from(j), q, of_k.from(j), n, depth, count, true);
         if (all_of_v.data) multiply(weights.from(j), g, of_v.from(j), n, width, count, true);
-        if (of_bias.data) copy(biases.from(j).transposed(), of_bias.from(first, j), count, least(n, keys - j), true);
+        if (of_bias.data)
+          copy(biases.from(j).transposed(), of_bias.from(first, j), count, least(n, keys - j), true);
       });
       if (!of_q.data) return;
       sum_over_keys(k, depth, cotangents);

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...graph import ops
-from ...graph.attention import OF_BIAS, Attention
+from ...graph.attention import OF_BIAS, SHORTEST_FUSED, Attention
 from ...graph.calls import Routine
 from ...graph.ir import Node, Shape
 from ...graph.op_table import ATTENTIONS
-from ...graph.randomness import RandomMask
 from ...schedule.index import Var
 from ...schedule.program import Call, View
 from .cycles import CACHED
@@ -20,8 +19,7 @@ from .words import CppFunction, Word, real
 
 _BLOCK, _UNIT = 32, 16  # as in attention.h
 _DRAWS = ("counters", "first_key", "second_key")
-_OPERANDS = ("q", "k", "v", "g", "bias", "visible", "live", *_DRAWS)
-_SHORTEST_MASKED = 48  # tokens, among which a mask may hide enough to repay the kernel's fixed costs
+_OPERANDS = ("q", "k", "v", "g", "bias", "visible", "counted", "kept", "live", *_DRAWS)
 _LONGEST_STORED = 256  # tokens
 _FEWEST_TASKS = 16  # where the shape allows so many. It is fixed, as it decides the order of sums
 _SHORTEST_STRIPE = 256  # queries, beside which packing the keys again costs little
@@ -34,8 +32,8 @@ _COST_OF_COMPILING = 350
 class FusedAttention(Routine):
     """Attention, or with a cotangent `g` its gradients.
 
-    The operands are those of `Attention` and of its `RandomMask`, and `visible`, which has a word for each
-    block of 32 queries and each key, with a bit for each query that sees the key.
+    The operands are those of `Attention` and of its `RandomMask`. The masks `visible`, `counted` and `kept`
+    have a word for each block of 32 queries and each key, with a bit for each query. `kept` lacks the draws.
 
     The results are y and the gradients of q, k, v and the bias. They have a first axis for the stripes, which
     are the tasks that share one head's queries. Each stripe has its own gradients of k and v.
@@ -55,10 +53,9 @@ def fused(node: Node) -> Node | None:
     if node.op not in ATTENTIONS:
         return None
     a = Attention.of(node)
-    draws = RandomMask.of(a.kept) if a.kept and a.kept.shape == a.scores_shape else None
-    if not all(x.size for x in (a.q, a.k, a.v)) or not _pays(a) or (a.kept and not draws):
+    if not all(x.size for x in (a.q, a.k, a.v)) or not _pays(a):
         return None
-    y, *gradients = _call(a, draws, node.inputs[0] if node.op == "attention_grad" else None)
+    y, *gradients = _call(a, node.inputs[0] if node.op == "attention_grad" else None)
     of = node.attrs.get("of")
     result = ops.reduce("sum", y if of is None else gradients[of], [0], keepdims=False)
     if of != OF_BIAS and result.rank > 2:
@@ -70,19 +67,20 @@ def _pays(a: Attention) -> bool:
     """The kernel computes the scores twice, and copies its operands. Storing few scores costs less."""
     queries, keys = a.scores_shape[-2:]
     length = 2 * queries * keys / (queries + keys)
-    if a.live or a.mask():
-        return length >= _SHORTEST_MASKED
+    if a.live or a.mask() or a.counted:
+        return length >= SHORTEST_FUSED
     heads_wide = 2 if a.kept or a.causal else 3
-    return length >= min(max(heads_wide * a.q.shape[-1], _SHORTEST_MASKED), _LONGEST_STORED)
+    return length >= min(max(heads_wide * a.q.shape[-1], SHORTEST_FUSED), _LONGEST_STORED)
 
 
-def _call(a: Attention, draws: RandomMask | None, g: Node | None) -> list[Node]:
+def _call(a: Attention, g: Node | None) -> list[Node]:
     """Nodes are interned, so all of the gradients come from one call."""
-    dtype, visible = ops.widened(a.q).dtype, a.visible()
+    dtype, (draws, kept) = ops.widened(a.q).dtype, a.kept_apart()
     floats = {"q": a.q, "k": a.k, "v": a.v, "g": g, "bias": None if a.mask() else a.bias}
+    masks = {"visible": a.visible(), "counted": a.counted, "kept": kept}
     given = {
         **{role: x and ops.cast(x, dtype) for role, x in floats.items()},
-        "visible": visible and _as_bits(visible),
+        **{role: x and _as_bits(x) for role, x in masks.items()},
         "live": a.live,
         **{role: draws and getattr(draws, role) for role in _DRAWS},
     }
@@ -112,13 +110,13 @@ def _partly_summed(a: Attention) -> Shape:
     return (*batch, queries, keys)
 
 
-def _as_bits(visible: Node) -> Node:
+def _as_bits(mask: Node) -> Node:
     """A word for each block of queries. The bits beyond the last query are never used."""
-    *batch, queries, keys = visible.shape
+    *batch, queries, keys = mask.shape
     if queries == 1:
-        return -ops.cast(visible, torch.int32)
+        return -ops.cast(mask, torch.int32)
     blocks = pieces(queries, _BLOCK)
-    padded = ops.pad(visible, -2, 0, blocks * _BLOCK - queries, False)
+    padded = ops.pad(mask, -2, 0, blocks * _BLOCK - queries, False)
     bits = ops.constant((1 << torch.arange(_BLOCK, device="cpu")).int()[:, None])
     chosen = ops.where(ops.reshape(padded, (*batch, blocks, _BLOCK, keys)), bits, 0)
     return ops.reduce("sum", chosen, [-2], keepdims=False)
@@ -179,5 +177,5 @@ def _heads_outside(result: View) -> View:
 def _scratch_bytes(keys: int, depth: int, width: int, dtype: torch.dtype) -> int:
     """All that a `Task` may allocate."""
     keys, both = round_up(keys, _UNIT), round_up(depth, _UNIT) + round_up(width, _UNIT)
-    words_and_spans = 4 * torch.int32.itemsize * keys
+    words_and_spans = 6 * torch.int32.itemsize * keys
     return words_and_spans + dtype.itemsize * (2 * (keys + _BLOCK) * both + 3 * keys * _BLOCK)

@@ -76,7 +76,7 @@ def _attention(node: Node, records: bool) -> Node | None:
     a = Attention.of(node)
     q, k, v, bias = a.q, a.k, a.v, [a.bias] if a.bias else []
     which, causal = node.attrs.get("of"), a.causal
-    if a.kept or a.live:
+    if a.kept or a.live or a.counted:
         return None
     shapes_fit = q.rank == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
     heads_are_aligned = all(x.shape[-1] % _HEAD_ALIGNMENT == 0 for x in (q, v))

@@ -81,7 +81,7 @@ class Case:
         a = Attention(x["q"], x["k"], x["v"], 0.3, self.causal, bias, live=x.get("live"))
         if self.dropout:
             kept = randomness.uniform(x["seed"], 0, a.scores_shape) < 1 - self.dropout
-            a = replace(a, kept=kept, dropout=self.dropout)
+            a = replace(a, kept=kept, gain=1 / (1 - self.dropout))
         return [a.node(), *gradients([a.node()], [x["g"]], [x[name] for name in self.trained])]
 
 

@@ -1,6 +1,8 @@
 """Attention through each front door: a Trainer, ranges of sizes, torch.compile and the other engines."""
 
 import copy
+import math
+import random
 
 import pytest
 import torch
@@ -12,12 +14,14 @@ from torch import nn
 from nnf_trainer.backends.cpu import attention
 from nnf_trainer.dynamo import backend
 from nnf_trainer.frontend.eager_draws import program_draws
+from nnf_trainer.graph import handwritten
 
 
 @pytest.fixture(autouse=True)
 def fused(monkeypatch):
     """The queries of each attention that the kernel took. It takes any size."""
     taken, call = [], attention._call
+    monkeypatch.setattr(handwritten, "SHORTEST_FUSED", 1)
     monkeypatch.setattr(attention, "_pays", lambda a: True)
     monkeypatch.setattr(attention, "_call", lambda a, *rest: taken.append(a.q.shape) or call(a, *rest))
     monkeypatch.setattr("nnf_trainer.pipeline._FEWEST_OPERATORS_TO_CACHE", 10**9)
@@ -134,3 +138,68 @@ def test_a_gradient_penalty_sees_the_same_dropout():
 @pytest.mark.parametrize("dropout", [1e-5, 1.0])
 def test_extreme_rates_of_dropout(dropout):
     SeededTwins(Block(lambda m, q, k, v, real: F.dropout(sdpa(q, k, v, real, dropout) + q))).step(*batch())
+
+
+# Attention that is written out by hand: what may happen to the scores, and then to the weights.
+ON_SCORES = [
+    lambda m, s, q, real: s / math.sqrt(8),
+    lambda m, s, q, real: m.slopes * s,
+    lambda m, s, q, real: s - m.slopes * distances(s),
+    lambda m, s, q, real: least(real) + s,
+    lambda m, s, q, real: s.masked_fill(~real, -1e9),
+    lambda m, s, q, real: s.masked_fill(distances(s) > 6, -math.inf),
+    lambda m, s, q, real: torch.where(distances(s) % 3 > 0, s, m.slopes),
+    lambda m, s, q, real: s.flatten(0, 1).masked_fill(distances(s) < 2, -3.0).view_as(s),
+    lambda m, s, q, real: s + q[..., :1] / q.norm(dim=-1, keepdim=True) * distances(s) / 9,  # NaN in padding
+]
+ON_WEIGHTS = [
+    lambda w, real: F.dropout(w, 0.3),
+    lambda w, real: F.dropout(w.flatten(0, 1), 0.2).view_as(w),
+    lambda w, real: w.masked_fill(~real, 0),
+    lambda w, real: w * real / 2,
+]
+
+
+def by_hand(on_scores, on_weights, by_einsum=False):
+    def attend(m, q, k, v, real):
+        scores = torch.einsum("bhqd,bhkd->bhqk", q, k) if by_einsum else q @ k.mT
+        for change in on_scores:
+            scores = change(m, scores, q, real)
+        weights = scores.softmax(-1)
+        for change in on_weights:
+            weights = change(weights, real)
+        return torch.einsum("bhqk,bhkd->bhqd", weights, v) if by_einsum else weights @ v
+
+    return Block(attend)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 60))]
+)
+def test_random_attention_by_hand_is_fused(seed, fused):
+    draw = random.Random(seed)
+    on_scores, on_weights = (draw.sample(x, draw.randrange(4)) for x in (ON_SCORES, ON_WEIGHTS))
+    on_scores.sort(key=lambda x: x is not ON_SCORES[1])  # after a huge bias, the factor's gradient is noise
+    twins = SeededTwins(by_hand(on_scores, on_weights, by_einsum=seed % 3 == 2))
+    for each in (harmless(), batch(), *([batch(4, 40), batch(2, 21)] if seed % 2 else [])):
+        twins.step(*each)
+    has_factor_with_padding = ON_SCORES[1] in on_scores  # which is then no longer the same for all keys
+    assert len(set(fused)) == (1 if has_factor_with_padding else compilations(twins.trainer))
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_by_hand_a_row_with_no_key_is_nan_unless_it_is_zeroed(zeroed, fused):
+    hide = [lambda m, s, q, real: s.masked_fill(~real, -math.inf)]
+    twins = SeededTwins(by_hand(hide, [lambda w, real: w.masked_fill(~real, 0)] * zeroed))
+    twins.step(*harmless())
+    assert (twins.step if zeroed else twins.trainer)(*batch()).isnan() != zeroed
+    assert fused
+
+
+def test_weights_that_are_read_elsewhere_are_stored(fused):
+    def attend(m, q, k, v, real):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v + weights.square().mean()
+
+    SeededTwins(Block(attend)).step(*batch())
+    assert not fused
