@@ -23,6 +23,9 @@ from .graph import autodiff, ops, optimizers
 from .graph.checkpoints import Checkpoint
 from .graph.forward import streamline
 from .graph.ir import Graph, Node, full, substitute, toposort
+from .graph.liveness.keepers import keepers
+from .graph.liveness.needs import Liveness
+from .graph.liveness.packing import pack_live_rows
 from .graph.optimizers import UpdatePlan
 from .graph.outline import Outline
 from .graph.tables import AddedRows, sparse_parts
@@ -120,12 +123,12 @@ def _compile(
     key = _cache_key(exported, goal, wanted, toolchain, options)
     if key and (files := cache.read(key)):
         source = replace(exported, captured={})  # the graph is built from the model alone
-        graph_of = functools.cache(lambda: _step_graph(source, goal, wanted, toolchain, staged)[0])
+        graph_of = functools.cache(lambda: _step_graph(source, goal, wanted, toolchain, staged, device)[0])
         outline = Outline.from_json(json.loads(files["outline.json"]))
         executable = backend("cpu").restored(files, graph_of, options)
         return Compiled(exported, outline, graph_of, executable, options, staged, wanted)
 
-    graph, plan = _step_graph(exported, goal, wanted, toolchain, staged)
+    graph, plan = _step_graph(exported, goal, wanted, toolchain, staged, device)
     if toolchain.engine == "onnxruntime" and goal.differentiate:
         objective = (exported.model, exported.loss, _differentiated(exported), exported.updates)
         executable = backend(toolchain.engine).build(*objective, plan, graph, options)
@@ -147,7 +150,12 @@ def _plan(exported: Exported, goal: Goal) -> UpdatePlan | None:
 
 
 def _step_graph(
-    exported: Exported, goal: Goal, plan: UpdatePlan | None, toolchain: Toolchain, staged: Sequence[str]
+    exported: Exported,
+    goal: Goal,
+    plan: UpdatePlan | None,
+    toolchain: Toolchain,
+    staged: Sequence[str],
+    device: torch.device,
 ) -> tuple[Graph, UpdatePlan | None]:
     """The graph of the whole step, and `plan` if that graph carries it out."""
     flags, record = toolchain.flags, _recorder(toolchain.workdir, exported)
@@ -155,6 +163,8 @@ def _step_graph(
     if not flags.training_mode:
         graph = record("frozen", _freeze(graph, exported, staged))
     graph = record("rolled", _streamlined(graph, exported, rolls=flags.blockfusion_level > 0))
+    if skips_rows(toolchain.engine, device):
+        graph = record("packed", pack_live_rows(graph, _liveness(graph, exported)))
     graph, checkpoints = _without_checkpoints(graph, exported)
     if goal.differentiate:
         graph, gradients = _differentiate(graph, exported, goal.scaled, checkpoints)
@@ -294,6 +304,22 @@ def _streamlined(graph: Graph, exported: Exported, rolls: bool) -> Graph:
     if tables and any(x.op == "scan" and tables.intersection(x.inputs) for x in toposort(streamlined.roots)):
         return streamline(graph, rolls=False)
     return streamlined
+
+
+def skips_rows(engine: str, device: torch.device) -> bool:
+    """Whether loops can stop at a count, without which gathering the live rows would only add work."""
+    return engine == "native" and BACKENDS.get(device.type) == "cpu"
+
+
+def _liveness(graph: Graph, exported: Exported) -> Liveness:
+    data = set(exported.fed).difference(_differentiated(exported))
+    return Liveness(graph.roots, {x for name, x in graph.inputs.items() if name in data})
+
+
+def keepers_of_rows(exported: Exported, flags: Flags) -> dict[Node, bool]:
+    """What keeps rows alive that a mask would otherwise let a step skip, and whether each is a result."""
+    graph = _streamlined(to_graph(exported.model), exported, rolls=flags.blockfusion_level > 0)
+    return {x: x in graph.roots and x.size > 1 for x in keepers(_liveness(graph, exported))}
 
 
 def _without_checkpoints(graph: Graph, exported: Exported) -> tuple[Graph, list[Checkpoint]]:

@@ -1,4 +1,4 @@
-"""Padding that does harm if anything looks at it."""
+"""Padding and memory that do harm if anything looks at them."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nnf_trainer import runtime
+from nnf_trainer.backends.cpu import team, workspace
 from nnf_trainer.frontend.tracing import batch
 
 
@@ -22,3 +23,19 @@ def poisoned(tensor, capacities):
 def poison(monkeypatch):
     for module in (runtime, batch):
         monkeypatch.setattr(module, "padded", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def harsh(monkeypatch):
+    """Three threads on even the smallest program, and memory that shows any read before a write."""
+
+    def borrow(nbytes):
+        memory = workspace.Workspace(nbytes)
+        memory.bytes = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)  # from malloc, for the sanitizer
+        memory.address = memory.bytes.data_ptr()
+        return memory
+
+    monkeypatch.setattr(workspace, "borrow", borrow)
+    monkeypatch.setattr(workspace, "give_back", lambda memory: None)
+    monkeypatch.setattr(team, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -4,9 +4,11 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .. import pipeline
 from ..backends.base import Report, StepReport
 from ..binding.batches import Batch
 from ..frontend.dynamism import SMALLEST, LeafAxis
+from ..graph.ir import type_name
 from ..jit.fallback import Fallback
 from ..jit.function import JitFunction
 from ..jit.verification.dry_runs import on_scratch
@@ -16,7 +18,9 @@ from ..training.steps import TrainingStep
 
 SHOWN = 20  # kernels, so that the text fits one screen
 GUESSES_SHOWN = 4
+KEEPERS_SHOWN = 3
 TIMINGS = 3
+_LEAST_SKIPPED = 0.005
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,10 +83,28 @@ def _summary(program: BoundProgram, report: Report, function: JitFunction) -> st
         lines.append(f"It calls PyTorch for {', '.join(calls)}.")
     if program.autograd_inputs:
         lines.append(f"Autograd takes on the gradient of {', '.join(program.autograd_inputs)}.")
-    lines += _dynamism(program)
+    lines += [*_dead_rows(program, report), *_dynamism(program)]
     if total := _seconds(report.steps):
         lines.append(f"Time: {_duration(total)}, with each part timed alone.")
     return "\n".join(lines)
+
+
+def _dead_rows(program: BoundProgram, report: Report) -> list[str]:
+    """How much was skipped, and what stands in the way of more."""
+    options, lines = program.target.options, []
+    if report.skipped >= _LEAST_SKIPPED:
+        lines.append(
+            f"It skips {report.skipped:.0%} of its matmuls on this batch, in rows that no result needs."
+        )
+    if not pipeline.skips_rows(options.engine, program.device):
+        return lines
+    for node, is_result in list(pipeline.keepers_of_rows(program.exported, options.flags).items())[
+        :KEEPERS_SHOWN
+    ]:
+        reader = f"returning the {type_name(node.shape, node.dtype)}" if is_result else f"the {node.op}"
+        place = f" from {node.origin}" if node.origin else ""
+        lines.append(f"Rows that a mask leaves out are still computed, because of {reader}{place}.")
+    return lines
 
 
 def _dynamism(program: BoundProgram) -> list[str]:

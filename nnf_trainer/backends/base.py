@@ -35,6 +35,7 @@ class StepReport:
 class Report:
     steps: tuple[StepReport, ...]
     arena_bytes: int
+    skipped: float = 0.0  # the share of its matmuls' multiply-adds that dead rows of this batch saved
 
 
 class Executable(abc.ABC):

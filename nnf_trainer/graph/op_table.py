@@ -103,7 +103,8 @@ OPS: Mapping[str, OpSpec] = {
     "input": OpSpec(LEAF, 0, {"name": AttrType.TEXT}),
     "param": OpSpec(LEAF, 0, {"position": AttrType.INT}),  # an argument of a body
     "constant": OpSpec(LEAF, 0, {"data": AttrType.DATA}),
-    "full": OpSpec(LEAF, 0, {"value": AttrType.NUMBER}),
+    # A `full` that is `unspecified` stands for elements that nobody reads, so any others will do.
+    "full": OpSpec(LEAF, 0, {"value": AttrType.NUMBER}, {"unspecified": AttrType.BOOL}),
     "iota": OpSpec(LEAF, 0),
     # Maps on floats.
     "exp": OpSpec(MAP, 1, domain=FLOATS),
@@ -150,8 +151,8 @@ OPS: Mapping[str, OpSpec] = {
     "sum": OpSpec(REDUCTION, 1, _AXES),
     "max": OpSpec(REDUCTION, 1, _AXES, selects=True),
     "min": OpSpec(REDUCTION, 1, _AXES, selects=True),
-    # The scheduler marks a matmul with `masked`, and gives it a third input, to skip work: see `masking.py`.
-    "matmul": OpSpec(OpKind.MATMUL, 2, optional_attrs={"masked": AttrType.TEXT}, contracts=True),
+    # The scheduler marks a matmul with `limit`, and gives it a third input, to skip depths: see `limits.py`.
+    "matmul": OpSpec(OpKind.MATMUL, 2, optional_attrs={"limit": AttrType.TUPLE}, contracts=True),
     "concat": OpSpec(MOVE, _ANY_NUMBER[2:], _AXIS),
     "gather": OpSpec(MOVE, 2, _AXIS, repeats=True),
     # The scheduler marks a scatter with `overwrites` to have any one of the values for an element replace it,

@@ -61,6 +61,11 @@ def zeros_like(x: Node) -> Node:
     return full(x.shape, 0, x.dtype)
 
 
+def unspecified(dtype: torch.dtype) -> Node:
+    """A scalar for the elements of a result that nobody reads. It is zero, unless that takes more work."""
+    return make("full", (), (), dtype, **full((), 0, dtype).attrs, unspecified=True)
+
+
 def iota(size: int, dtype: torch.dtype = torch.int64) -> Node:
     return make("iota", (), (size,), dtype)
 

@@ -12,9 +12,8 @@ def with_accesses(kernel: Kernel, moved: Callable[[Access], Access]) -> Kernel:
     body = tuple(replace(x, attr=moved(x.attr)) if x.op == "load" else x for x in kernel.body)
     stores = tuple(replace(store, access=moved(store.access)) for store in kernel.stores)
     operands = kernel.operands and (moved(kernel.operands[0]), moved(kernel.operands[1]))
-    return replace(
-        kernel, body=body, stores=stores, operands=operands, mask=kernel.mask and moved(kernel.mask)
-    )
+    limit = kernel.limit and replace(kernel.limit, count=moved(kernel.limit.count))
+    return replace(kernel, body=body, stores=stores, operands=operands, limit=limit)
 
 
 def with_affine_indices(kernel: Kernel) -> Kernel:

@@ -79,7 +79,7 @@ class Fusion:
 
     def _join(self, unit: Unit, group: Group, earlier: Sequence[Unit]) -> bool:
         """Makes room for `unit` in `group`, whose members `earlier` it must follow, if it can."""
-        space = self._common_space(unit, group)
+        space = self._common_space(unit, group) if _stop_together(unit, group.members[0]) else None
         if space is None or len(group.touched | set(unit.reads)) > _MOST_VALUES:
             return False
         if any(x.target or x in unit.after for x in earlier):  # those finish only when the kernel does
@@ -128,6 +128,10 @@ class Fusion:
             return False
         readers = [x for x in members if any(map(is_state, x.reads))]
         return all(x.kind != "matmul" and self._reads_in_step(x, space, is_state) for x in readers)
+
+
+def _stop_together(a: Unit, b: Unit) -> bool:
+    return (a.prefix and a.prefix.rows) == (b.prefix and b.prefix.rows)
 
 
 def _gains_beside(unit: Unit, group: Group, space: Space) -> bool:

@@ -75,7 +75,6 @@ class Lowering:
         self.body: list[Instruction] = []
         self.loads: list[tuple[Node, Index]] = []
         self.operands: tuple[Access, Access] | None = None
-        self.mask: Access | None = None
         self._kept, self._locate = kept, locate
         self._values: dict[tuple[Node, Index], int] = {}
         self._numbers: dict[object, int] = {}
@@ -141,8 +140,6 @@ class Lowering:
             case "matmul":
                 a, b = views.matmul_operands(node, self._kept)
                 self.operands = (self._access(*a), self._access(*b))
-                if "masked" in node.attrs:
-                    self.mask = self._access(node.inputs[2], views.mask_position(node))
                 value = self._emit("product", node.dtype)
             case op if op in REDUCTIONS:
                 value = self._emit(op, node.dtype, [self.read(node.inputs[0], ravel(self.space.variables))])

@@ -78,18 +78,32 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """Where a loop may stop, which is known only at run time.
+
+    The integer at `count`, less `start` and clamped, says how many of `size` equal parts of `variable` count.
+    """
+
+    variable: Var
+    count: Access
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Computes `body` at every point of `outer`, in any order or at once.
 
     - A map has no `inner` variables.
     - A reduction has. A store whose index has none of them is made once for each point of `outer`.
     - A matmul has `operands`, `outer` = (batch, row, column) and `inner` = (depth,). Each term of an
-      operand's index depends on one variable. The body is the epilogue. A `mask` has a bool for each row or
-      for each depth, where false says that any sums will do, or that the terms are zero. It may be ignored.
+      operand's index depends on one variable. The body is the epilogue.
     - A scatter has one store, whose elements collide only along `inner`. Unless it accumulates, any of the
       values for an element may be the one that stays.
 
     An element that is both loaded and stored is so at one point only, and the load comes first.
+
+    Points past a `limit` on an outer variable may be skipped. Past one on a matmul's depth, terms must be.
     """
 
     outer: tuple[Var, ...]
@@ -98,7 +112,7 @@ class Kernel:
     stores: tuple[Store, ...]
     operands: tuple[Access, Access] | None = None
     origins: tuple[str, ...] = ()
-    mask: Access | None = None
+    limit: Limit | None = None
 
     @property
     def kind(self) -> str:
@@ -110,7 +124,7 @@ class Kernel:
 
     @functools.cached_property
     def reads(self) -> list[Access]:
-        return [*(self.operands or ()), *self.loads, *([self.mask] if self.mask else ())]
+        return [*(self.operands or ()), *self.loads, *([self.limit.count] if self.limit else ())]
 
     @property
     def loads(self) -> list[Access]:
@@ -275,7 +289,6 @@ def _instruction_text(x: Instruction, kernel: Kernel) -> str:
         details = [_access_text(x.attr)]
     elif x.op == "product":
         details = [_access_text(access) for access in kernel.operands or ()]
-        details += [f"if {_access_text(kernel.mask)}"] if kernel.mask else []
     else:
         details = [f"%{i}" for i in x.args]
         details += [] if x.attr is None else [str(x.attr)]
@@ -285,6 +298,9 @@ def _instruction_text(x: Instruction, kernel: Kernel) -> str:
 def _kernel_lines(kernel: Kernel) -> Iterator[str]:
     over = f" over {_ranges_text(kernel.inner)}" if kernel.inner else ""
     yield f"for {_ranges_text(kernel.outer)}{over}"
+    if limit := kernel.limit:
+        share = f"({_access_text(limit.count)} - {limit.start}) / {limit.size}"
+        yield f"stopping {limit.variable.name} at {share}"
     for position, x in enumerate(kernel.body):
         yield f"%{position}: {_instruction_text(x, kernel)}"
     for store in kernel.stores:

@@ -55,7 +55,7 @@ def recompute_operands(graph: Graph) -> Graph:
     chosen = set(filter(lifetimes.source_outlives, shared))
 
     def operand(matmul: Node, x: Node, new: Mapping[Node, Node]) -> Node:
-        if (value := behind_views(x)) not in chosen:
+        if (value := behind_views(x)) not in chosen or "copy" in x.attrs:
             return new[x]
         when = "late" if lifetimes.is_late(matmul, value) else "early"
         copy = make("reshape", (new[value],), value.shape, value.dtype, copy=when)

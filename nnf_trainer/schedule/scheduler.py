@@ -1,5 +1,6 @@
 """The stages from a training graph to a program."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
@@ -12,14 +13,15 @@ from ..graph.splitting import split_long
 from ..graph.traversal import postorder
 from . import views
 from .arena import plan_arena
+from .blocks import in_blocks
 from .editing import with_affine_indices
 from .fusion import Fusion, Group
 from .index import Index, Var, contiguous_strides, ravel
+from .limits import Limits, Prefix, depth_limit, may_stop_early, with_limits, without_selections
 from .lowering import Lowering
-from .masking import with_masks
 from .ordering import ordered
 from .overwriting import overwrite_dead
-from .program import Access, Buffer, Call, Kernel, Loop, Program, Require, Statement, Store, View
+from .program import Access, Buffer, Call, Kernel, Limit, Loop, Program, Require, Statement, Store, View
 from .recomputation import recompute_operands
 from .rows import as_scatter_into, by_rows
 from .slopes import keep_slopes
@@ -53,7 +55,7 @@ def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False, edit: Ed
 
     With `edit`, a back end changes the statements before their memory is planned and they are verified.
     """
-    graph = with_masks(recompute_operands(keep_slopes(by_rows(graph)))) if frugal else graph
+    graph, limits = _economized(graph) if frugal else (graph, Limits())
     inputs = {x: Access(Buffer("input", name, x.dtype, x.size), Index()) for name, x in graph.inputs.items()}
     outputs = {Buffer("output", name, x.dtype, x.size): x for name, x in graph.outputs.items()}
     # A write to state must not read other state, which may be gone by then. So its value is kept, as a copy
@@ -65,7 +67,7 @@ def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False, edit: Ed
     roots = [*conditions, *outputs.values(), *updates.values()]
     operands = [behind_broadcast(y) for x in in_place.values() for y in x.inputs[1:]]
     written = [*updates.values(), *(x for x in operands if _may_inline(x, updates))]
-    scope = _Scope(roots, [*conditions, *written], inputs, fusion_level, itertools.count())
+    scope = _Scope(roots, [*conditions, *written], inputs, fusion_level, itertools.count(), limits)
     wanted = [scope.units.require(check) for check in graph.checks]
     for buffer, x in outputs.items():
         wanted += scope.units.deliver(x, Access(buffer, Index())) if x.size else []
@@ -80,6 +82,13 @@ def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False, edit: Ed
     program = Program(tuple(statements), output_shapes, *plan_arena(statements))
     verify_program(program)
     return program
+
+
+def _economized(graph: Graph) -> tuple[Graph, Limits]:
+    graph = by_rows(in_blocks(graph))
+    if not may_stop_early(graph):
+        return recompute_operands(keep_slopes(graph)), Limits()
+    return with_limits(recompute_operands(keep_slopes(without_selections(graph))))
 
 
 def _copied(x: Node) -> Node:
@@ -113,8 +122,12 @@ class _Scope:
         places: Mapping[Node, Access],
         fusion_level: int,
         numbers: Iterable[int],
+        limits: Limits,
     ) -> None:
-        self.units = Units(roots, kept_values(roots, forced, fusion_level))
+        roots = [*roots, *limits.stored]
+        self.units = Units(
+            roots, kept_values(roots, [*forced, *limits.stored], fusion_level), limits.prefixes
+        )
         self._places, self._level, self._numbers = dict(places), fusion_level, iter(numbers)
 
     def _locate(self, node: Node) -> Access:
@@ -167,10 +180,21 @@ class _Scope:
                 adds = unit.kind == "scatter_add" and "overwrites" not in unit.node.attrs
                 stores.append(Store(access, value, accumulate=adds))
         outer, body = group.space.outer, tuple(lowering.body)
+        first = group.members[0]
         if lowering.operands:
-            depth = views.matmul_space(group.members[0].node).depth
-            return Kernel(outer, (depth,), body, tuple(stores), lowering.operands, origins, lowering.mask)
-        return with_affine_indices(Kernel(outer, group.space.inner, body, tuple(stores), None, origins))
+            depth = views.matmul_space(first.node).depth
+            kernel = Kernel(outer, (depth,), body, tuple(stores), lowering.operands, origins)
+            if prefix := depth_limit(first.node):
+                return self._limited(kernel, depth, prefix)
+        else:
+            kernel = with_affine_indices(Kernel(outer, group.space.inner, body, tuple(stores), None, origins))
+        if first.prefix is None:
+            return kernel
+        return self._limited(kernel, next(v for v in kernel.outer if v.extent > 1), first.prefix)
+
+    def _limited(self, kernel: Kernel, variable: Var, prefix: Prefix) -> Kernel:
+        count, start, size = prefix.rows
+        return dataclasses.replace(kernel, limit=Limit(variable, self._resolve(count, Index()), start, size))
 
     def _view(self, node: Node) -> View:
         axes = views.axes_of(node)
@@ -201,7 +225,7 @@ class _Scope:
             places[carry.param] = entry(scan.stack(result), scan.carry_offset)
         read_outside = {x.attrs["position"] for x in self.units.results[node]}
         needed = [x for x in scan.results if x.carry or x.position in read_outside]
-        body = _Scope([x.value for x in needed], [], places, self._level, self._numbers)
+        body = _Scope([x.value for x in needed], [], places, self._level, self._numbers, Limits())
         wanted = []
         for result in needed:
             wanted += body.units.deliver(result.value, entry(scan.stack(result), result.offset))

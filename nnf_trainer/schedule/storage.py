@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from ..graph.ir import HALVES, Node, toposort
-from ..graph.op_table import MAPS, OPS, REDUCTIONS, TUPLES, VIEWS, ops_where
+from ..graph.op_table import COMPARISONS, MAPS, OPS, REDUCTIONS, TUPLES, VIEWS, ops_where
 from ..graph.scan import Scan
 from . import views
 from .index import Index, Var, ravel
@@ -79,10 +79,14 @@ def _transposes(node: Node) -> bool:
 def cheap_to_recompute(nodes: Sequence[Node]) -> set[Node]:
     """Short chains of ops on one full-sized value. Reading that costs no more than reading them."""
     chain_length: dict[Node, int] = {}
+    source: dict[Node, Node] = {}  # where each chain begins
     for node in nodes:
         full_sized = {x for x in node.inputs if not x.is_repetition}
         halves_its_source = node.op == "cast" and node.dtype in HALVES
-        if node.op in _CHEAP and len(full_sized) <= 1 and not halves_its_source:
+        # Dropout's mask is smaller than the hash behind it, which nothing else reads.
+        ends_a_draw = node.op in COMPARISONS and any(source.get(x, x).op == "mix" for x in full_sized)
+        if node.op in _CHEAP and len(full_sized) <= 1 and not (halves_its_source or ends_a_draw):
+            source.update((node, source.get(x, x)) for x in full_sized)
             length = 1 + max((chain_length.get(x, 0) for x in full_sized), default=0)
             if length <= _LONGEST_RECOMPUTATION:
                 chain_length[node] = length

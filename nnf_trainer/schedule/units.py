@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..graph import ops
@@ -11,6 +11,7 @@ from ..graph.ir import Check, Node, toposort
 from ..graph.op_table import REDUCTIONS
 from ..graph.scan import Scan
 from .index import Index, contiguous_strides, strided
+from .limits import Prefix
 from .program import Access, Buffer
 from .storage import IN_MEMORY, pointer_inputs
 
@@ -41,6 +42,7 @@ class Unit:
     target: Target | None = None
     check: Check | None = None
     in_place: bool = False
+    prefix: Prefix | None = None  # all that is needed of `node`
     reads: list[Node] = field(default_factory=list)  # kept nodes
     after: list[Unit] = field(default_factory=list)  # units that must have finished
 
@@ -65,8 +67,8 @@ class Unit:
 class Units:
     """The units of one scope: a graph, or a scan's body."""
 
-    def __init__(self, roots: Sequence[Node], kept: set[Node]) -> None:
-        self.kept = kept
+    def __init__(self, roots: Sequence[Node], kept: set[Node], prefixes: Mapping[Node, Prefix]) -> None:
+        self.kept, self._prefixes = kept, prefixes
         self.homes: dict[Node, Target] = {}  # kept values that are computed straight into a target
         self.all: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
@@ -82,6 +84,8 @@ class Units:
                 self._makers[node] = self._make(node)
 
     def _add(self, unit: Unit, sources: Sequence[Node], after: Sequence[Unit] = ()) -> Unit:
+        unit.prefix = self._prefixes.get(unit.node)
+        sources = [*sources, unit.prefix.count] if unit.prefix else sources
         inlined = toposort(sources, stop=self.kept)
         touched = dict.fromkeys([*sources, *(x for node in inlined for x in node.inputs)])
         unit.reads = [x for x in touched if x in self.kept]

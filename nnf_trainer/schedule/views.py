@@ -72,9 +72,3 @@ def matmul_space(node: Node) -> MatmulSpace:
 def matmul_operands(node: Node, stored: Container[Node]) -> list[tuple[Node, Index]]:
     """For each input of a matmul, the node behind its views and the position in that."""
     return [resolve(x, position, stored) for x, position in zip(node.inputs, matmul_space(node).positions)]
-
-
-def mask_position(node: Node) -> Index:
-    """In the third input of a masked matmul."""
-    (batch, row, _), depth, _ = matmul_space(node)
-    return ravel([batch, row if node.attrs["masked"] == "rows" else depth])

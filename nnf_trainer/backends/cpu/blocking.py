@@ -36,6 +36,7 @@ class Factor:
     depth: Var
     lanes: int  # how many terms fill a vector
     per_term: int = 1  # elements
+    limited: Var | None = None  # the product's variable that stops where a count says
 
     @functools.cached_property
     def terms(self) -> int:
@@ -61,7 +62,7 @@ class Factor:
     @functools.cached_property
     def has_whole_terms(self) -> bool:
         """Whether each term is one load, which a tile needs to read the operand in place."""
-        is_even = self.depth.extent % self.per_term == 0
+        is_even = self.depth.extent % self.per_term == 0 and self.limited != self.depth
         return self.per_term == 1 or (is_even and self._stride_within(self.depth, self.per_term) == 1)
 
     @functools.cached_property

@@ -6,7 +6,7 @@ import torch
 
 from ...graph.ir import Scalar
 from ...schedule.index import Index, Lookup, Var
-from ...schedule.program import Buffer
+from ...schedule.program import Buffer, Limit
 from .syntax import TYPES, block
 from .words import CppFunction, Word, digest, real
 
@@ -56,6 +56,20 @@ class CaptureList:
         """Where the part numbered `part` starts and stops."""
         start = self._capture("start", bounds[:-1], "i64", "start", "((const Word*){})[part]")
         return start, self._capture("stop", bounds[1:], "i64", "stop", "((const Word*){})[part]")
+
+    def share(self, limit: Limit) -> str:
+        """The `Share` of words.h that a limit leaves."""
+        count = f"{self.pointer(limit.count.buffer)}[{self.index(limit.count.index)}]"
+        return f"Share::of({count}, {self.size('skipped', limit.start)}, {self.size('shares', limit.size)})"
+
+    def limited(self, limit: Limit, low: str, high: str, step: int) -> tuple[str, str]:
+        """The bounds of the loop over the limit's variable, given those that it would have without."""
+        share, extent = self.share(limit), self.size(limit.variable, limit.variable.extent)
+        for name, bound in (("limited_start", low), ("limited_stop", high)):
+            if self._names.get(name) is None:
+                self._names[name] = name
+                self._declarations.append(f"const i64 {name} = {share}.scaled({bound}, {step}, {extent});")
+        return "limited_start", "limited_stop"
 
     def stride(self, value: int) -> str:
         """Or an offset. Equal ones share a name, so that the compiler computes equal addresses once."""

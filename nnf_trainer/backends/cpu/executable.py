@@ -1,7 +1,6 @@
 """Runs a compiled program: one native call, or native segments with library calls between them."""
 
 import ctypes
-import itertools
 import math
 import time
 import weakref
@@ -12,14 +11,14 @@ import torch
 from torch import Tensor
 
 from ...graph import calls
-from ...schedule.program import Program, summary
+from ...schedule.program import Kernel, Program, Statement, summary
 from ...support.memory import ALWAYS_MAPPED, in_huge_pages
 from ..base import Executable, Options, Report, StepReport
 from . import openmp, workspace
 from .building import Builder
 from .loading import LoadedProgram
 from .manifest import LibraryCall, Manifest, StridedMemory
-from .source import ARENA, FIRST_BUFFER, POOL, SCRATCH, CppSource
+from .source import ARENA, FIRST_BUFFER, POOL, SCRATCH, CppSource, slots_of
 from .workspace import Workspace
 
 _TIMED_RUNS = 5
@@ -39,6 +38,12 @@ def _result(shape: Sequence[int], dtype: torch.dtype, is_template: bool) -> Tens
     if is_template and math.prod(shape) > _LARGEST_TEMPLATE:
         return torch.empty((), dtype=dtype, device="cpu").expand(shape)
     return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _multiply_adds(statement: Statement) -> int:
+    if not isinstance(statement, Kernel) or not statement.operands:
+        return 0
+    return math.prod(variable.extent for variable in (*statement.outer, *statement.inner))
 
 
 class Native(Executable):
@@ -196,19 +201,36 @@ class Native(Executable):
         results = list(map(torch.empty_like, self._results))
         memory = self._begin(fed, results)
         runs: list[list[float]] = []
+        shares: list[float] = []  # of each statement, in the first run
         for _ in range(_TIMED_RUNS):
-            parts = self._run_parts(manifest, code, memory, fed, results)
-            clock = [time.perf_counter()]
+            parts, seconds = self._run_parts(manifest, code, memory, fed, results), []
             try:
-                clock += [time.perf_counter() for _ in parts]
+                for statement in self.program.steps:
+                    shares += [] if runs else [self._share_to_run(statement)]
+                    start = time.perf_counter()
+                    next(parts)
+                    seconds.append(time.perf_counter() - start)
             except Exception:
                 if not runs:
                     raise
                 break  # each run moves the state on, and a check need only hold for the first
-            runs.append([stop - start for start, stop in itertools.pairwise(clock)])
+            runs.append(seconds)
         workspace.give_back(memory)
         reports = [
             StepReport(statement.kind, summary(statement), statement.origins, min(seconds))
             for statement, *seconds in zip(self.program.steps, *runs)
         ]
-        return Report(tuple(reports), self.held_bytes)
+        work = list(map(_multiply_adds, self.program.steps))
+        skipped = sum(whole * (1 - share) for whole, share in zip(work, shares))
+        return Report(tuple(reports), self.held_bytes, skipped / max(sum(work), 1))
+
+    def _share_to_run(self, statement: Statement) -> float:
+        """What its limit leaves of a statement that is about to run."""
+        if not isinstance(statement, Kernel) or (limit := statement.limit) is None:
+            return 1.0
+        buffer, program = limit.count.buffer, self.program
+        slot = ARENA if buffer in program.offsets else slots_of(program)[buffer]
+        address = (self._table[slot] or 0) + program.offsets.get(buffer, 0)
+        integer = ctypes.c_int32 if buffer.dtype == torch.int32 else ctypes.c_int64
+        count = integer.from_address(address + limit.count.index.constant * buffer.dtype.itemsize).value
+        return min(max(count - limit.start, 0), limit.size) / limit.size

@@ -36,7 +36,9 @@ def _loops(kernel: Kernel, captures: CaptureList, machine: Machine) -> tuple[lis
     threads = machine.threads if size >= _FEWEST_SHARED else 1
     splits = [Split.even(v, threads, code.lanes if v == vectorized else 1) for v in outer]
     split = Split.first_balanced(splits)  # the outermost, so that rows stay with their thread
-    ranges = ranges_of(split, captures, {vectorized: code.lanes})
+    # Blocks of columns are laid out for the sizes of the parts, which a limit would change.
+    limit = None if kernel.inner and kernel.limit and kernel.limit.variable == vectorized else kernel.limit
+    ranges = ranges_of(split, captures, {vectorized: code.lanes}, limit)
     if kernel.kind == "reduce":
         return render_reduction(code, outer, split, ranges), split
     return nest(code, vector_last(code, (*outer, *kernel.inner)), ranges, kernel.stores), split
@@ -65,7 +67,7 @@ def _transposition(kernel: Kernel, captures: CaptureList, machine: Machine) -> t
     rows = f"lane_numbers<{lanes}>() * i32({source_row}), {lanes}, {lanes}"
     start, out = (f"{captures.pointer(x.buffer)} + ({captures.index(x.index)})" for x in (source, target))
     lines = [f"pack_square<{TYPES[source.buffer.dtype]}, {lanes}>({start}, {rows}, {out}, {target_row});"]
-    ranges = ranges_of(split, captures, steps)
+    ranges = ranges_of(split, captures, steps, kernel.limit)
     for v, step in reversed(steps.items()):
         low, high = ranges(v)
         lines = block(f"for (i64 {v.name} = {low}; {v.name} < {high}; {v.name} += {step})", lines)

@@ -26,22 +26,6 @@ template <class T> struct Plan {
   }
 };
 
-enum class Along : Word { NOTHING, ROWS, COLUMNS, DEPTHS };
-
-// Says which rows, columns or depths of a product count. The others may be skipped.
-struct Mask {
-  Along axis;
-  const u8* counts;
-
-  // Whether none of `n` positions counts.
-  INLINE bool skips(Along asked, i64 first, int n) const {
-    if (asked != axis) return false;
-    for (int i = 0; i < n; i++)
-      if (counts[first + i]) return false;
-    return true;
-  }
-};
-
 // A closure that is first told which product is meant: by the table, the loop's iteration and the batch.
 template <class Result, class... Arguments> using OfProduct = Closure<Result, Table, i64, i64, Arguments...>;
 using Locator = OfProduct<void*>;  // gives the first element of a matrix
@@ -57,14 +41,29 @@ struct Part {
   Range batch, rows, columns;
 };
 
+enum class Along : Word { NOTHING, BATCH, ROWS, COLUMNS, DEPTHS };
+
+// Stops a product early along one axis.
+struct Limit {
+  Along axis;
+  Closure<Share, Table> share;
+  Word extent, unit;     // the axis is cut only at multiples of `unit`, for which there are tiles
+  Word only_adds_terms;  // whether the kernel changes nothing if there are none
+
+  INLINE Range operator()(Along asked, Range whole, Table table) const {
+    if (asked != axis) return whole;
+    const Share left = share(table);
+    return {left.scaled(whole.start, unit, extent), left.scaled(whole.end, unit, extent)};
+  }
+};
+
 // A batch of products: all the data of a kernel.
 template <class T> struct Matmul {
   Plan<T> plan;
   Batch a, b;
   Pointer<const Part> parts;
   Word shares_b;  // whether the panels of `b` serve every part
-  Along mask_axis;
-  Locator mask;
+  Limit limit;
   Locator result;  // unless null, tiles store their sums there, and there is no epilogue
   Word result_row;
   // Before a band's last pass, this adds the cache lines that its epilogue will touch. It may be null.
@@ -78,12 +77,11 @@ template <class T> struct Product {
   const Matmul<T>& matmul;
   Table table;
   i64 t, number;  // the iteration, and which of the batch it is
-  Range rows, columns;
+  Range rows, columns, depths;
   void* scratch;
   bool b_is_packed;  // whether `scratch` still holds the panels of `b` from the product before
   Operand<T> a = operand(matmul.a), b = operand(matmul.b);
   const T *next_a = next(matmul.a), *next_b = next(matmul.b);  // null unless they are worth prefetching
-  Mask mask = {matmul.mask_axis, (const u8*)locate(matmul.mask)};
   Sum<T>* result = (Sum<T>*)locate(matmul.result);
 
   INLINE void* locate(Locator start) const { return start ? start(table, t, number) : nullptr; }
@@ -104,8 +102,15 @@ template <class T, class Method>
 void multiply(const Word* data, Table table, i64 t, int part, bool first, void* scratch) {
   const Matmul<T>& matmul = *(const Matmul<T>*)data;
   const Part own = matmul.parts[part];
-  for (i64 b = own.batch.start; b < own.batch.end; b++)
-    Method::multiply({matmul, table, t, b, own.rows, own.columns, scratch, matmul.shares_b && !first});
+  const Limit& limit = matmul.limit;
+  const Range batch = limit(Along::BATCH, own.batch, table), rows = limit(Along::ROWS, own.rows, table);
+  const Range columns = limit(Along::COLUMNS, own.columns, table);
+  const Range depths = limit(Along::DEPTHS, {0, matmul.plan.depth}, table);
+  if (!rows.size() || !columns.size() || (!depths.size() && limit.only_adds_terms)) return;
+  // An earlier part with no rows has packed nothing.
+  const bool b_is_packed = matmul.shares_b && !first && limit.axis != Along::ROWS;
+  for (i64 b = batch.start; b < batch.end; b++)
+    Method::multiply({matmul, table, t, b, rows, columns, depths, scratch, b_is_packed});
 }
 
 // The piece of `whole` that begins at `start`.
@@ -131,8 +136,7 @@ template <class T> class ByTiles {
     block = (Sum<T>*)(panels + (plan.pack_b ? plan.room * plan.nc : 0));
     strips = (T*)(block + plan.mc * plan.nc);
     depths_of_a = (i64*)strips;
-    first_pass = pass_from(0);
-    if (!first_pass.size()) first_pass = {0, least(plan.lanes, plan.depth)};  // something must set the sums
+    first_pass = piece(product.depths, 0, plan.kc);
     const u64 a_row = plan.pack_a ? PER_TERM<T> : product.a.outer.stride;
     for (int r = 0; r < TALLEST_TILE; r++) tile.rows[r] = r * a_row;
     tile.depths = depths_of_a;
@@ -142,31 +146,20 @@ template <class T> class ByTiles {
     tile.out_row = product.result ? product.matmul.result_row : plan.nc;
   }
 
-  // The depths of the first pass from `k` on, which starts at a whole vector. Past the last, there are none.
-  INLINE Range pass_from(i64 k) const {
-    if (product.mask.axis != Along::DEPTHS) return piece({0, plan.depth}, k, plan.kc);
-    const auto skips_vector = [&](i64 at) {
-      return product.mask.skips(Along::DEPTHS, at, least(plan.lanes, plan.depth - at));
-    };
-    while (k < plan.depth && skips_vector(k)) k += plan.lanes;
-    i64 end = k;
-    while (end < least(k + plan.kc, plan.depth) && !skips_vector(end)) end += plan.lanes;
-    return {k, end == k ? k : least(end, plan.depth)};
-  }
-
   INLINE void all_blocks() {
     const Range rows = product.rows, columns = product.columns;
     const i64 last_block = plan.upwards ? (rows.size() - 1) / plan.mc * plan.mc : 0;  // its first row
     // Then what the first block of rows prepares serves the others too.
-    const bool is_one_pass = plan.depth <= plan.kc && product.mask.axis != Along::DEPTHS;
+    const bool is_one_pass = product.depths.end <= plan.kc;
     for (i64 j = columns.start; j < columns.end; j += plan.nc) {
       for (i64 done = 0; done < rows.size(); done += plan.mc) {
         const Range down = piece(rows, rows.start + (plan.upwards ? last_block - done : done), plan.mc);
         const Range across = piece(columns, j, plan.nc);
-        for (Range pass = first_pass, next; pass.size(); pass = next) {
-          next = pass_from(pass.end);
+        for (Range pass = first_pass, next;; pass = next) {  // even with no depths, something must set the sums
+          next = piece(product.depths, pass.end, plan.kc);
           if (!is_one_pass || done == 0) prepare(across, pass, is_one_pass && product.b_is_packed);
           all_bands(down, across, pass, next);
+          if (!next.size()) break;
         }
       }
     }
@@ -222,7 +215,7 @@ template <class T> class ByTiles {
     const Operand<T> &a = product.a, &b = product.b;
     const T* const start_of_a = a.data + (tile.a_step == IRREGULAR ? 0 : a.depth(pass.start));
     const T* const start_of_b = plan.pack_b ? panels : b.data + b.depth(pass.start);
-    const bool go_together = product.mask.axis != Along::COLUMNS && (plan.pack_b || !b.outer.offset);
+    const bool go_together = plan.pack_b || !b.outer.offset;
     const int whole_tiles = go_together ? int(columns.size()) / int(plan.nr) : 1;  // in one call
     tile.count = (pass.size() + PER_TERM<T> - 1) / PER_TERM<T>;
     tile.accumulate = pass.start != first_pass.start;
@@ -237,19 +230,17 @@ template <class T> class ByTiles {
         tile.a = start_of_a;
         for (int r = 0; r < height; r++) tile.rows[r] = a.outer(i + r);
       }
-      const bool skips_rows = product.mask.skips(Along::ROWS, i, height);
       for (i64 j = columns.start; j < columns.end; j += tile.across * plan.nr) {
         const int width = least(plan.nr, columns.end - j);
         tile.across = width == plan.nr ? whole_tiles : 1;
         tile.b = start_of_b + (plan.pack_b ? (j - columns.start) * plan.room : b.outer(j));
         tile.out = sums + (j - columns.start);
-        if (!skips_rows && !product.mask.skips(Along::COLUMNS, j, width)) plan.run(tile, height, width, wanted);
-        else if (!tile.accumulate) clear(height, tile.across * plan.nr);
+        if (tile.count) plan.run(tile, height, width, wanted);
+        else clear(height, tile.across * width);
       }
     }
   }
 
-  // For sums that are skipped: what was there might be slow to compute with.
   INLINE void clear(int height, int width) {
     for (int r = 0; r < height; r++) __builtin_memset(tile.out + r * tile.out_row, 0, width * sizeof(Sum<T>));
   }

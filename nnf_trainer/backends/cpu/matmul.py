@@ -1,5 +1,7 @@
 """A matmul kernel: its plan, operands and epilogue, as the data that matmul.h takes."""
 
+import math
+
 from ...schedule.index import Index, Var
 from ...schedule.program import Buffer, Kernel
 from .blocking import Blocking, Factor, Part
@@ -40,18 +42,19 @@ def render_matmul(kernel: Kernel, plan: Blocking, machine: Machine) -> Word:
     parts = (bound for part in range(split.parts) for v in variables for bound in split.range_of(v, part))
     # An update starts with the weights that were read last, which are the likeliest to be in cache.
     upwards = any(access.buffer.kind == "input" for access in kernel.writes)
-    result = _plain_result(kernel, plan)
+    result, vectorized = _plain_result(kernel, plan), _epilogue_variable(kernel, plan, machine)
+    unit = _unit_of_limit(kernel, plan, vectorized, machine)
     return (
         multiplier(element, plan.dots),
-        *_plan(plan, element, upwards),
+        *_plan(plan, element, upwards, unit),
         *_batch(a, kernel, plan, a.tile_stride(split, plan.mr)),
         *_batch(b, kernel, plan, b.outer_stride),
         tuple(parts),
         plan.shares_b,
-        *_mask(kernel, plan),
+        *_limit(kernel, plan, unit),
         *(result or (None, 0)),
         _foresight(kernel, plan),
-        None if result else _epilogue(kernel, plan, machine),
+        None if result else _epilogue(kernel, plan, vectorized, machine),
     )
 
 
@@ -98,7 +101,7 @@ def _prefetches_next(x: Factor, kernel: Kernel, plan: Blocking) -> bool:
 def _plain_result(kernel: Kernel, plan: Blocking) -> tuple[Word, int] | None:
     """Where the result starts and how far apart its rows are, if tiles can store their sums there."""
     a, b, (result, *others) = plan.part.a, plan.part.b, kernel.writes
-    is_plain = len(kernel.body) == 1 and not others and not kernel.mask
+    is_plain = len(kernel.body) == 1 and not others
     is_one_pass = not plan.dots and plan.kc >= plan.part.depth
     row = result.index.stride(a.outer)
     takes_whole_vectors = result.index.stride(b.outer) == 1 and b.outer.extent % b.lanes == 0
@@ -108,21 +111,39 @@ def _plain_result(kernel: Kernel, plan: Blocking) -> tuple[Word, int] | None:
     return _locator(result.buffer, start), row
 
 
-def _mask(kernel: Kernel, plan: Blocking) -> tuple[int, Word]:
-    """The number of its axis in `Along`, and where it is."""
-    part, mask = plan.part, kernel.mask
-    for axis, variable in enumerate((part.a.outer, part.b.outer, part.a.depth), 1):
-        if mask and variable in mask.index.variables:
-            return axis, _locator(mask.buffer, mask.index.substitute({variable: Index()}))
-    return 0, None
+def _unit_of_limit(kernel: Kernel, plan: Blocking, vectorized: Var, machine: Machine) -> int:
+    """The multiples at which a limit may cut its variable, so that tiles and vectors stay whole."""
+    a, b = plan.part.a, plan.part.b
+    lanes = math.lcm(a.lanes, lane_count(kernel, vectorized, machine.vector_bytes))
+    if a.limited == a.outer:
+        return math.lcm(plan.mr, lanes) if vectorized == a.outer or a.outer_stride is None else plan.mr
+    if b.limited == b.outer:
+        return math.lcm(plan.nr, lanes) if b.outer_stride is None else lanes
+    return 1
 
 
-def _plan(plan: Blocking, element: str, upwards: bool) -> list[Word]:
+def _limit(kernel: Kernel, plan: Blocking, unit: int) -> list[Word]:
+    limit, part, captures = kernel.limit, plan.part, CaptureList()
+    if limit is None:
+        return [0, None, 0, 0, False]
+    axis = [None, kernel.outer[0], part.a.outer, part.b.outer, part.a.depth].index(limit.variable)
+    share = captures.closure("share", "Share", "Table table", [f"return {captures.share(limit)};"])
+    adds_in_place = (
+        sorted(x.op for x in kernel.body) == ["add", "load", "product"] and kernel.loads == kernel.writes
+    )
+    return [axis, share, limit.variable.extent, unit, adds_in_place]
+
+
+def _plan(plan: Blocking, element: str, upwards: bool, unit: int) -> list[Word]:
     part = plan.part
 
     def tile_sizes(variable: Var, size: int) -> list[int]:
         """Each that occurs in any part, largest first."""
         extents = part.split.sizes_of(variable)
+        if (
+            variable == part.a.limited
+        ):  # a part may have any number of units, and perhaps what is left after them
+            extents += [n + rest for n in range(0, size + unit, unit) for rest in (0, variable.extent % unit)]
         whole = {size for extent in extents if extent >= size}
         tails = {extent % size for extent in extents if extent % size}
         return sorted(whole | tails, reverse=True)
@@ -178,7 +199,7 @@ def _tiler(plan: Blocking, element: str, height: int, width: int) -> CppFunction
         return str(stride) if unrolled > 1 and is_large and is_common else "GIVEN"
 
     steps = f"{step(a_step, 1, plan.strip)}, {step(b_step, plan.nr)}"
-    turns = f"{unrolled}, {_flag(plan.part.depth % unrolled > 0)}"
+    turns = f"{unrolled}, {_flag(plan.part.depth % unrolled > 0 or a.limited == a.depth)}"
     name = f"outer_products<{element}, {a.lanes}, {height}, {width}, {steps}, {turns}>"
     return CppFunction(name, _COST_OF_A_TILE + _COST_OF_A_SUM * unrolled * height * width / a.lanes)
 
@@ -210,18 +231,26 @@ def _foresight(kernel: Kernel, plan: Blocking) -> Word:
     return captures.closure("foresee", "void", parameters, lines) if lines else None
 
 
-def _epilogue(kernel: Kernel, plan: Blocking, machine: Machine) -> Word:
-    """The kernel's body, over one band of finished sums."""
+def _place_in_block(plan: Blocking) -> Index:
+    return Index.of(plan.part.a.outer) * plan.nc + Index.of(plan.part.b.outer)
+
+
+def _epilogue_variable(kernel: Kernel, plan: Blocking, machine: Machine) -> Var:
+    """The one that its vectors run along."""
     row, column, split = plan.part.a.outer, plan.part.b.outer, plan.part.split
-    in_block = Index.of(row) * plan.nc + Index.of(column)
 
     def blocks_start_on_a_vector(variable: Var, block_size: int) -> bool:
         lanes = lane_count(kernel, variable, machine.vector_bytes)
-        is_one_block = block_size >= max(split.sizes_of(variable))
+        is_one_block = block_size >= max(split.sizes_of(variable)) and variable != plan.part.a.limited
         return split.cuts_at_multiples(variable, lanes) and (is_one_block or block_size % lanes == 0)
 
     choices = [v for v, size in ((column, plan.nc), (row, plan.mb)) if blocks_start_on_a_vector(v, size)]
-    vectorized = min(choices, key=lambda v: vector_cost(kernel, v, machine.vector_bytes, [in_block]))
+    return min(choices, key=lambda v: vector_cost(kernel, v, machine.vector_bytes, [_place_in_block(plan)]))
+
+
+def _epilogue(kernel: Kernel, plan: Blocking, vectorized: Var, machine: Machine) -> Word:
+    """The kernel's body, over one band of finished sums."""
+    row, column, in_block = plan.part.a.outer, plan.part.b.outer, _place_in_block(plan)
     captures = CaptureList()
     code = Expressions(kernel, vectorized, lane_count(kernel, vectorized, machine.vector_bytes), captures)
     code.product = (f"(sums - {captures.stride(plan.nc)} * rows.start - columns.start)", in_block)

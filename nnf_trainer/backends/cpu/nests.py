@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ...schedule.index import Var
-from ...schedule.program import Store
+from ...schedule.program import Limit, Store
 from .captures import LARGEST_LITERAL, CaptureList
 from .expressions import Expressions, stored_values
 from .machine import Split
@@ -11,14 +11,20 @@ from .machine import Split
 Ranges = Callable[[Var], tuple[str, str]]
 
 
-def ranges_of(split: Split, captures: CaptureList, steps: Mapping[Var, int]) -> Ranges:
+def ranges_of(split: Split, captures: CaptureList, steps: Mapping[Var, int], limit: Limit | None) -> Ranges:
     """Where the part numbered `part` starts and stops each variable. `steps` has those that skip."""
 
-    def range_of(variable: Var) -> tuple[str, str]:
+    def whole_range_of(variable: Var) -> tuple[str, str]:
         # Even a long loop with one part has bounds, so that its code serves any number of threads.
         if variable == split.variable and (split.parts > 1 or variable.extent > LARGEST_LITERAL):
             return captures.bounds(split.bounds)
         return "0", captures.extent(variable, steps.get(variable, 1))
+
+    def range_of(variable: Var) -> tuple[str, str]:
+        low, high = whole_range_of(variable)
+        if limit is None or variable != limit.variable:
+            return low, high
+        return captures.limited(limit, low, high, steps.get(variable, 1))
 
     return range_of
 

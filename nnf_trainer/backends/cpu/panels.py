@@ -55,11 +55,9 @@ def _packed_before(loop: Loop, width: int, names: Iterator[str]) -> list[Stateme
 
 
 def _may_gain(kernel: Kernel) -> bool:
-    """Only a single, large product does, and none that skips a part of its operands."""
+    """Only a single, large product does."""
     work = math.prod(v.extent for v in (*kernel.outer, *kernel.inner))
-    return (
-        bool(kernel.operands) and not kernel.mask and kernel.outer[0].extent == 1 and work >= FEWEST_BALANCED
-    )
+    return bool(kernel.operands) and kernel.outer[0].extent == 1 and work >= FEWEST_BALANCED
 
 
 def _cheapest_form(matmul: Kernel, machine: Machine, names: Iterator[str]) -> list[Kernel]:
@@ -111,5 +109,7 @@ def _in_panels(matmul: Kernel, side: int, width: int, name: str) -> tuple[Kernel
     as_it_lies = (depth, panel, lane) if source.index.stride(lane) == 1 else (panel, depth, lane)
     load = Instruction("load", register_type(dtype), attr=source)
     copy = Kernel(as_it_lies, (), (load,), (Store(element(position), 0),), origins=matmul.origins)
+    if matmul.limit and (variable := {outer: panel, depth: depth}.get(matmul.limit.variable)):
+        copy = dataclasses.replace(copy, limit=dataclasses.replace(matmul.limit, variable=variable))
     left, right = (element(Index.of(outer)) if i == side else x for i, x in enumerate(matmul.operands))
     return copy, dataclasses.replace(matmul, operands=(left, right))

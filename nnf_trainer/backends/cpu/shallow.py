@@ -21,7 +21,7 @@ def as_map(kernel: Kernel, vector_bytes: int) -> Kernel | None:
     row_bytes = column.extent * dtype.itemsize
     shallow = depth.extent <= _DEEPEST and row_bytes * depth.extent <= _REREAD_BYTES
     rows_fill_vectors = row_bytes >= vector_bytes and right.index.stride(column) == 1
-    if not (shallow and rows_fill_vectors):
+    if not (shallow and rows_fill_vectors) or (kernel.limit and kernel.limit.variable == depth):
         return None
     product: list[Instruction] = []  # for each depth two loads, and then the sum so far
     for k in range(depth.extent):
@@ -34,4 +34,4 @@ def as_map(kernel: Kernel, vector_bytes: int) -> Kernel | None:
         else:
             product.append(Instruction("fma", dtype, (*factors, sum_so_far)))
     body, stores = appended(product, kernel, lambda x: len(product) - 1 if x.op == "product" else None)
-    return dataclasses.replace(kernel, inner=(), body=body, stores=stores, operands=None, mask=None)
+    return dataclasses.replace(kernel, inner=(), body=body, stores=stores, operands=None)

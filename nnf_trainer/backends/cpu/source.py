@@ -78,6 +78,12 @@ def render(program: Program, machine: Machine, one_by_one: bool = False) -> CppS
     return writer.finish(tuple(schedule))
 
 
+def slots_of(program: Program) -> dict[Buffer, int]:
+    """Where the table points at each buffer outside the arena."""
+    external = [buffer for buffer in program.buffers if buffer.kind != "arena"]
+    return {buffer: slot for slot, buffer in enumerate(external, FIRST_BUFFER)}
+
+
 def _with_checks_late(statements: Sequence[Statement]) -> list[Statement]:
     """Moves the checks to just before the first write to state, so that they need one barrier between them.
 
@@ -104,8 +110,7 @@ class _Writer:
 
     def __init__(self, program: Program, threads: int) -> None:
         self._offsets, self._threads = program.offsets, threads
-        external = [buffer for buffer in program.buffers if buffer.kind != "arena"]
-        self._slots = {buffer: slot for slot, buffer in enumerate(external, FIRST_BUFFER)}
+        self._slots = slots_of(program)
         self._segments: list[Word] = []  # the actions of each
         self._checks: list[Require] = []
         self._scratch_bytes = 0  # for each thread, in whole pages

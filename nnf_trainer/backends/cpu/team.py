@@ -36,7 +36,9 @@ class SharedKernel:
     @property
     def division(self) -> Split | None:
         """None if a thread has no rows of its own."""
-        return self.code.split if self.owned and not isinstance(self.code.split, Grid) else None
+        split, limit = self.code.split, isinstance(self.code.kernel, Kernel) and self.code.kernel.limit
+        moves = limit and limit.variable == split.variable and split.parts > 1
+        return split if self.owned and not isinstance(split, Grid) and not moves else None
 
 
 @dataclass(frozen=True)

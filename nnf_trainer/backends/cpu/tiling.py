@@ -94,6 +94,7 @@ def factors_of(kernel: Kernel, machine: Machine) -> tuple[Var, Factor, Factor]:
             depth,
             machine.vector_bytes // itemsize,
             per_term(dtype),
+            kernel.limit.variable if kernel.limit else None,
         )
         for side, operand in enumerate(kernel.operands)
     )
@@ -141,7 +142,7 @@ def plausible(
     ]
     for part in select(parts):
         yield from _by_tiles(part, machine, _THOROUGH)
-    if min(left.outer.extent, right.outer.extent) <= _WIDEST_BY_DOTS:
+    if min(left.outer.extent, right.outer.extent) <= _WIDEST_BY_DOTS and left.limited != left.depth:
         for split in splits:
             yield from _by_dots(Part.of(batch, left, right, split), machine.registers)
 
@@ -171,6 +172,10 @@ def _splits(batch: Var, left: Factor, right: Factor, machine: Machine, in_loop: 
         splits += [by_rows, by_columns, *_finer_splits(batch, row, column, lanes, threads)]
         if threads >= _FEWEST_THREADS_IN_A_GRID:
             splits += _grids(batch, row, column, lanes, threads)
+    if left.limited == row:  # few rows may be left, and each part of them would pack all of the right operand
+        splits = [x for x in splits if x.variable != row or isinstance(x, Grid) or x.parts <= threads]
+        if column.extent >= _VECTORS_FOR_ALIGNED_ROWS * lanes * threads:
+            splits = [x for x in splits if x.variable != row or isinstance(x, Grid)] or [by_columns]
     return list(dict.fromkeys(splits))
 
 

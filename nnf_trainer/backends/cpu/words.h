@@ -58,6 +58,21 @@ INLINE void* buffer(Table table, Word place) {
 // A word holds any floating-point number as a double.
 INLINE f64 real(Word word) { return __builtin_bit_cast(f64, word); }
 
+// How much of a loop must run, as known only at run time: `count` of its `size` equal parts.
+struct Share {
+  i64 count, size;
+
+  INLINE static Share of(i64 count, i64 start, i64 size) {
+    return {count < start ? 0 : least(count, start + size) - start, size};
+  }
+
+  // Where a position in the whole loop falls in that share. Threads so divide the share as they would the whole.
+  // Unless the share is all, the result is a multiple of `unit`, or else the loop's `extent`.
+  INLINE i64 scaled(i64 position, i64 unit, i64 extent) const {
+    return count == size ? position : least((position * count + size * unit - 1) / (size * unit) * unit, extent);
+  }
+};
+
 // Computes one part of a kernel, in iteration `t` of its loop.
 // `first` tells it that the thread's scratch memory holds nothing from an earlier part.
 using Kernel = Closure<void, Table, i64 /* t */, int /* part */, bool /* first */, void* /* scratch */>;

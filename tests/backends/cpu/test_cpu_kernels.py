@@ -10,10 +10,11 @@ import sys
 import pytest
 import torch
 from graphs import assert_agrees, random_graph
+from poisoning import harsh  # noqa: F401
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import compiler, cycles, library, team, tiling, workspace
+from nnf_trainer.backends.cpu import compiler, cycles, library, team, tiling
 from nnf_trainer.backends.cpu.cores import core_of
 from nnf_trainer.backends.cpu.machine import Grid, Machine
 from nnf_trainer.backends.cpu.panels import share_packing
@@ -26,22 +27,6 @@ from nnf_trainer.graph.op_table import ARITHMETIC, COMPARISONS, FLOAT_MAPS
 
 CPU = torch.device("cpu")
 BINARY = {"pow", "add", "sub", "mul", "div", "rem", "maximum", "minimum", *COMPARISONS}
-
-
-@pytest.fixture(autouse=True)
-def harsh(monkeypatch):
-    """Three threads on even the smallest program, and memory that shows any read before a write."""
-
-    def poisoned(nbytes):
-        memory = workspace.Workspace(nbytes)
-        memory.bytes = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)  # from malloc, for the sanitizer
-        memory.address = memory.bytes.data_ptr()
-        return memory
-
-    monkeypatch.setattr(workspace, "borrow", poisoned)
-    monkeypatch.setattr(workspace, "give_back", lambda memory: None)
-    monkeypatch.setattr(team, "_WORK_FOR_A_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
 def graph_of(function, **tensors):
@@ -287,32 +272,38 @@ def test_an_outer_product_is_not_stored():
     assert_agrees(cpu.build, graph, tensors)
 
 
-def masked_layer(x, w, g, real):
-    """A padded layer's three products."""
+def padded_layer(x, w, g, count):
+    """A layer whose rows from `count` on are padding: its three products, and the gradient of its bias."""
+    real = ops.positions((x.shape[0], 1, 1), 0, count.dtype) < count
     x, g = (ops.where(real, value, 0) for value in (x, g))
+    rows_of_x, rows_of_g = (
+        ops.reshape(value, (value.size // value.shape[-1], value.shape[-1])) for value in (x, g)
+    )
+    y = apply("tanh", ops.matmul(x, w) * 0.1)
     return {
-        "y": ops.where(~real, -1, apply("tanh", ops.matmul(x, w) * 0.1)),
+        "y": ops.where(~real, -1, y - ops.mean(y, [-1])),
         "dx": ops.where(real, ops.matmul(g, ops.transpose(w)), 0),
-        "dw": ops.matmul(ops.transpose(x), g),
+        "dw": ops.matmul(ops.transpose(rows_of_x), rows_of_g),
+        "db": ops.reduce("sum", rows_of_g, [0]),
+        "each": ops.where(real, ops.matmul(ops.transpose(x), g), 0),
     }
 
 
 @pytest.mark.parametrize(
     "choosing_by",
-    ["cost", 0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))],
+    ["cost", 0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))],
     indirect=True,
 )
-@pytest.mark.parametrize("shape", [(1, 1203, 70, 90), (3, 100, 64, 33), (1, 64, 300, 500)])
-def test_products_skip_what_is_masked(shape, choosing_by):
-    batch, rows, inputs, outputs = shape
-    x, w, g = (torch.randn(batch, *sides) for sides in [(rows, inputs), (inputs, outputs), (rows, outputs)])
-    place = torch.arange(batch * rows).view(batch, rows, 1)
-    graph, _ = graph_of(masked_layer, x=x, w=w, g=g, real=place < 0)
-    program = cpu.build(graph, Options(CPU, fed=("x", "w", "g", "real")))
-    assert [kernel.mask is not None for kernel in program.program.steps if kernel.operands] == [True] * 3
-    last = place[:, -1:]
-    for real in (place < 0, place >= 0, place % 50 < 21, place % 97 > 60, place == last, place < 17):
-        fed = [x.where(real, math.nan), w, g.where(real, math.nan), real]
+@pytest.mark.parametrize("shape", [(1203, 1, 70, 90), (100, 7, 64, 33), (64, 1, 300, 500)])
+def test_loops_stop_at_a_count(shape, choosing_by):
+    rows, each, inputs, outputs = shape
+    x, w, g = torch.randn(rows, each, inputs), torch.randn(inputs, outputs), torch.randn(rows, each, outputs)
+    graph, _ = graph_of(padded_layer, x=x, w=w, g=g, count=torch.tensor(0))
+    program = cpu.build(graph, Options(CPU, fed=("x", "w", "g", "count")))
+    assert all(kernel.limit for kernel in program.program.steps if kernel.operands)
+    for count in (-3, 0, 1, 17, 48, rows // 2 + 1, rows - 1, rows, 2**62):
+        real = torch.arange(rows).view(rows, 1, 1) < count
+        fed = [x.where(real, math.nan), w, g.where(real, math.nan), torch.tensor(count)]
         expected = evaluate(list(graph.outputs.values()), dict(zip(graph.inputs.values(), fed)))
         torch.testing.assert_close(program(fed), expected, rtol=1e-4, atol=2e-4)
 
@@ -322,15 +313,19 @@ def test_products_skip_what_is_masked(shape, choosing_by):
     [
         lambda x, w, real: {"whole": (y := ops.matmul(x, w)), "some": ops.where(real, y, 0)},
         lambda x, w, real: {"y": ops.where(real, y := ops.matmul(x, w), 0) + ops.reduce("sum", y, [0])},
-        lambda x, w, real: {"y": ops.where(ops.reduce("sum", y := ops.matmul(x, w), [1]) > 0, y, 0)},
+        lambda x, w, real: {"y": ops.where(real, 0, ops.matmul(x, w))},
         lambda x, w, real: {"y": ops.where(ops.transpose(real), ops.matmul(x, w), 0)},
-        lambda x, w, real: {"y": ops.matmul(ops.transpose(ops.where(real, x, 0)), w)},  # 0 * inf is NaN
-        lambda x, w, real: {"y": ops.matmul(ops.transpose(ops.where(real, x, 1)), ops.where(real, w, 1))},
+        lambda x, w, real: {"y": ops.matmul(ops.transpose(x), w)},  # 0 * inf is NaN
+        lambda x, w, real: {"y": ops.matmul(ops.transpose(x), ops.where(real, w, 1))},
     ],
 )
-def test_products_skip_nothing_that_counts(function):
-    graph, _ = graph_of(function, x=torch.randn(64, 64), w=torch.randn(64, 64), real=torch.rand(64, 1) < 0.5)
-    assert [kernel.mask for kernel in cpu.lower(graph, Options(CPU)).steps if kernel.operands] == [None]
+def test_loops_skip_nothing_that_counts(function):
+    def masked(x, w, count):
+        real = ops.positions((64, 1), 0, count.dtype) < count
+        return function(ops.where(real, x, 0), w, real)
+
+    graph, _ = graph_of(masked, x=torch.randn(64, 64), w=torch.randn(64, 64), count=torch.tensor(5))
+    assert [kernel.limit for kernel in cpu.lower(graph, Options(CPU)).steps if kernel.operands] == [None]
 
 
 @pytest.mark.parametrize("shape", [(40, 1, 70, 32), (33, 2, 57, 20), (2, 32, 45, 48)])

@@ -1,0 +1,263 @@
+"""Finds the loops that can stop early, because a `where` replaces all rows from some count on.
+
+Such rows are the padding of a range, or what lies past the live rows that `graph/liveness/` has gathered. A
+value that is needed only before the count is computed only there, and holds garbage after it. A matmul whose
+factors are both zero past the count stops its depths there, and gets the count as a third input.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from ..graph import ops
+from ..graph.ir import Graph, Node, behind_broadcast, behind_views, make, toposort
+from ..graph.liveness.coordinates import AxisMap, Coordinate, axes_of, axis_map, operands
+from ..graph.liveness.masks import number, where_is
+from ..graph.op_table import REDUCTIONS, VIEWS
+
+LEAST_WORK = 1 << 17  # multiply-adds: to skip some of fewer would not pay for the barriers that it takes
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The elements whose coordinate `dim`, plus `start`, is less than the integer `count`."""
+
+    count: Node
+    start: int
+    dim: Coordinate
+
+    def through(self, relation: AxisMap | None) -> "Prefix | None":
+        dims = relation and relation((self.dim,))
+        return replace(self, dim=dims[0]) if dims and len(dims) == 1 else None
+
+    def along(self, axis: int, own: Node, other: Node, offset: int) -> "Prefix | None":
+        """For `other`, which differs only along `axis`, where it begins at `offset` in `own`."""
+        if self.dim == axes_of(own.shape)[axis] and other.shape[axis] > 1:
+            return Prefix(self.count, self.start + offset, axes_of(other.shape)[axis])
+        return self.through(
+            AxisMap(own.shape, other.shape, [None if i == axis else i for i in range(own.rank)])
+        )
+
+    def leads(self, size: int) -> bool:
+        """Whether these are the first of `size` elements."""
+        return self.dim.stride * self.dim.size == size
+
+    @property
+    def rows(self) -> tuple[Node, int, int]:
+        """Equal for the same rows of values of any width."""
+        return self.count, self.start, self.dim.size
+
+
+Prefixes = Mapping[Node, Prefix | None]  # where None stands for all elements
+
+
+class Limits(NamedTuple):
+    prefixes: Mapping[Node, Prefix] = {}  # the values of which only the first rows are needed
+    stored: Sequence[
+        Node
+    ] = ()  # what must be in memory for that: the counts, and the rows that are spread out
+
+
+def may_stop_early(graph: Graph) -> bool:
+    """Whether limits would save enough: whether a large matmul has a factor that is zero past a count."""
+    products = (x for x in toposort(graph.roots) if x.op == "matmul")
+    large = (x for x in products if x.size * x.inputs[0].shape[-1] >= LEAST_WORK)
+    return any(_zero_past(factor) for x in large for factor in x.inputs)
+
+
+def without_selections(graph: Graph) -> Graph:
+    """Takes out each `where` that replaces only rows which its reader does not need."""
+    needs = _needs(graph, {})
+
+    def build(node: Node, new: Mapping[Node, Node]) -> Node:
+        read = _needs_of_operands(node, needs.get(node))
+        inputs = [_within(x, prefix, new) for x, prefix in zip(node.inputs, read)]
+        rebuilt = node.with_inputs([*inputs, *(new[x] for x in node.inputs[len(inputs) :])])
+        if depths := _nonzero_depths(node):
+            count, start, size = depths[0].rows
+            return make("matmul", (*rebuilt.inputs, new[count]), node.shape, node.dtype, limit=(start, size))
+        return _with_zero_chunks(rebuilt)
+
+    return graph.rebuilt(build)
+
+
+def with_limits(graph: Graph) -> tuple[Graph, Limits]:
+    """The limits of a graph, whose outputs then lose the `where` that says which of their rows are wanted."""
+    partial = {name: x for name, output in graph.outputs.items() if (x := _partial_output(output))}
+    graph = replace(graph, outputs={**graph.outputs, **{name: x for name, (x, _) in partial.items()}})
+    needs = _needs(graph, {name: prefix for name, (_, prefix) in partial.items()})
+    prefixes = {node: prefix for node, prefix in needs.items() if prefix and _can_stop(node, prefix)}
+    # Inlined in a gather, they would be computed for all rows.
+    gathered = [behind_views(x.inputs[0]) for x in needs if x.op == "gather" and x not in prefixes]
+    spread = [behind_views(choice.kept) for x in gathered if (choice := _Choice.of(x))]
+    counts = dict.fromkeys(prefix.count for prefix in prefixes.values())
+    return graph, Limits(prefixes, [*counts, *(x for x in spread if x in prefixes and x.inputs)])
+
+
+def first_rows(prefix: Prefix, x: Node, filler: Node) -> Node:
+    """`x` within the prefix, and the scalar `filler` past it."""
+    size, stride = prefix.dim.size, prefix.dim.stride
+    is_within = ops.iota(prefix.start + size, prefix.count.dtype) < ops.reshape(prefix.count, ())
+    column = ops.reshape(ops.narrow(is_within, 0, prefix.start, size), (1, size, 1))
+    condition = ops.broadcast(column, (x.size // (size * stride), size, stride))
+    return ops.where(ops.reshape(condition, x.shape), x, filler)
+
+
+class _Choice(NamedTuple):
+    """A `where` that takes the input at `position` within a prefix, and the other one past it."""
+
+    node: Node
+    position: int
+    prefix: Prefix
+
+    @staticmethod
+    def of(node: Node) -> "_Choice | None":
+        for position in (1, 2) if node.op == "where" else ():
+            masks = list(where_is(node.inputs[0], position == 1))
+            if (
+                len(masks) == 1
+                and len(masks[0].dims) == 1
+                and (found := _prefix(masks[0].source, *masks[0].dims))
+            ):
+                return _Choice(node, position, found)
+        return None
+
+    @property
+    def kept(self) -> Node:
+        return self.node.inputs[self.position]
+
+    @property
+    def filler(self) -> Node:
+        return self.node.inputs[3 - self.position]
+
+
+def _prefix(vector: Node, dim: Coordinate) -> Prefix | None:
+    """If the vector is `iota < count`, or a range of that."""
+    start = 0
+    if vector.op == "slice" and vector.attrs["step"] == 1:
+        vector, start = vector.inputs[0], vector.attrs["start"]
+    vector = _unshaped(vector)
+    if vector.op != "lt" or vector.inputs[0].dtype not in (torch.int32, torch.int64):
+        return None
+    positions, count = _unshaped(vector.inputs[0]), _unshaped(behind_broadcast(vector.inputs[1]))
+    return Prefix(count, start, dim) if positions.op == "iota" and count.size == 1 else None
+
+
+def _unshaped(x: Node) -> Node:
+    return x.inputs[0] if x.op == "reshape" else x
+
+
+def _zero_past(x: Node) -> Prefix | None:
+    """A prefix past which `x` is zero."""
+    if choice := _Choice.of(x):
+        return choice.prefix if number(choice.filler) == 0 else None
+    prefix = _zero_past(x.inputs[0]) if x.op in VIEWS or x.op == "cast" else None
+    if prefix and x.op == "slice" and x.attrs["step"] == 1:
+        return prefix.along(x.attrs["axis"], x.inputs[0], x, x.attrs["start"])
+    return prefix and prefix.through((relation := axis_map(x, 0)) and relation.inverse())
+
+
+def _nonzero_depths(node: Node) -> list[Prefix] | None:
+    """For a product of two matrices, the prefix of each that holds the depths at which either is not zero."""
+    if node.op != "matmul" or node.rank != 2 or len(node.inputs) > 2:
+        return None
+    a, b = node.inputs
+    left, right = _zero_past(a), _zero_past(b)
+    agree = left and right and left.rows == right.rows and left.leads(a.shape[1]) and right.leads(b.size)
+    return [left, right] if agree and left and right else None
+
+
+def depth_limit(node: Node) -> Prefix | None:
+    """Of a matmul that has one, as a prefix of its left factor."""
+    if "limit" not in node.attrs:
+        return None
+    start, size = node.attrs["limit"]
+    return Prefix(node.inputs[2], start, Coordinate(node.inputs[0].shape[1] // size, size))
+
+
+def _needs(graph: Graph, of_outputs: Mapping[str, Prefix]) -> Prefixes:
+    needs: dict[Node, Prefix | None] = {}
+
+    def ask(x: Node, prefix: Prefix | None) -> None:
+        needs[x] = prefix if needs.get(x, prefix) == prefix else None
+
+    for name, output in graph.outputs.items():
+        ask(output, of_outputs.get(name))
+    others = replace(graph, outputs={}).roots
+    # A count is computed whole, also where the selection that read it has been taken out.
+    for x in (*others, *(prefix.count for prefix in of_outputs.values())):
+        ask(x, None)
+    for node in sorted(toposort(needs), key=lambda x: x.serial, reverse=True):
+        if node in needs:
+            for x, prefix in zip(operands(node), _needs_of_operands(node, needs[node]), strict=True):
+                ask(x, prefix)
+    return needs
+
+
+def _needs_of_operands(node: Node, prefix: Prefix | None) -> list[Prefix | None]:
+    if limit := depth_limit(node):
+        return [
+            limit,
+            replace(limit, dim=Coordinate(node.inputs[1].size // limit.dim.size, limit.dim.size)),
+            None,
+        ]
+    if depths := _nonzero_depths(node):
+        return [*depths]
+    if prefix and node.op == "slice" and node.attrs["step"] == 1:
+        return [prefix.along(node.attrs["axis"], node, node.inputs[0], -node.attrs["start"])]
+    if prefix and node.op == "concat":
+        axis, found, offset = node.attrs["axis"], [], 0
+        for piece in node.inputs:
+            found.append(prefix.along(axis, node, piece, offset))
+            offset += piece.shape[axis]
+        return found
+    found = [prefix and prefix.through(axis_map(node, position)) for position in range(len(operands(node)))]
+    if choice := _Choice.of(node):
+        found[0], found[choice.position] = None, choice.prefix
+    return found
+
+
+def _within(x: Node, prefix: Prefix | None, new: Mapping[Node, Node]) -> Node:
+    """A value that equals `x` within the prefix, and does not select anything past it."""
+    if prefix and (choice := _Choice.of(x)) and choice.prefix == prefix:
+        return _within(choice.kept, prefix, new)
+    if prefix and (x.op in VIEWS or x.op == "cast"):
+        (needed,) = _needs_of_operands(x, prefix)
+        return x.with_inputs([_within(x.inputs[0], needed, new), *new[x].inputs[1:]])
+    return new[x]
+
+
+def _with_zero_chunks(node: Node) -> Node:
+    """A long sum over rows is taken in chunks, of which those past the count need not be added up."""
+    prefix = _zero_past(node.inputs[0]) if node.op == "sum" else None
+    if prefix is None or not prefix.leads(node.inputs[0].size):
+        return node
+    chunk = axes_of(node.inputs[0].shape)[node.attrs["axes"][0]]
+    chunks = node.inputs[0].size // (chunk.stride * chunk.size)
+    if chunks == 1 or chunks % prefix.dim.size == 0:
+        return node
+    rows = ops.apply("minimum", ops.cast(prefix.count, torch.int64), prefix.start + prefix.dim.size)
+    rows = ops.apply("maximum", rows, prefix.start) - prefix.start
+    count = (rows * chunks + (prefix.dim.size - 1)) / prefix.dim.size
+    return first_rows(
+        Prefix(count, 0, Coordinate(node.size // chunks, chunks)), node, ops.full((), 0, node.dtype)
+    )
+
+
+def _partial_output(output: Node) -> tuple[Node, Prefix] | None:
+    """Its value and the prefix of that to deliver, if the rest may be anything."""
+    choice = _Choice.of(output.inputs[0] if output.op == "reshape" else output)
+    if choice is None or "unspecified" not in behind_views(choice.filler).attrs:
+        return None
+    return ops.reshape(choice.kept, output.shape), choice.prefix
+
+
+def _can_stop(node: Node, prefix: Prefix) -> bool:
+    """Whether the outermost loop of its kernel runs through the prefix first."""
+    if node.op in REDUCTIONS:
+        return prefix.leads(node.size) and any(n > 1 for n in node.shape[: node.attrs["axes"][0]])
+    if node.op == "matmul":
+        return prefix.leads(node.size) and node.size > node.shape[-1] and "limit" not in node.attrs
+    return prefix.leads(node.size) and node.op != "scatter_add"
