@@ -190,6 +190,7 @@ def _options(
     last_inputs = [name for name in (LOSS_SCALE if goal.scaled else None, exported.seed) if name]
     options = options_for(device, (*exported.fed, *staged, *last_inputs), toolchain.flags)
     fresh_results = toolchain.flags.extern_result_memory or keeps_outputs
+    options = replace(options, may_draw=not (exported.checkpoints or exported.guesses))
     return replace(
         options, fresh_results=fresh_results, workdir=toolchain.workdir, background=toolchain.background
     )

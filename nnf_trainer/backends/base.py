@@ -19,6 +19,7 @@ class Options:
     fresh_results: bool = True  # if not, each call may overwrite the results of the one before
     workdir: Path | None = None  # where to keep what each stage made, as text
     background: bool = False  # whether `build` may return while a compiler is still at work
+    may_draw: bool = False  # whether a library may replace draws with its own, as nothing has to repeat them
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Executable(abc.ABC):
 
     interruptible = True  # whether Python runs, and so may handle a signal, in the middle of a step
     completed = 0  # how many steps the last `repeat` applied
+    library_streams: frozenset[int] = frozenset()  # the dropouts that a library draws, but not in a dry run
 
     @abc.abstractmethod
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..graph import ops, randomness
+from ..graph.attention import FEWEST_DRAWN_BY_LIBRARY
 from ..graph.interpreter import MIX_FACTORS, evaluate
 from ..onnx_io import torch_calls
 from ..onnx_io.torch_calls import Args, Kwargs
@@ -52,15 +53,15 @@ def program_draws() -> Iterator[None]:
 
 
 @contextmanager
-def same_draws(seed: Tensor) -> Iterator[None]:
+def same_draws(seed: Tensor, undrawn: Container[int] = ()) -> Iterator[None]:
     """Inside, eager PyTorch draws the random numbers that an exported model draws from `seed`.
 
     Run the objective and its backward pass inside. Torch's generators end as they began, unless another
-    thread has drawn meanwhile.
+    thread has drawn meanwhile. Attention whose stream is among the `undrawn` runs without dropout.
     """
     on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with _Draws(seed.tolist()).active():
+        with _Draws(seed.tolist(), undrawn).active():
             yield
     finally:
         torch.cuda.set_rng_state_all(on_cuda)
@@ -81,8 +82,8 @@ class _Draws:
     that rewinds the generator to repeat a draw, as checkpointing does, gets the same numbers again.
     """
 
-    def __init__(self, seed: Sequence[int] | None) -> None:
-        self._seed = seed
+    def __init__(self, seed: Sequence[int] | None, undrawn: Container[int] = ()) -> None:
+        self._seed, self._undrawn = seed, undrawn
         self._positions: dict[bytes, _Position] = {}  # by the generator's state
         self._streams = 0  # how many have been used
         self._checkpoints = set(all_saved_tensor_hooks())  # those around the run will repeat all of it
@@ -105,9 +106,11 @@ class _Draws:
             return NotImplemented
         if layer := _LAYERS.get(op.overloadpacket):
             has_dropout = given.get("dropout_p") or (given.get("dropout") and given["train"])
-            if has_dropout and _fuses_dropout(args[0]):
-                return Layers().__torch_function__(layer, (), args, kwargs)
-            return NotImplemented
+            if not (has_dropout and _fuses_dropout(args[0])):
+                return NotImplemented
+            if "query" in given and (whole := self._whole_attention(op, given)) is not None:
+                return whole
+            return Layers().__torch_function__(layer, (), args, kwargs)
         with interception.suspended():
             like = _like_result(given)
             sampler = draws.find(op, given, like)
@@ -121,6 +124,20 @@ class _Draws:
             else:
                 generator = torch_calls.generator_from(uniform((2,)))
                 result = cast(Any, torch_calls.seedable(op))(*args, **{**kwargs, "generator": generator})
+            self._advance(position)
+            return result
+
+    def _whole_attention(self, op: OpOverload, given: Kwargs) -> Tensor | None:
+        """Torch's own result, where a program would leave the draws to torch too. Otherwise None."""
+        with interception.suspended():
+            self._follow_checkpoints()
+            position = self._position()
+            scores = math.prod(given["query"].shape[:-1]) * given["key"].shape[-2]
+            if position.stream in self._undrawn:
+                given = {**given, "dropout_p": 0.0}
+            elif self._seed is not None or scores < FEWEST_DRAWN_BY_LIBRARY:
+                return None
+            result = op(**given)
             self._advance(position)
             return result
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from . import ops
-from .ir import Node, Shape, apply, behind_broadcast, full
+from .ir import Node, Shape, apply, behind_broadcast, full, toposort
 from .op_table import MAPS
 
 _BITS = 24
@@ -35,6 +35,11 @@ class RandomMask:
     first_key: Node
     second_key: Node
     threshold: int  # an element is true if its bits are less than this
+
+    @property
+    def stream(self) -> int:
+        (salt,) = (x for x in toposort([self.first_key]) if x.op == "full")
+        return salt.attrs["value"] - 1
 
     @staticmethod
     def of(mask: Node) -> RandomMask | None:

@@ -6,7 +6,8 @@ from collections.abc import Container, Mapping
 from torch import Tensor
 
 from .gpu import Gpu
-from .library import ALIGNMENT
+
+ALIGNMENT = 16  # bytes, the widest load of a kernel
 
 _RESTLESS = 16  # runs. An input that moves twice within so many is anchored, which costs less than captures
 _SETTLED = 1024  # runs without a move, after which it is used in place again

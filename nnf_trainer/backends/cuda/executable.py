@@ -15,6 +15,7 @@ from ...support.interrupts import Uninterrupted
 from ..base import Executable, Options, Report, StepReport
 from . import rewrites, tuning
 from .anchoring import Anchors, misaligned
+from .attention import library_streams, without_dropout
 from .capturing import is_capturable
 from .gpu import Gpu, Thunk
 from .launches import Stage, describe
@@ -45,6 +46,7 @@ class CapturedStep(Executable):
         self._graph = rewrites.with_deferred_checks(graph)
         self.runner = Runner(lay_out(self._graph, options, plan or PLAIN), options, gpu)
         self._chosen = plan is not None
+        self.library_streams = library_streams(self._graph, options)
         with torch.inference_mode(False):
             inputs = [graph.inputs[name] for name in options.fed]
             self._fed = [gpu.empty(x.size, x.dtype).view(x.shape) for x in inputs]
@@ -71,7 +73,8 @@ class CapturedStep(Executable):
         """A dry run runs launch by launch, and leaves the graphs as they are."""
         self._scratch = scratch
         try:
-            yield
+            with without_dropout():
+                yield
         finally:
             self._scratch = None
             self.runner.bind(self._tensors())
@@ -127,7 +130,8 @@ class CapturedStep(Executable):
                     self.gpu.run(stretch.run)
                 else:
                     stretch.run()
-        vars(self._warmed).setdefault("alignments", set()).add(misaligned(self._tensors()))
+        if self._scratch is None or not self.library_streams:  # without dropout, torch runs other kernels
+            vars(self._warmed).setdefault("alignments", set()).add(misaligned(self._tensors()))
 
     def _capture(self) -> None:
         with self._ready():
@@ -152,7 +156,9 @@ class CapturedStep(Executable):
             yield
 
     def _choose_plan(self) -> None:
-        self.runner = tuning.best_runner(self._graph, self._options, self.gpu, self.runner, self._tensors())
+        with without_dropout():
+            tensors = self._tensors()
+            self.runner = tuning.best_runner(self._graph, self._options, self.gpu, self.runner, tensors)
         self._chosen = True
         if self._options.workdir:
             self.runner.dump(self._options.workdir)

@@ -12,6 +12,7 @@ from ...schedule.program import Buffer, Call, Kernel, Loop, Program, Require
 from ...schedule.scheduler import schedule, to_primitives
 from ..base import Options
 from . import hazards, library, wavefront
+from .attention import library_streams
 from .capturing import is_capturable
 from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of
 from .persistent import persistent
@@ -58,7 +59,8 @@ class LaunchOrder:
 def lay_out(graph: Graph, options: Options, plan: Plan) -> LaunchOrder:
     merges = options.block_fusion  # whether one launch may do the work of several kernels
     overlaps_loops = merges and plan.wavefront
-    calls = library.library_calls(graph, plan.largest_matmul, plan.fused_attention, overlaps_loops)
+    streams = library_streams(graph, options)
+    calls = library.library_calls(graph, plan.largest_matmul, plan.fused_attention, overlaps_loops, streams)
     graph = to_primitives(graph, calls).rewritten(with_half_operands).rewritten(with_wide_atomics)
     program = schedule(graph, options.fusion_level)
     runnables: list[Runnable] = []

@@ -14,6 +14,7 @@ from ...schedule.program import Buffer, Call, View, format_program
 from ...support.files import write_file
 from ..base import Options
 from . import library
+from .anchoring import ALIGNMENT
 from .gpu import Gpu, Signature
 from .launches import Launch, Repeat, Stage, describe, launches_of
 from .planning import LaunchOrder
@@ -136,7 +137,7 @@ class Runner:
     def _call(self, call: Call) -> None:
         arguments = [self._view(x) for x in call.arguments]
         if call.attrs["target"] not in library.FUNCTIONS:  # in eager PyTorch it may have had a fresh tensor
-            arguments = [x.clone() if x.data_ptr() % library.ALIGNMENT else x for x in arguments]
+            arguments = [x.clone() if x.data_ptr() % ALIGNMENT else x for x in arguments]
         results = calls.prepare(call.attrs, arguments, self._gpu.device)()
         for view, result in zip(call.results, results, strict=True):
             if view is None:

@@ -138,7 +138,8 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
     """
     give_memory_back(program.outline.census)
     captured = program.state.captured
-    draws = same_draws(program.dry_run_seed()) if program.exported.seed else nullcontext()
+    undrawn = program.executable.library_streams
+    draws = same_draws(program.dry_run_seed(), undrawn) if program.exported.seed else nullcontext()
     # Assigning `.data` may give a tensor other strides. A program keeps these.
     strides = {name: tensor.stride() for name, tensor in captured.items()}
     with (

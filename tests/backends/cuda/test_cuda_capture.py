@@ -18,7 +18,7 @@ from torch import nn
 from nnf_trainer import Trainer
 from nnf_trainer.api import fitting
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cuda import anchoring, library
+from nnf_trainer.backends.cuda import anchoring, attention
 from nnf_trainer.backends.cuda.capturing import is_capturable
 from nnf_trainer.backends.cuda.planning import Plan
 from nnf_trainer.graph import ops
@@ -329,4 +329,4 @@ def test_attention_is_aligned_and_runs_once_for_its_gradient_too(gpu, built, mon
     pair.train(batch, steps=2)
     assert "attention_grad" in [step.summary for step in pair.trainer.explain(batch).steps]
     pair.step(batch)
-    assert not library._recorded
+    assert not attention._recorded
