@@ -40,7 +40,7 @@ def lower(
     graph: Graph, options: Options, library: Rewrite = lambda node: None, machine: Machine | None = None
 ) -> Program:
     """With no `library`, the only calls are those that the graph has. With no `machine`, it suits any."""
-    graph = _expanded(graph, library).rewritten(in_single_precision)
+    graph = _expanded(graph, library, machine).rewritten(in_single_precision)
     graph = graph.rewritten(for_vector_loops)
     if machine and machine.bfloat16_dots:
         graph = graph.rewritten(on_bfloat16_operands)
@@ -56,12 +56,9 @@ def lower(
     return program
 
 
-def _expanded(graph: Graph, library: Rewrite) -> Graph:
-    return to_primitives(graph.rewritten(_faster_convolution), lambda node: fused(node) or library(node))
-
-
-def _faster_convolution(node: Node) -> Node | None:
-    return by_winograd(node) or by_phases(node)
+def _expanded(graph: Graph, library: Rewrite, machine: Machine | None) -> Graph:
+    graph = graph.rewritten(lambda node: by_winograd(node, machine) or by_phases(node))
+    return to_primitives(graph, lambda node: fused(node) or library(node))
 
 
 def build(graph: Graph, options: Options) -> Native:
@@ -83,7 +80,7 @@ def prepare() -> None:
 
 def primitives(graph: Graph) -> Graph:
     """With composites expanded as `build` would, for a caller that cuts the graph into several programs."""
-    return _expanded(graph, _library())
+    return _expanded(graph, _library(), find_compiler().machine(1))
 
 
 def _builder(graph: Callable[[], Graph], options: Options) -> Builder:

@@ -172,5 +172,5 @@ class Blocking(NamedTuple):
         sums = self.mc * self.nc
         if self.pack_a:
             return (packed_b + sums + self.room * round_up(self.mb, self.strip)) * a.itemsize
-        offsets_of_depths = self.kc if a.term_stride is None else 0
+        offsets_of_depths = self.kc if None in self.steps else 0
         return (packed_b + sums) * a.itemsize + offsets_of_depths * _OFFSET_BYTES

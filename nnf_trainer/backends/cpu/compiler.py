@@ -30,9 +30,11 @@ class Compiler:
     def machine(self, threads: int) -> Machine:
         if "__AVX512F__" in self.macros:
             dots = "__AVX512BF16__" in self.macros and not self.has_matrix_units
-            return Machine(vector_bytes=64, registers=32, threads=threads, bfloat16_dots=dots)
+            return Machine(
+                vector_bytes=64, registers=32, threads=threads, amd=self.targets_amd, bfloat16_dots=dots
+            )
         if "__AVX2__" in self.macros:
-            return Machine(vector_bytes=32, registers=16, threads=threads)
+            return Machine(vector_bytes=32, registers=16, threads=threads, amd=self.targets_amd)
         return Machine(vector_bytes=16, registers=32 if "__aarch64__" in self.macros else 16, threads=threads)
 
     @property

@@ -148,7 +148,7 @@ def _has_irregular_rows(plan: Blocking) -> bool:
 def _step_penalty(plan: Blocking, w: Weights) -> float:
     """What each step pays for reading operands in place."""
     a, b, kc = plan.part.a, plan.part.b, min(plan.kc, plan.part.depth)
-    cycles = w.step_at_irregular_depth if a.term_stride is None and not plan.pack_a else 0.0
+    cycles = w.step_at_irregular_depth if None in plan.steps else 0.0
     if not plan.pack_a:
         if plan.mr >= _SPILLING_ROWS and _has_irregular_rows(plan):
             cycles += w.step_with_spilled_rows

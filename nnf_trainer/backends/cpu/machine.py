@@ -19,6 +19,7 @@ class Machine:
     vector_bytes: int
     registers: int  # for vectors
     threads: int
+    amd: bool = False
     bfloat16_dots: bool = False  # whether a lane adds two products of that type as quickly as one of float32
 
 

@@ -126,7 +126,7 @@ template <class T> class ByTiles {
   const Plan<T>& plan;
   T *panels, *strips;  // a block of `b`, and a band of `a`
   Sum<T>* block;
-  i64* depths_of_a;  // in place of that band: the offsets of its terms in this pass, if they are irregular
+  i64* depths;  // in place of that band: the offsets of an operand's terms in this pass, if they are irregular
   Range first_pass;
   Tile<T> tile;
   Wanted wanted;
@@ -135,11 +135,11 @@ template <class T> class ByTiles {
     panels = (T*)product.scratch;
     block = (Sum<T>*)(panels + (plan.pack_b ? plan.room * plan.nc : 0));
     strips = (T*)(block + plan.mc * plan.nc);
-    depths_of_a = (i64*)strips;
+    depths = (i64*)strips;
     first_pass = piece(product.depths, 0, plan.kc);
     const u64 a_row = plan.pack_a ? PER_TERM<T> : product.a.outer.stride;
     for (int r = 0; r < TALLEST_TILE; r++) tile.rows[r] = r * a_row;
-    tile.depths = depths_of_a;
+    tile.depths = depths;
     tile.a_step = plan.a_step;
     tile.b_step = plan.b_step;
     tile.b_next = plan.nr * (plan.pack_b ? plan.room : PER_TERM<T>);
@@ -167,8 +167,9 @@ template <class T> class ByTiles {
 
   INLINE void prepare(Range columns, Range pass, bool b_is_packed) {
     if (plan.pack_b && !b_is_packed) plan.pack_b(product.b, columns, pass, panels, plan.room, plan.nr);
-    if (tile.a_step == IRREGULAR)
-      for (i64 k = 0; k < pass.size(); k += PER_TERM<T>) depths_of_a[k / PER_TERM<T>] = product.a.depth(pass.start + k);
+    if (tile.a_step != IRREGULAR && tile.b_step != IRREGULAR) return;
+    const Axis& depth = (tile.a_step == IRREGULAR ? product.a : product.b).depth;
+    for (i64 k = 0; k < pass.size(); k += PER_TERM<T>) depths[k / PER_TERM<T>] = depth(pass.start + k);
   }
 
   INLINE void all_bands(Range rows, Range columns, Range pass, Range next_pass) {
@@ -214,7 +215,7 @@ template <class T> class ByTiles {
   NOINLINE void all_tiles(Sum<T>* sums, Range band, Range columns, Range pass) {
     const Operand<T> &a = product.a, &b = product.b;
     const T* const start_of_a = a.data + (tile.a_step == IRREGULAR ? 0 : a.depth(pass.start));
-    const T* const start_of_b = plan.pack_b ? panels : b.data + b.depth(pass.start);
+    const T* const start_of_b = plan.pack_b ? panels : b.data + (tile.b_step == IRREGULAR ? 0 : b.depth(pass.start));
     const bool go_together = plan.pack_b || !b.outer.offset;
     const int whole_tiles = go_together ? int(columns.size()) / int(plan.nr) : 1;  // in one call
     tile.count = (pass.size() + PER_TERM<T> - 1) / PER_TERM<T>;

@@ -64,7 +64,7 @@ struct Wanted {
 template <class T> struct Tile {
   const T *a, *b;
   i64 rows[TALLEST_TILE];  // the offset in `a` of each
-  const i64* depths;       // likewise, if they are irregular
+  const i64* depths;       // the offset of each term, in the one operand whose step is IRREGULAR
   i64 a_step, b_step;      // from one term to the next
   int count;               // of terms
   int across;              // how many tiles
@@ -94,7 +94,7 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
   i64 at = 0;
   const auto step = [&]() INLINE_LAMBDA {
     if constexpr (A_STEP == IRREGULAR) at = *depth++;
-    const Term<T>* const terms = (const Term<T>*)b;
+    const Term<T>* const terms = (const Term<T>*)(B_STEP == IRREGULAR ? b + *depth++ : b);
     vec<Term<T>, L> columns[NV];
     UNROLL for (int j = 0; j < COLUMNS / L; j++) columns[j] = in_register(load<L>(terms + j * L));
     if constexpr (COLUMNS % L != 0) columns[NV - 1] = in_register(load<L>(terms + (NV - 1) * L, COLUMNS % L));
@@ -106,7 +106,7 @@ INLINE void one_tile(const Tile<T>& tile, const T* const (&rows)[MR], const T* b
     }
     UNROLL for (int j = 0; j < NV; j++) keep_alive(columns[j]);
     if constexpr (A_STEP != IRREGULAR) at += a_step;
-    b += b_step;
+    if constexpr (B_STEP != IRREGULAR) b += b_step;
     if constexpr (A_STEP == GIVEN || UNROLLED == 1) at = opaque(at);
     if constexpr (B_STEP == GIVEN) b = opaque(b);
   };

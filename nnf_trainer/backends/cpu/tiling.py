@@ -39,6 +39,7 @@ _UNFINISHED_BYTES = 128 << 10  # of sums that wait for another pass, likewise
 _FINISHED_BYTES = 12 << 10  # of sums that wait for the epilogue, to stay in the first-level cache
 _STREAMED_DEPTH = 16  # of an operand that is read once, in place, with each row a stream of its own
 _FEWEST_PACKED_ROWS = 64
+_MOST_ROWS_UNPACKED = 64  # with more, a `b` whose depths are irregular repays its packing
 
 # Prefetching.
 _SHALLOWEST_UNROLLED = 16
@@ -236,12 +237,18 @@ def _best_tiles(rows: int, columns: int, lanes: int, machine: Machine) -> list[t
 def _blockings(part: Part, mr: int, nr: int, core: Core, search: _Search) -> Iterator[Blocking]:
     a, b = part.a, part.b
     columns_are_adjacent = b.outer.extent == 1 or b.tile_stride(part.split, nr) == b.per_term
-    b_can_stay_in_place = columns_are_adjacent and b.has_whole_terms and b.term_stride is not None
+    # Tiles look up the depths of one operand at most, where a band of `a` would otherwise be packed.
+    may_look_up_b = a.term_stride is not None and a.has_whole_terms and part.rows <= _MOST_ROWS_UNPACKED
+    b_can_stay_in_place = (
+        columns_are_adjacent and b.has_whole_terms and (b.term_stride is not None or may_look_up_b)
+    )
     a_may_gain_by_packing = a.outer_stride == 1 and a.nbytes > CACHED
     packings_of_a = (True,) if not a.has_whole_terms else (False, True) if a_may_gain_by_packing else (False,)
     packings_of_b = (False, True) if b_can_stay_in_place else (True,)
     panels = _panels(part, nr, search, may_stream=b_can_stay_in_place and b.nbytes > CACHED)
     for (kc, nc), pack_a, pack_b in itertools.product(panels, packings_of_a, packings_of_b):
+        if pack_a and not pack_b and b.term_stride is None:
+            continue
         bytes_of_sums = _UNFINISHED_BYTES if kc < part.depth else _FINISHED_BYTES
         most_rows = bytes_of_sums // (nc * a.itemsize)
         if pack_a:

@@ -124,17 +124,19 @@ template <int... I> struct indices {};
 template <int N, int... I> struct counting : counting<N - 1, N - 1, I...> {};
 template <int... I> struct counting<0, I...> : indices<I...> {};
 
-template <class T, class V, int... I> INLINE auto gather_all(const T* p, V offsets, indices<I...>) {
-  return vec<T, lanes<V>>{p[offsets[I]]...};
+template <class T, class V, int... I> INLINE auto gather_each(const T* p, V offsets, int n, indices<I...>) {
+  return vec<T, lanes<V>>{(I < n ? p[offsets[I]] : T())...};
 }
 
 // p[offsets[l]] in each of the first n lanes, and zero in the others.
 template <int L, class T> INLINE vec<T, L> gather(const T* p, vec<i32, L> offsets, int n) {
+  constexpr int FEW = 4;  // lanes, for which the instruction would take as long as for all
+  if (__builtin_constant_p(n) && n <= FEW) return gather_each(p, offsets, n, counting<L>{});
 #ifdef __AVX512F__
   if constexpr (L == 16 && sizeof(T) == 4)
     return bits<vec<T, L>>(__builtin_ia32_gathersiv16sf(vec<f32, 16>{}, p, offsets, (1u << n) - 1, 4));
 #endif
-  if (n == L) return gather_all(p, offsets, counting<L>{});
+  if (n == L) return gather_each(p, offsets, L, counting<L>{});
   return build<L>(n, [&](int l) { return p[offsets[l]]; });
 }
 

@@ -15,6 +15,7 @@ from ...graph import ops
 from ...graph.convolution import Geometry, interleaved
 from ...graph.ir import Node, apply
 from ...graph.op_table import CONVOLUTIONS
+from .machine import Machine
 
 Patches = Sequence[Sequence[Node]]  # rows of values of one shape
 _PLANES = 16
@@ -23,23 +24,33 @@ _GAP = 16  # elements after each plane: a cache line, so that the planes do not 
 # Costs in multiply-adds, of writing one element of a plane and reading it back.
 _ACTIVATION_COST = 25
 _FILTER_COST = 20
+# AMD's last cache is quick, so planes that fit in it cost less.
+_CACHED_ACTIVATION_COST, _MOST_CACHED = 14, 1 << 22  # elements
 _LEAST_SAVING = 1 << 23  # less is not worth the time that the further kernels take to compile
 _NOISE = 2.0**-20  # of the magnitudes of a result's terms: a bound on their rounding errors
 
 
-def by_winograd(node: Node) -> Node | None:
+def by_winograd(node: Node, machine: Machine | None = None) -> Node | None:
     """A rewrite, of a convolution and of both its gradients."""
-    if node.op not in CONVOLUTIONS or node.dtype != torch.float32 or not _pays(node.attrs["geometry"]):
+    if (
+        node.op not in CONVOLUTIONS
+        or node.dtype != torch.float32
+        or not _pays(node.attrs["geometry"], machine)
+    ):
         return None
     return _RULES[node.op](*node.inputs, node.attrs["geometry"])
 
 
-def _pays(geometry: Geometry) -> bool:
+def _pays(geometry: Geometry, machine: Machine | None) -> bool:
     if (geometry.taps, geometry.stride, geometry.dilation, geometry.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return False
     (outputs, channels), tiles = geometry.weight[:2], math.prod(_tile_counts(geometry.result))
     direct = math.prod(geometry.result) * channels * 9
-    moving = _ACTIVATION_COST * tiles * (channels + outputs) + _FILTER_COST * channels * outputs
+    plane = tiles * (channels + outputs)
+    is_cached = machine and machine.amd and _PLANES * plane <= _MOST_CACHED
+    moving = (
+        _CACHED_ACTIVATION_COST if is_cached else _ACTIVATION_COST
+    ) * plane + _FILTER_COST * channels * outputs
     return direct - _PLANES * (tiles * channels * outputs + moving) >= _LEAST_SAVING
 
 

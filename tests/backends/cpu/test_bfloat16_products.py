@@ -15,6 +15,7 @@ from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.ir import apply
 from nnf_trainer.schedule.program import kernels_of
 
+HAS_DOTS = compiler.find_compiler().machine(1).bfloat16_dots
 SEEDS = ["cost", 0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))]
 
 
@@ -30,7 +31,7 @@ def widened_graph(function, tensors):
 def assert_agrees_in_pairs(graph, tensors, **options):
     """Also that no operand is widened, if the processor has the instruction."""
     matmuls = [x for x in kernels_of(cpu.build(graph, Options(CPU)).program.steps) if x.operands]
-    expected = torch.bfloat16 if compiler.find_compiler().machine(1).bfloat16_dots else torch.float32
+    expected = torch.bfloat16 if HAS_DOTS else torch.float32
     assert {x.buffer.dtype for kernel in matmuls for x in kernel.operands} == {expected}
     assert_agrees(cpu.build, graph, tensors, **options)
     return matmuls
@@ -90,6 +91,7 @@ def test_convolutions(channels, taps, stride, choosing_by):  # noqa: F811
     assert_agrees_in_pairs(widened_graph(with_gradients, tensors), tensors)
 
 
+@pytest.mark.skipif(not HAS_DOTS, reason="needs bfloat16 dot products")
 def test_operands_that_are_packed_beforehand(monkeypatch):
     monkeypatch.setattr(cycles, "shared_packing", lambda *_: -math.inf)
 

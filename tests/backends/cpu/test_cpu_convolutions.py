@@ -9,7 +9,7 @@ from test_cpu_kernels import CPU, graph_of, harsh  # noqa: F401  (a fixture)
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import phases, rewrites, winograd
+from nnf_trainer.backends.cpu import cycles, phases, rewrites, tiling, winograd
 from nnf_trainer.graph import composites, convolution, ops
 from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.ir import apply, toposort
@@ -25,13 +25,13 @@ def at_any_size(monkeypatch):
 
 def with_gradients(function, **tensors):
     """The graph of a result and of its gradients, for a random cotangent."""
-    shape = function(*(ops.placeholder(name, x.shape, x.dtype) for name, x in tensors.items())).shape
+    y = function(*(ops.placeholder(name, x.shape, x.dtype) for name, x in tensors.items()))
 
     def results(g, **inputs):
         y = function(*inputs.values())
         return {"y": y, **dict(zip((f"d{name}" for name in inputs), gradients([y], [g], [*inputs.values()])))}
 
-    return graph_of(results, g=torch.randn(shape), **tensors)
+    return graph_of(results, g=torch.randn(y.shape, dtype=y.dtype), **tensors)
 
 
 def convolving(padding, stride=(1, 1), dilation=(1, 1), groups=1):
@@ -60,6 +60,23 @@ def test_winograd_keeps_each_result_to_its_own_window():
     (actual,), expected = program(()), torch.conv2d(x, w, padding=1)
     assert torch.equal(actual == 0, expected == 0)
     assert torch.equal(actual.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride"), [(16, (3, 3), (1, 2)), (32, (2, 6), (1, 1)), (48, (1, 1), (2, 2))]
+)
+def test_a_weight_gradient_reads_windows_in_place(monkeypatch, channels, taps, stride, dtype):
+    plans, cheapest = [], tiling._cheapest.__wrapped__
+    monkeypatch.setattr(cycles, "estimate", lambda plan, *_: plan.steps[1] is not None)
+    monkeypatch.setattr(tiling, "_cheapest", lambda *x: plans.append(cheapest(*x)) or plans[-1])
+
+    def channels_last(x, w):
+        return ops.move_axis(convolving((1, 1), stride)(ops.move_axis(x, -1, 1), w), 1, -1)
+
+    x, w = torch.randn(3, 9, 13, channels, dtype=dtype), torch.randn(7, channels, *taps, dtype=dtype)
+    assert_agrees(cpu.build, *with_gradients(channels_last, x=x, w=w))
+    assert dtype == torch.float64 or any(plan.steps[1] is None for plan in plans)  # whose tiles may not fit
 
 
 @pytest.mark.parametrize(
