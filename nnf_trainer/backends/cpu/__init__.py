@@ -8,7 +8,7 @@ import torch
 
 from ...errors import UnsupportedError
 from ...graph.calls import storable
-from ...graph.ir import Graph, Node, Rewrite
+from ...graph.ir import Graph, Rewrite
 from ...graph.text import format_graph
 from ...schedule.program import Program, format_program
 from ...schedule.scheduler import schedule, to_primitives
