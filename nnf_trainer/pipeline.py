@@ -164,7 +164,7 @@ def _step_graph(
         graph = record("frozen", _freeze(graph, exported, staged))
     graph = record("rolled", _streamlined(graph, exported, rolls=flags.blockfusion_level > 0))
     if skips_rows(toolchain.engine, device):
-        graph = record("packed", pack_live_rows(graph, _liveness(graph, exported)))
+        graph = record("packed", _packed(graph, exported))
     graph, checkpoints = _without_checkpoints(graph, exported)
     if goal.differentiate:
         graph, gradients = _differentiate(graph, exported, goal.scaled, checkpoints)
@@ -173,9 +173,10 @@ def _step_graph(
     return record("step", graph), plan
 
 
-def forward_graph(exported: Exported, flags: Flags) -> tuple[Graph, list[Checkpoint]]:
+def forward_graph(exported: Exported, flags: Flags, device: torch.device) -> tuple[Graph, list[Checkpoint]]:
     """For a caller that differentiates by itself. The next values of written inputs are outputs."""
     graph = _streamlined(to_graph(exported.model), exported, rolls=flags.blockfusion_level > 0)
+    graph = _packed(graph, exported) if skips_rows("native", device) else graph
     return _without_checkpoints(graph, exported)
 
 
@@ -215,7 +216,7 @@ def _cache_key(
     model = hashlib.sha256(exported.model.SerializeToString(deterministic=True)).hexdigest()
     results = [leaf.name for leaf in exported.leaves if isinstance(leaf, Output)]
     roles = results, exported.loss, _differentiated(exported), exported.updates, list(exported.fed)
-    backward = exported.sparse, exported.checkpoints
+    backward = exported.sparse, exported.checkpoints, exported.masked_outputs
     settings = torch.__version__, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     parts = (
         roles,
@@ -310,6 +311,10 @@ def _streamlined(graph: Graph, exported: Exported, rolls: bool) -> Graph:
 def skips_rows(engine: str, device: torch.device) -> bool:
     """Whether loops can stop at a count, without which gathering the live rows would only add work."""
     return engine == "native" and BACKENDS.get(device.type) == "cpu"
+
+
+def _packed(graph: Graph, exported: Exported) -> Graph:
+    return pack_live_rows(graph, _liveness(graph, exported), exported.masked_outputs)
 
 
 def _liveness(graph: Graph, exported: Exported) -> Liveness:

@@ -8,7 +8,7 @@ derivative reads an argument that it saved. Ours refer to an argument in just th
 value is computed again only from copies.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import networkx
@@ -55,12 +55,16 @@ def partition(
     constant: Container[Node],
     saved_by_eager: Container[Node],
     redone_by_eager: Container[Node],
+    selections: Mapping[Node, Node],
 ) -> Partition:
-    """Nobody else has the `constant` inputs. Eager's own derivatives compute `redone_by_eager` again."""
+    """Nobody else has the `constant` inputs. Eager's own derivatives compute `redone_by_eager` again.
+
+    For each of the `selections` its source is saved, so that the backward program sees where rows end.
+    """
     backward_only = _dependents(gradients, cotangents)
     forward = toposort(results)
-    in_forward, stored = set(forward), _operands_in_memory(forward)
-    stored_twice = stored & _operands_in_memory(backward_only)
+    in_forward, stored = set(forward), _operands_in_memory(forward, selections)
+    stored_twice = stored & _operands_in_memory(backward_only, selections)
     settled = {x for x in forward if x.inputs and x.op not in VIEWS and x not in redone_by_eager}
 
     def is_referred_to(value: Node, reader: Node | None) -> bool:
@@ -92,7 +96,8 @@ def partition(
     network.add_edges_from(((x, "out"), _BACKWARD) for x in read)
     candidates = postorder(read, lambda node: () if stays_forward(node) else operands(node))
     for node in candidates:
-        can_be_saved = node.op not in TUPLES | _CONSTANTS  # an edge with no capacity cannot be cut
+        can_be_saved = node.op not in TUPLES | _CONSTANTS and node not in selections
+        # An edge with no capacity cannot be cut.
         network.add_edge((node, "in"), (node, "out"), **({"capacity": cost(node)} if can_be_saved else {}))
         is_pinned = stays_forward(node) and node.op not in _CONSTANTS
         sources = [_FORWARD] if is_pinned else [(x, "out") for x in operands(node)]
@@ -126,6 +131,7 @@ def _dependents(roots: Sequence[Node], sources: Sequence[Node]) -> dict[Node, fr
     return found
 
 
-def _operands_in_memory(nodes: Collection[Node]) -> set[Node]:
+def _operands_in_memory(nodes: Collection[Node], selections: Mapping[Node, Node]) -> set[Node]:
     readers = (node for node in nodes if node.op == "matmul" or node.op in TUPLES)
-    return {behind_views(x) for node in readers for x in node.inputs}
+    operands = (behind_views(x) for node in readers for x in node.inputs)
+    return {selections.get(x, x) for x in operands}

@@ -20,8 +20,10 @@ from ..graph.op_table import OPS
 from ..graph.outline import Census
 from ..graph.verify import verify_graph
 from ..pipeline import gradient_name, positions_name
+from ..schedule.limits import selections_among
 from .partition import partition
 from .recording import Recording
+from .saved_rows import SavedRows, extended
 
 _CUT = "cut_{}"
 _ROUNDING = 1e-2  # what two runs may differ by, with a sum in another order in half precision
@@ -40,10 +42,12 @@ class _Saved(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     order: list[int] | None = None  # of the axes of an argument, if it was not contiguous
+    is_trimmed: bool = False  # whether only its first elements were saved
 
     def as_input(self, tensor: Tensor) -> Tensor:
         """A hook may have unpacked it with other strides, and an argument may have been given other data."""
         tensor = tensor if self.order is None else tensor.permute(self.order)
+        tensor = extended(tensor, self.shape) if self.is_trimmed else tensor
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
             raise RuntimeError(
                 f"a tensor that was saved for the backward pass as {self.dtype} {list(self.shape)} "
@@ -105,7 +109,9 @@ class BackwardPass:
         fed = [each.as_input(saved(i)) for i, each in self._saved]
         for i in self._cotangents:
             cotangent, shape = cotangents[i].resolve_neg(), self._shapes[i]
-            fed.append(cotangent.contiguous() if cotangent.shape == shape else padded(cotangent, shape))
+            if cotangent.shape != shape:  # an output that is a vector has no padding between its elements
+                cotangent = extended(cotangent, shape) if len(shape) == 1 else padded(cotangent, shape)
+            fed.append(cotangent.contiguous())
         outputs = self.program(fed)
         gradients: list[Any] = [None if i is None else outputs[i] for i in self._positions]
         for i, position in self._padded.items():
@@ -123,7 +129,7 @@ class BackwardPass:
 class Programs:
     def __init__(self, recording: Recording, flags: Flags) -> None:
         exported, self._device, self._flags = recording.exported, recording.device, flags
-        graph, checkpoints = pipeline.forward_graph(exported, flags)
+        graph, checkpoints = pipeline.forward_graph(exported, flags, self._device)
         self._activations = [graph.inputs[recording.names[i]] for i in recording.activations]
         # The tracer takes every argument for a weight, and so does not list it among a checkpoint's inputs.
         self._checkpoints = [replace(x, inputs=(*x.inputs, *self._activations)) for x in checkpoints]
@@ -226,9 +232,13 @@ class Programs:
         forward = replace(joint, outputs={name: joint.outputs[name] for name in graph.outputs})
         gradients = [x for name, x in joint.outputs.items() if name not in graph.outputs]
         constant = set(graph.inputs.values()).difference(arguments)
+        skips_rows = pipeline.skips_rows("native", self._device)
+        selections = selections_among(toposort(joint.roots)) if skips_rows else {}
+        cotangents = list(self._cotangents.values())
         self._partition = parts = partition(
-            forward.roots, gradients, list(self._cotangents.values()), constant, saved_by_eager, set(redone)
+            forward.roots, gradients, cotangents, constant, saved_by_eager, set(redone), selections
         )
+        self._rows = SavedRows(parts.stored, forward.roots, gradients if skips_rows else [])
         self.readers = parts.readers
         # The arguments whose own memory the backward programs read.
         self.referred_to = {
@@ -238,8 +248,10 @@ class Programs:
         # Eager's view of an argument stays with the old memory if the argument gets another `.data`.
         self._kept = [(places[x], x in arguments and not saved[arguments[x]]) for x in parts.kept]
         self._saved = [_Saved(x.shape, x.dtype, self._orders.get(places[x])) for x in parts.kept]
-        self._saved += [_Saved(x.shape, x.dtype) for x in parts.stored]
-        stored = {f"saved_{i}": x for i, x in enumerate(parts.stored)}
+        self._saved += [
+            _Saved(x.shape, x.dtype, None, self._rows.is_trimmed(i)) for i, x in enumerate(parts.stored)
+        ]
+        stored = {f"saved_{i}": x for i, x in enumerate(self._rows.outputs)}
         return replace(forward, outputs={**forward.outputs, **stored})
 
     def _locate_inputs(self, recording: Recording, positions: Mapping[str, int]) -> None:
@@ -274,7 +286,7 @@ class Programs:
         )
         count = self.output_count + len(self.overwritten)
         kept = [given[i].detach() if as_view else given[i] for i, as_view in self._kept]
-        return outputs[:count], [*kept, *outputs[count:]]
+        return outputs[:count], [*kept, *self._rows.trimmed(outputs[count:])]
 
     def would_store(
         self, saved: Callable[[int], Tensor], args: Sequence[Any], scalars: Sequence[Tensor], used: Set[int]
@@ -287,7 +299,9 @@ class Programs:
             again = self.forward(args, scalars)[1]
             stored = [i for i in range(len(self._kept), len(again)) if self.readers[i] & used]
             return all(
-                torch.allclose(saved(i), again[i], _ROUNDING, _ROUNDING**2, equal_nan=True) for i in stored
+                saved(i).shape == again[i].shape
+                and torch.allclose(saved(i), again[i], _ROUNDING, _ROUNDING**2, equal_nan=True)
+                for i in stored
             )
 
     def wait(self) -> None:

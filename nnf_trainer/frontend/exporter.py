@@ -85,6 +85,7 @@ class Exported:
     used_ids: frozenset[int] = frozenset()  # the `id` of each real tensor that it used, if only for its shape
     # The other inputs that the loss's gradient reaches, fed or captured. Autograd takes it on from there.
     autograd_inputs: Sequence[str] = ()
+    masked_outputs: Sequence[str] = ()  # those that have zeros for padding, and are cropped after each run
     zero_offsets: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
     written_arrays: Sequence[int] = ()  # an address in each array to which it wrote through a tensor
 
@@ -127,6 +128,7 @@ class _Returned:
     outputs: Mapping[str, Value]
     structure: trees.Structure
     leaves: Sequence[Any]
+    masked: Sequence[str]  # the outputs that have padding
 
 
 class _Exporter:
@@ -235,7 +237,7 @@ class _Exporter:
                     Computed(cropped, (Output(name), *sizes)) if shape else Output(name)
                 )
             leaves = [results.get(id(x)) or self._plain_result(x, outputs) for x in leaves]
-        return _Returned(tensors, outputs, structure, leaves)
+        return _Returned(tensors, outputs, structure, leaves, [name for name in padded if padded[name][1]])
 
     def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
         """Describes a result that is no tensor. A data-dependent number adds its scalars to `outputs`."""
@@ -333,6 +335,7 @@ class _Exporter:
             loss="loss" if "loss" in returned.outputs else None,
             structure=returned.structure,
             leaves=returned.leaves,
+            masked_outputs=returned.masked,
             dynamism=self.padder.sizes.dynamism() if self.padder else None,
             guesses=trace.guesses.claims,
             used_ids=frozenset(self.functions.touched),

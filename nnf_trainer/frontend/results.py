@@ -1,5 +1,6 @@
 """How Python gets the values that it sees after a step, from the program's outputs and the host's numbers."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..support.memory import in_huge_pages
+from ..support.memory import ALWAYS_MAPPED, in_huge_pages
 from ..support.python_source import PythonSource
 
 Evaluate = Callable[..., list[Any]]
@@ -51,8 +52,18 @@ def outputs_in(wanted: Any) -> list[Output]:
 
 
 def cropped(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-    """A contiguous copy without the padding. It is no view, even where there is none."""
-    return in_huge_pages(tensor.new_empty(shape)).copy_(tensor[tuple(map(slice, shape))])
+    """A contiguous tensor without the padding. It is no view, even where there is none.
+
+    A vector may stand for any shape, whose elements it begins with. A large one is not copied: the pages past
+    those elements were never touched, and so cost nothing to keep.
+    """
+    if tensor.dim() > 1:
+        real = tensor[tuple(map(slice, shape))]
+    else:
+        real = tensor[: math.prod(shape)].view(shape)
+        if tensor.is_cpu and tensor.nbytes >= ALWAYS_MAPPED and len(shape) > 1:
+            return tensor.new_empty(0).set_(tensor.untyped_storage()[: real.nbytes], 0, shape, real.stride())
+    return in_huge_pages(tensor.new_empty(shape)).copy_(real)
 
 
 def evaluator(

@@ -141,8 +141,9 @@ OPS: Mapping[str, OpSpec] = {
     "mix": OpSpec(MAP, 1, domain=BITS, differentiable=False, slow=True),  # a bijective hash of an int32
     "where": OpSpec(MAP, 3, selects=True),
     "cast": OpSpec(MAP, 1),
-    # Views. The scheduler marks a reshape with `copy` to have it stored: see `recomputation.py`.
-    "reshape": OpSpec(VIEW, 1, optional_attrs={"copy": AttrType.TEXT}),
+    # Views. The scheduler marks a reshape with `copy` to have it stored: see `recomputation.py`. It may
+    # give one more inputs: to wait for, in `blocks.py`, or as the count of a `limit`, in `limits.py`.
+    "reshape": OpSpec(VIEW, 1, optional_attrs={"copy": AttrType.TEXT, "limit": AttrType.TUPLE}),
     "permute": OpSpec(VIEW, 1, {"order": AttrType.AXES}),
     "broadcast": OpSpec(VIEW, 1, repeats=True),
     "slice": OpSpec(VIEW, 1, {**_AXIS, "start": AttrType.INT, "step": AttrType.INT}),

@@ -1,11 +1,14 @@
 """Finds the loops that can stop early, because a `where` replaces all rows from some count on.
 
 Such rows are the padding of a range, or what lies past the live rows that `graph/liveness/` has gathered. A
-value that is needed only before the count is computed only there, and holds garbage after it. A matmul whose
-factors are both zero past the count stops its depths there, and gets the count as a third input.
+value that is needed only before the count is computed only there, and holds garbage after it.
+
+Two ops are marked with a `limit`, and get the count as their last input. One is a matmul whose factors are
+both zero past the count, which stops its depths there. The other is a reshape that stands for a value whose
+later rows are unspecified.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -69,31 +72,44 @@ def may_stop_early(graph: Graph) -> bool:
 
 def without_selections(graph: Graph) -> Graph:
     """Takes out each `where` that replaces only rows which its reader does not need."""
-    needs = _needs(graph, {})
+    needs = needed_prefixes(graph.roots)
 
     def build(node: Node, new: Mapping[Node, Node]) -> Node:
         read = _needs_of_operands(node, needs.get(node))
         inputs = [_within(x, prefix, new) for x, prefix in zip(node.inputs, read)]
         rebuilt = node.with_inputs([*inputs, *(new[x] for x in node.inputs[len(inputs) :])])
         if depths := _nonzero_depths(node):
-            count, start, size = depths[0].rows
-            return make("matmul", (*rebuilt.inputs, new[count]), node.shape, node.dtype, limit=(start, size))
+            return _marked("matmul", rebuilt.inputs, node, replace(depths[0], count=new[depths[0].count]))
+        choice = _Choice.of(_unshaped(node))
+        if choice and "unspecified" in behind_views(choice.filler).attrs:
+            kept = _unshaped(_within(choice.kept, choice.prefix, new))
+            return _marked("reshape", [kept], node, replace(choice.prefix, count=new[choice.prefix.count]))
         return _with_zero_chunks(rebuilt)
 
     return graph.rebuilt(build)
 
 
-def with_limits(graph: Graph) -> tuple[Graph, Limits]:
-    """The limits of a graph, whose outputs then lose the `where` that says which of their rows are wanted."""
-    partial = {name: x for name, output in graph.outputs.items() if (x := _partial_output(output))}
-    graph = replace(graph, outputs={**graph.outputs, **{name: x for name, (x, _) in partial.items()}})
-    needs = _needs(graph, {name: prefix for name, (_, prefix) in partial.items()})
+def _marked(op: str, inputs: Sequence[Node], like: Node, prefix: Prefix) -> Node:
+    """An op that reads only a prefix of its first input."""
+    return make(op, (*inputs, prefix.count), like.shape, like.dtype, limit=(prefix.start, *prefix.dim))
+
+
+def marked_prefix(node: Node) -> Prefix | None:
+    if "limit" not in node.attrs:
+        return None
+    start, stride, size = node.attrs["limit"]
+    return Prefix(node.inputs[-1], start, Coordinate(stride, size))
+
+
+def limits_of(graph: Graph) -> Limits:
+    needs = {**needed_prefixes(graph.roots)}
+    needs |= {x: prefix for x in needs if x.op == "reshape" and (prefix := marked_prefix(x))}
     prefixes = {node: prefix for node, prefix in needs.items() if prefix and _can_stop(node, prefix)}
     # Inlined in a gather, they would be computed for all rows.
     gathered = [behind_views(x.inputs[0]) for x in needs if x.op == "gather" and x not in prefixes]
     spread = [behind_views(choice.kept) for x in gathered if (choice := _Choice.of(x))]
     counts = dict.fromkeys(prefix.count for prefix in prefixes.values())
-    return graph, Limits(prefixes, [*counts, *(x for x in spread if x in prefixes and x.inputs)])
+    return Limits(prefixes, [*counts, *(x for x in spread if x in prefixes and x.inputs)])
 
 
 def first_rows(prefix: Prefix, x: Node, filler: Node) -> Node:
@@ -159,6 +175,15 @@ def _zero_past(x: Node) -> Prefix | None:
     return prefix and prefix.through((relation := axis_map(x, 0)) and relation.inverse())
 
 
+def selections_among(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """Those that only put zeros past a count, or then change the type, each with the value behind it."""
+    found: dict[Node, Node] = {}
+    for node in (x for x in nodes if x.op in ("where", "cast") and _zero_past(x)):
+        source = behind_views(choice.kept if (choice := _Choice.of(node)) else node.inputs[0])
+        found[node] = found.get(source, source)
+    return found
+
+
 def _nonzero_depths(node: Node) -> list[Prefix] | None:
     """For a product of two matrices, the prefix of each that holds the depths at which either is not zero."""
     if node.op != "matmul" or node.rank != 2 or len(node.inputs) > 2:
@@ -169,35 +194,21 @@ def _nonzero_depths(node: Node) -> list[Prefix] | None:
     return [left, right] if agree and left and right else None
 
 
-def depth_limit(node: Node) -> Prefix | None:
-    """Of a matmul that has one, as a prefix of its left factor."""
-    if "limit" not in node.attrs:
-        return None
-    start, size = node.attrs["limit"]
-    return Prefix(node.inputs[2], start, Coordinate(node.inputs[0].shape[1] // size, size))
-
-
-def _needs(graph: Graph, of_outputs: Mapping[str, Prefix]) -> Prefixes:
-    needs: dict[Node, Prefix | None] = {}
-
-    def ask(x: Node, prefix: Prefix | None) -> None:
-        needs[x] = prefix if needs.get(x, prefix) == prefix else None
-
-    for name, output in graph.outputs.items():
-        ask(output, of_outputs.get(name))
-    others = replace(graph, outputs={}).roots
-    # A count is computed whole, also where the selection that read it has been taken out.
-    for x in (*others, *(prefix.count for prefix in of_outputs.values())):
-        ask(x, None)
-    for node in sorted(toposort(needs), key=lambda x: x.serial, reverse=True):
+def needed_prefixes(roots: Sequence[Node], given: Container[Node] = ()) -> Prefixes:
+    """What the roots need of each value, up to those that are `given`."""
+    needs: dict[Node, Prefix | None] = dict.fromkeys(roots)
+    for node in reversed(toposort(roots, stop=given)):
         if node in needs:
             for x, prefix in zip(operands(node), _needs_of_operands(node, needs[node]), strict=True):
-                ask(x, prefix)
+                needs[x] = prefix if needs.get(x, prefix) == prefix else None
+            needs |= dict.fromkeys(node.inputs[-1:] if "limit" in node.attrs else ())
     return needs
 
 
 def _needs_of_operands(node: Node, prefix: Prefix | None) -> list[Prefix | None]:
-    if limit := depth_limit(node):
+    if limit := marked_prefix(node):
+        if node.op == "reshape":
+            return [limit]
         return [
             limit,
             replace(limit, dim=Coordinate(node.inputs[1].size // limit.dim.size, limit.dim.size)),
@@ -244,14 +255,6 @@ def _with_zero_chunks(node: Node) -> Node:
     return first_rows(
         Prefix(count, 0, Coordinate(node.size // chunks, chunks)), node, ops.full((), 0, node.dtype)
     )
-
-
-def _partial_output(output: Node) -> tuple[Node, Prefix] | None:
-    """Its value and the prefix of that to deliver, if the rest may be anything."""
-    choice = _Choice.of(output.inputs[0] if output.op == "reshape" else output)
-    if choice is None or "unspecified" not in behind_views(choice.filler).attrs:
-        return None
-    return ops.reshape(choice.kept, output.shape), choice.prefix
 
 
 def _can_stop(node: Node, prefix: Prefix) -> bool:

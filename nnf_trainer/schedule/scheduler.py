@@ -17,7 +17,7 @@ from .blocks import in_blocks
 from .editing import with_affine_indices
 from .fusion import Fusion, Group
 from .index import Index, Var, contiguous_strides, ravel
-from .limits import Limits, Prefix, depth_limit, may_stop_early, with_limits, without_selections
+from .limits import Limits, Prefix, limits_of, marked_prefix, may_stop_early, without_selections
 from .lowering import Lowering
 from .ordering import ordered
 from .overwriting import overwrite_dead
@@ -88,7 +88,8 @@ def _economized(graph: Graph) -> tuple[Graph, Limits]:
     graph = by_rows(in_blocks(graph))
     if not may_stop_early(graph):
         return recompute_operands(keep_slopes(graph)), Limits()
-    return with_limits(recompute_operands(keep_slopes(without_selections(graph))))
+    graph = recompute_operands(keep_slopes(without_selections(graph)))
+    return graph, limits_of(graph)
 
 
 def _copied(x: Node) -> Node:
@@ -184,7 +185,7 @@ class _Scope:
         if lowering.operands:
             depth = views.matmul_space(first.node).depth
             kernel = Kernel(outer, (depth,), body, tuple(stores), lowering.operands, origins)
-            if prefix := depth_limit(first.node):
+            if prefix := marked_prefix(first.node):
                 return self._limited(kernel, depth, prefix)
         else:
             kernel = with_affine_indices(Kernel(outer, group.space.inner, body, tuple(stores), None, origins))

@@ -1,180 +1,30 @@
 """Steps that skip dead rows follow eager PyTorch on awkward batches, with NaN in those rows' memory."""
 
-import math
 import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import SeededTwins, compilations, training_state
+from padded_text import (  # noqa: F401
+    ALL_HEADS,
+    LENGTH,
+    MASKS,
+    READING_HEADS,
+    ROWS,
+    SKIPPING_HEADS,
+    WORDS,
+    Encoder,
+    Net,
+    at_any_size,
+    awkward_batches,
+    batch_of,
+    cases,
+    right_padded,
+)
 from poisoning import harsh, poison  # noqa: F401
-from torch import nn
 
-from nnf_trainer.graph.liveness import layouts
-from nnf_trainer.schedule import blocks, limits
-
-ROWS, LENGTH, WIDTH, HEADS, WORDS, IGNORED = 4, 24, 16, 2, 40, -100
-
-
-@pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    for name in ("LEAST_WORK", "FEWEST_ROWS", "NARROWEST"):
-        monkeypatch.setattr(layouts, name, 8)
-    monkeypatch.setattr(limits, "LEAST_WORK", 1)
-
-
-def earlier(mask):
-    return torch.ones(mask.shape[1], mask.shape[1], dtype=torch.bool).tril() & mask[:, None, None, :]
-
-
-def additive(visible, lowest):
-    return torch.zeros(visible.shape).masked_fill(~visible, lowest)
-
-
-# The arguments of attention, given which tokens are real.
-MASKS = {
-    "keys": lambda mask: {"attn_mask": mask[:, None, None, :]},
-    "causal": lambda mask: {"attn_mask": earlier(mask)},
-    "infinite": lambda mask: {"attn_mask": additive(earlier(mask), -math.inf)},
-    # A query that sees no key then attends to all alike.
-    "lowest": lambda mask: {"attn_mask": additive(earlier(mask), torch.finfo(torch.float32).min)},
-    "mild": lambda mask: {"attn_mask": additive(mask[:, None, None, :], -3.0)},
-    "flag": lambda mask: {"is_causal": True},
-}
-
-
-class Block(nn.Module):
-    """With grouped heads, rotated queries and keys, and dropout everywhere."""
-
-    def __init__(self):
-        super().__init__()
-        self.norm, self.q, self.kv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.gain = nn.Parameter(torch.ones(WIDTH // HEADS))
-        self.mlp = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Dropout(0.2))
-
-    def forward(self, x, **masking):
-        h = self.norm(x)
-        q = F.normalize(self.q(h).unflatten(-1, (HEADS, -1)).transpose(1, 2), dim=-1) * self.gain
-        k, v = self.kv(h).unsqueeze(1).chunk(2, -1)
-        angles = torch.arange(x.shape[1])[:, None] * 0.1
-        q, k = (y * angles.cos() + torch.cat(y.chunk(2, -1)[::-1], -1) * angles.sin() for y in (q, k))
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, enable_gqa=True, **masking)
-        x = x + y.transpose(1, 2).flatten(2)
-        return x + self.mlp(x)
-
-
-def next_token(net, h, mask, labels, **options):
-    """The last pad on the left then has a label."""
-    targets = F.pad(labels, (0, 1), value=IGNORED)[:, 1:]
-    return F.cross_entropy(net.head(h).flatten(0, 1), targets.flatten(), **options)
-
-
-def shifted_logits(net, h, mask, labels):
-    return F.cross_entropy(net.head(h)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-
-def mean_pooled(net, h, mask, labels):
-    weights = mask.unsqueeze(-1).expand(h.shape).float()
-    return net.head((h * weights).sum(1) / weights.sum(1).clamp(min=1e-9)).square().mean()
-
-
-def weighted_tokens(net, h, mask, labels):
-    """The square root has no finite slope at zero, which is what dead rows hold."""
-    return (net.head(h).square().sum(-1).sqrt() * net.scale * mask).sum() / 100
-
-
-def with_logits(net, h, mask, labels):
-    logits = net.head(h)
-    return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
-
-
-def beside(term):
-    return lambda net, h, mask, labels: next_token(net, h, mask, labels) + 0.1 * term(net, h)
-
-
-# What is made of the last layer.
-SKIPPING_HEADS = {
-    "next token": next_token,
-    "smoothed": lambda *args: next_token(*args, label_smoothing=0.1),
-    "shifted logits": shifted_logits,
-    "first token": lambda net, h, mask, labels: net.head(h[:, 0]).square().mean(),
-    "mean": mean_pooled,
-    "maximum": lambda net, h, mask, labels: h.masked_fill(~mask[..., None], -10).amax(1).mean(),
-    "weighted": weighted_tokens,
-}
-# These read padded rows too. Each has a word of what `explain` then says.
-READING_HEADS = {
-    "logits": (with_logits, "returning the float32[4, 24, 40] from head"),
-    "z-loss": (beside(lambda net, h: net.head(h).logsumexp(-1).square().mean()), "sum"),
-    "router": (beside(lambda net, h: net.router(h).softmax(-1).mean((0, 1)).square().sum()), "sum"),
-    "distilled": (
-        beside(
-            lambda net, h: F.kl_div(net.head(h).log_softmax(-1), net.teacher(h).softmax(-1), reduction="sum")
-        ),
-        "sum",
-    ),
-    "pooled": (beside(lambda net, h: h.mean(1).square().mean()), "sum"),
-    "batch norm": (lambda net, h, *rest: next_token(net, net.norm(h.flatten(0, 1)).view_as(h), *rest), None),
-    "convolution": (lambda net, h, *rest: next_token(net, net.conv(h.mT).mT, *rest), None),
-}
-ALL_HEADS = SKIPPING_HEADS | {name: head for name, (head, _) in READING_HEADS.items()}
-
-
-class Net(nn.Module):
-    def __init__(self, masking, head, depth=2):
-        super().__init__()
-        self.masking, self.finish = MASKS[masking], ALL_HEADS[head]
-        self.embedding = nn.Embedding(WORDS, WIDTH, padding_idx=0)
-        self.blocks = nn.ModuleList(Block() for _ in range(depth))
-        self.head, self.teacher, self.router = (nn.Linear(WIDTH, n) for n in (WORDS, WORDS, 8))
-        self.norm, self.conv = nn.BatchNorm1d(WIDTH), nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
-        self.scale = nn.Parameter(torch.tensor(1.0))
-
-    def forward(self, ids, mask, labels):
-        h = self.embedding(ids)
-        for block in self.blocks:
-            h = block(h, **self.masking(mask))
-        return self.finish(self, h, mask, labels)
-
-
-class Encoder(nn.Module):
-    """Its attention is time-major, so the rows of one layer lie in two orders."""
-
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 24, 0.0, batch_first=True)
-        self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-
-    def forward(self, ids, mask, labels):
-        return mean_pooled(self, self.layers(self.embedding(ids), src_key_padding_mask=~mask), mask, labels)
-
-
-def batch_of(mask):
-    ids = torch.randint(1, WORDS, mask.shape) * mask
-    return ids, mask, ids.masked_fill(~mask, IGNORED)
-
-
-def right_padded(length=LENGTH, share=0.25):
-    return torch.arange(length) < torch.randint(1, max(2, int(2 * share * length)), (ROWS, 1))
-
-
-def awkward_batches(length=LENGTH):
-    """After a harmless one."""
-    yield batch_of(torch.ones(ROWS, length, dtype=torch.bool))
-    yield batch_of(right_padded(length))
-    yield batch_of(right_padded(length).flip(1))
-    yield batch_of(holes := torch.rand(ROWS, length) < 0.5)
-    yield batch_of(holes & (torch.arange(ROWS) != 1)[:, None])
-    ids, mask, labels = batch_of(right_padded(length, 0.5))
-    yield (
-        ids,
-        mask,
-        torch.where(torch.rand(ids.shape) < 0.2, torch.randint_like(ids, WORDS), IGNORED),
-    )  # on pads too
-    yield ids, mask, torch.full_like(labels, IGNORED)  # the loss is NaN, and the gradients are zero
-    yield batch_of(torch.zeros(ROWS, length, dtype=torch.bool))
-    yield batch_of(torch.ones(ROWS, length, dtype=torch.bool))
+from nnf_trainer.frontend import results
+from nnf_trainer.schedule import blocks
 
 
 def followed(model, **options):
@@ -189,10 +39,6 @@ def explained(twins):
     """The percentage of work that is skipped where a quarter of the tokens are real, and all that is said."""
     summary = twins.trainer.explain(*batch_of(right_padded())).summary
     return int(summary.partition("It skips ")[2].partition("%")[0] or 0), summary
-
-
-def cases(quick, everything):
-    return [pytest.param(*x, marks=() if x in quick else pytest.mark.slow) for x in everything]
 
 
 @pytest.mark.parametrize(
@@ -245,7 +91,8 @@ def test_under_autocast(masking):
     ("masking", "head"),
     cases([("causal", "logits")], [(x, y) for x in ("causal", "flag", "lowest") for y in ALL_HEADS]),
 )
-def test_with_a_range_of_lengths(masking, head):
+def test_with_a_range_of_lengths(masking, head, monkeypatch):
+    monkeypatch.setattr(results, "ALWAYS_MAPPED", 1)  # so that results are cropped without a copy
     twins, rng = SeededTwins(Net(masking, head), rtol=2e-4, atol=2e-5), random.Random(0)
     for length in (LENGTH - 1, 5):
         twins.step(*next(awkward_batches(length)))

@@ -252,10 +252,14 @@ class Padder(TorchFunctionMode):
         return {axis: symbol for each, symbol in zip(ranges, symbols) for axis in each.axes}
 
     def for_output(self, tensor: Tensor) -> tuple[Tensor, list[Any] | None]:
-        """The tensor with all its padding at the ends of its axes, and its real shape if it has padding."""
+        """The tensor with all its padding at the ends of its axes, and its real shape if it has padding.
+
+        That padding is replaced by zeros, which shows the compiler that it need not be computed.
+        """
         if id(tensor) not in self._known:
             return tensor, None
-        padded = self._working(self._known[id(tensor)].compacted)
+        with torch.enable_grad():
+            padded = self._working(lambda: self._known[id(tensor)].compacted().with_fill())
         return padded.tensor, list(map(self.sizes.for_python, padded.shape))
 
 

@@ -13,7 +13,7 @@ from ...onnx_io import values
 from ..tracing.trace import Trace
 from . import symbolic
 from .axes import Axis
-from .extents import Extent
+from .extents import Extent, formula
 
 
 class NeedsExactSizes(Exception):
@@ -126,16 +126,23 @@ class Padded:
             self.trace.unpadded_order = None
 
     def is_real(self, dims: int | Iterable[int] | None = None) -> Tensor | None:
-        """A mask that broadcasts to the tensor, or None if these axes have no padding."""
+        """A mask that broadcasts to the tensor, or None if these axes have no padding.
+
+        It is made of views of one comparison for each size, however axes have been merged, so that later
+        stages can tell where two masks are the same.
+        """
         mask = None
         for dim in self.dims(dims):
-            axis = self.axes[dim]
-            if axis.is_full:
-                continue
-            for coordinate, factor in zip(self._coordinates(axis), axis.factors):
+            axis, outer = self.axes[dim], 1
+            for factor in axis.factors:
                 if not factor.is_full:
-                    part = (coordinate < self.scalar(factor.extent)).view(-1, *[1] * (self.rank - dim - 1))
+                    run = math.gcd(factor.capacity, *(weight for _, weight in formula(factor.extent))) or 1
+                    count = factor.capacity // run
+                    part = (self.positions(count) < self.scalar(factor.extent // run)).view(1, count, 1)
+                    part = part.expand(outer, count, axis.capacity // (outer * count or 1))
+                    part = part.reshape(axis.capacity, *[1] * (self.rank - dim - 1))
                     mask = part if mask is None else mask & part
+                outer *= factor.capacity
         return mask
 
     # Hiding and moving the padding.

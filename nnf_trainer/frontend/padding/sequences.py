@@ -32,14 +32,15 @@ def attend(
     q, k, v = (
         x.aligned([*batch, rows, x.axes[-1]]).with_fill() for x, rows in ((q, queries), (k, keys), (v, keys))
     )
-    allowed = None if mask is None else mask.aligned([*batch, queries, keys]).masked(fill=True)
+    # A query of the padding sees no key, so that it keeps none alive.
+    hidden = -math.inf if mask and mask.tensor.dtype != torch.bool else False
+    allowed = None if mask is None else mask.aligned([*batch, queries, keys]).masked(fill=hidden)
     is_key = k.result(k.positions(keys.capacity), [keys]).is_real()
     hides_them = causal and formula(queries.extent) == formula(keys.extent)
     if is_key is not None and not hides_them:
         if causal:
             allowed, causal = q.positions(queries.capacity)[:, None] >= k.positions(keys.capacity), False
-        is_bias = allowed is not None and allowed.dtype != torch.bool
-        allowed = is_key[None] if allowed is None else allowed.where(is_key, -math.inf if is_bias else False)
+        allowed = is_key[None] if allowed is None else allowed.where(is_key, hidden)
     y = layer(q.tensor, k.tensor, v.tensor, allowed, kept, causal=causal)
     return q.result(y, [*batch, queries, v.axes[-1]]).grad_masked()
 

@@ -1,6 +1,7 @@
 """Finds what keeps rows alive that a mask would otherwise let a step skip."""
 
 from ..ir import Node
+from .masks import ALL
 from .needs import Liveness
 
 
@@ -19,6 +20,14 @@ def keepers(liveness: Liveness) -> list[Node]:
             source[x] = widest if mixes_rows else source[widest]
         is_decided_by_one = any(liveness.needs[x] <= live for _, live in requests)
         is_overruled = any(not liveness.needs[x] <= live for _, live in requests)
-        if x in liveness.layouts and x not in liveness.early and is_decided_by_one and is_overruled:
+        # A slice, or attention with a mask, takes just the rows that it needs.
+        is_needless = liveness.needs[x] == ALL or source[x].op not in ("slice", "attention")
+        if (
+            is_needless
+            and x in liveness.layouts
+            and x not in liveness.early
+            and is_decided_by_one
+            and is_overruled
+        ):
             found[source[x]] = None
     return list(found)
