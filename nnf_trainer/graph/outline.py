@@ -52,6 +52,9 @@ def _with_repeats(roots: Any, repeats: int) -> list[tuple[Node, int]]:
 def _multiply_adds(node: Node) -> int:
     if node.op == "matmul":
         return node.size * node.inputs[0].shape[-1]
+    if node.op == "attention":
+        q, k = node.inputs[:2]
+        return 3 * (q.size + node.size) * k.shape[-2]  # with its gradients
     if node.op == "conv":
         weight = node.inputs[1]
         return 3 * node.size * weight.size // max(1, weight.shape[0])  # with its two gradients

@@ -193,7 +193,7 @@ def pairs(count, seed):
 
 def at_a_threshold(past):
     """Functions and their operands, just short of each size at which the CPU changes kernels, or past it."""
-    length, depth, terms, tall, deep = (size + past for size in (255, 12, 4096, 511, 2047))
+    length, depth, terms, tall, deep = (size + past for size in (47, 12, 4096, 511, 2047))
     side, channels, pixels = 48 + 16 * past, 15 + past, 31 + past
     operands = {
         **dict.fromkeys(("q", "k", "v"), Operand((1, 1, length, 8))),

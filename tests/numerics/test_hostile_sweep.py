@@ -24,6 +24,7 @@ EXCUSED = {
     r"^float64 .*expm1.* gradient": "libm and torch round to -1 a last place apart",
     r"^float64 \| (squashed|log of softmax).* gradient|tanhshrink, then": "it magnifies a last place",
     r"^float64 \| tanh \| in the \w+ tail \| gradient": "eager fuses the multiply-add of 1 - y * y",
+    r"attention \| not finite .* for nan": "eager multiplies a NaN that the mask hides by a weight of zero",
     r"(float32|bfloat16) \| causal attention \| near overflow \| gradient": "scores overflow in both",
     r"^float16 \| causal attention \| far from zero \| gradient of [qk]": "float32's noise, times 200",
     r"max_pool \| masked \| gradient": "a window of -inf alone may give its gradient to the padding",

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...graph import ops
-from ...graph.attention import OF_BIAS, SHORTEST_FUSED, Attention
+from ...graph.attention import SHORTEST_FUSED, Attention
 from ...graph.calls import Routine
-from ...graph.ir import Node, Shape
-from ...graph.op_table import ATTENTIONS
+from ...graph.ir import Node, Shape, apply, behind_broadcast
+from ...graph.liveness.spread import Spread
+from ...graph.op_table import ATTENTIONS, BITWISE
 from ...schedule.index import Var
 from ...schedule.program import Call, View
 from .cycles import CACHED
@@ -17,23 +18,26 @@ from .machine import Machine, Split, pieces, round_up
 from .syntax import TYPES
 from .words import CppFunction, Word, real
 
-_BLOCK, _UNIT = 32, 16  # as in attention.h
+_BLOCK, _UNIT = 32, 16  # as in attention_operands.h
 _DRAWS = ("counters", "first_key", "second_key")
-_OPERANDS = ("q", "k", "v", "g", "bias", "visible", "counted", "kept", "live", *_DRAWS)
+_TOKENS, _MASKS = ("q", "k", "v", "g"), ("visible", "counted", "kept", "live")
+_OPERANDS = (*_TOKENS, "bias", *_MASKS, *_DRAWS, *(f"{role}_slots" for role in _TOKENS))
+_DEEPEST_LOGIC = 6  # ops
 _LONGEST_STORED = 256  # tokens
 _FEWEST_TASKS = 16  # where the shape allows so many. It is fixed, as it decides the order of sums
 _SHORTEST_STRIPE = 256  # queries, beside which packing the keys again costs little
 _PARTS_FOR_A_THREAD = 8
 _WORK_OF_A_SCORE = 32  # in multiply-adds, besides its products
-_COST_OF_COMPILING = 350
+_COST_OF_COMPILING = 450
 
 
 @dataclass(frozen=True)
 class FusedAttention(Routine):
     """Attention, or with a cotangent `g` its gradients.
 
-    The operands are those of `Attention` and of its `RandomMask`. The masks `visible`, `counted` and `kept`
-    have a word for each block of 32 queries and each key, with a bit for each query. `kept` lacks the draws.
+    The operands are those of `Attention` and of its `RandomMask`. Each mask has a word for each block of 32
+    queries and each key, with a bit for each query. `kept` lacks the draws. Where q, k, v or g has `slots`,
+    it is the rows of a `Spread`, and so is its gradient, and for q also y.
 
     The results are y and the gradients of q, k, v and the bias. They have a first axis for the stripes, which
     are the tasks that share one head's queries. Each stripe has its own gradients of k and v.
@@ -42,6 +46,7 @@ class FusedAttention(Routine):
     name = "attention"
     operands: tuple[str, ...]  # the role of each argument
     stripes: int
+    scores_shape: Shape
     scale: float
     causal: bool
     threshold: int
@@ -55,12 +60,8 @@ def fused(node: Node) -> Node | None:
     a = Attention.of(node)
     if not all(x.size for x in (a.q, a.k, a.v)) or not _pays(a):
         return None
-    y, *gradients = _call(a, node.inputs[0] if node.op == "attention_grad" else None)
-    of = node.attrs.get("of")
-    result = ops.reduce("sum", y if of is None else gradients[of], [0], keepdims=False)
-    if of != OF_BIAS and result.rank > 2:
-        result = ops.move_axis(result, -3, -2)
-    return ops.cast(ops.sum_to(result, node.shape), node.dtype)
+    results = _call(a, node.inputs[0] if node.op == "attention_grad" else None)
+    return ops.cast(results[node.attrs["of"] + 1 if "of" in node.attrs else 0], node.dtype)
 
 
 def _pays(a: Attention) -> bool:
@@ -74,26 +75,42 @@ def _pays(a: Attention) -> bool:
 
 
 def _call(a: Attention, g: Node | None) -> list[Node]:
-    """Nodes are interned, so all of the gradients come from one call."""
+    """y and each gradient. Nodes are interned, so all of the gradients come from one call."""
     dtype, (draws, kept) = ops.widened(a.q).dtype, a.kept_apart()
-    floats = {"q": a.q, "k": a.k, "v": a.v, "g": g, "bias": None if a.mask() else a.bias}
-    masks = {"visible": a.visible(), "counted": a.counted, "kept": kept}
+    tokens = {role: x for role, x in zip(_TOKENS, (a.q, a.k, a.v, g)) if x}
+    # With no `live`, a query that has no row is zeros, and still has a result.
+    spreads = {
+        role: found for role, x in tokens.items() if (a.live or role != "q") and (found := Spread.of(x))
+    }
+    tokens |= {role: ops.unsqueeze(ops.move_axis(x.rows, 0, 1), 0) for role, x in spreads.items()}
+    masks = dict(zip(_MASKS, (a.visible(), a.counted, kept, a.live)))
     given = {
-        **{role: x and ops.cast(x, dtype) for role, x in floats.items()},
+        **{role: ops.cast(x, dtype) for role, x in tokens.items()},
+        "bias": ops.cast(a.bias, dtype) if a.bias and not a.mask() else None,
         **{role: x and _as_bits(x) for role, x in masks.items()},
-        "live": a.live,
         **{role: draws and getattr(draws, role) for role in _DRAWS},
+        **{f"{role}_slots": x.slots for role, x in spreads.items()},
     }
     inputs = {role: ops.reshape(x, (1,) * (a.q.rank - x.rank) + x.shape) for role, x in given.items() if x}
     stripes = max(1, min(_FEWEST_TASKS // math.prod(a.q.shape[:-2]), a.q.shape[-2] // _SHORTEST_STRIPE))
     threshold = draws.threshold if draws else 0
-    target = FusedAttention(tuple(inputs), stripes, a.scale, a.causal, threshold, a.gain)
-    shapes = [
-        *((1, *_tokens_outside(x.shape)) for x in (a.node(), a.q)),
-        *((stripes, *_tokens_outside(x.shape)) for x in (a.k, a.v)),
-        (1, *_partly_summed(a)),
-    ]
-    return ops.call(target, list(inputs.values()), [(x, dtype) for x in shapes], (), fallible=False)
+    target = FusedAttention(tuple(inputs), stripes, a.scores_shape, a.scale, a.causal, threshold, a.gain)
+    q, k, v = (tokens[role].shape for role in "qkv")
+    stacks = [(1, (*q[:-1], v[-1])), (1, q), (stripes, k), (stripes, v)]
+    shapes = [*((count, *_tokens_outside(shape)) for count, shape in stacks), (1, *_partly_summed(a))]
+    *results, of_bias = ops.call(
+        target, list(inputs.values()), [(x, dtype) for x in shapes], (), fallible=False
+    )
+    by_heads = [_by_heads(x, spreads.get(role)) for x, role in zip(results, "qqkv")]
+    return [*by_heads, ops.sum_to(of_bias, a.bias.shape if a.bias else ())]
+
+
+def _by_heads(stripes: Node, like: Spread | None) -> Node:
+    """A result of the kernel, in the shape that the composite gives it."""
+    x = ops.reduce("sum", stripes, [0], keepdims=False)
+    if like:
+        return like.spread(ops.select(x, 0, 0))
+    return ops.move_axis(x, -3, -2) if x.rank > 2 else x
 
 
 def _tokens_outside(shape: Shape) -> Shape:
@@ -110,8 +127,17 @@ def _partly_summed(a: Attention) -> Shape:
     return (*batch, queries, keys)
 
 
-def _as_bits(mask: Node) -> Node:
-    """A word for each block of queries. The bits beyond the last query are never used."""
+def _as_bits(mask: Node, depth: int = _DEEPEST_LOGIC) -> Node:
+    """A word for each block of queries. The bits beyond the last query are never used.
+
+    A mask that combines smaller ones, such as a causal one and one for padding, combines their words instead.
+    """
+    mask = behind_broadcast(mask)
+    if mask.op == "full":
+        return ops.full((1,) * mask.rank, -mask.attrs["value"], torch.int32)
+    if mask.op in (*BITWISE, "where") and depth:
+        a, *others = (_as_bits(x, depth - 1) for x in mask.inputs)
+        return (a & others[0]) | (~a & others[1]) if mask.op == "where" else apply(mask.op, a, *others)
     *batch, queries, keys = mask.shape
     if queries == 1:
         return -ops.cast(mask, torch.int32)
@@ -124,9 +150,8 @@ def _as_bits(mask: Node) -> Node:
 
 def work_of_attention(call: Call) -> int:
     """Roughly, in multiply-adds, if every key is visible."""
-    q, k, v = call.arguments[:3]
-    passes = 2.5 if "g" in call.attrs["target"].operands else 1
-    scores = math.prod(q.shape[:-1]) * k.shape[-2]
+    (q, _, v, *_), target = call.arguments, call.attrs["target"]
+    passes, scores = 2.5 if "g" in target.operands else 1, math.prod(target.scores_shape)
     return int(passes * scores * (q.shape[-1] + v.shape[-1] + _WORK_OF_A_SCORE))
 
 
@@ -135,8 +160,8 @@ def render_attention(call: Call, machine: Machine) -> tuple[Word, Split, int]:
     target: FusedAttention = call.attrs["target"]
     operands = {role: _stacked(x) for role, x in zip(target.operands, call.arguments)}
     results = [x and _heads_outside(x) for x in call.results[:-1]] + [of_bias := call.results[-1]]
-    *batch, queries, depth = (target.stripes, *operands["q"].shape[1:])
-    keys, width = operands["v"].shape[-2:]
+    *batch, queries, keys = target.stripes, *target.scores_shape
+    depth, width = operands["q"].shape[-1], operands["v"].shape[-1]
 
     shared = [axis for axis in range(1, len(batch)) if of_bias and of_bias.shape[axis] == 1]
     axes = [*shared, *(axis for axis in reversed(range(len(batch))) if axis not in shared)]
@@ -154,7 +179,7 @@ def render_attention(call: Call, machine: Machine) -> tuple[Word, Split, int]:
     template = f"{TYPES[dtype]}, {machine.vector_bytes // dtype.itemsize}, {machine.registers // 4}"
     outgrows_cache = math.prod(operands["q"].shape) * dtype.itemsize > CACHED
     closure = (
-        CppFunction(f"attention::attend<{template}>", _COST_OF_COMPILING),
+        CppFunction(f"attention::attend<{template}>", _COST_OF_COMPILING, header="attention.h"),
         *(queries, keys, depth, width),
         *(real(target.scale), target.causal, target.threshold, real(target.gain)),
         *(len(axes), tuple(batch[axis] for axis in axes), sharing, outgrows_cache, split.bounds),

@@ -64,7 +64,7 @@ template <class T, int L, int ROWS> class Algebra {
 
   // Has the products that follow prefetch this matrix.
   NOINLINE void expect(const Matrix<T>& x, int rows, int columns) {
-    if (x.data && x.column == 1)
+    if (x.column == 1)
       for (int i = 0; i < rows && wanted.count < Wanted::MOST; i++) wanted.add(x.from(i).data, columns);
   }
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,7 +15,7 @@ from ...schedule.program import Buffer
 WORD_BYTES = 8
 _OFFSET_BITS = 40  # as in words.h
 _DIGEST_LENGTH = 24  # hexadecimal digits
-_INCLUDES = "".join(f'#include "{name}.h"\n' for name in ("attention", "matmul", "pointwise", "team"))
+_USUAL_HEADERS = ("matmul.h", "pointwise.h", "team.h")
 
 
 def digest(text: str) -> str:
@@ -29,6 +29,7 @@ class CppFunction:
     name: str  # which decides the code. For a template, it has the arguments
     cost: float  # roughly the compiler's milliseconds
     definition: str = ""  # unless a header has it
+    header: str = ""  # if that is not one of the usual ones
 
     @functools.cached_property
     def symbol(self) -> str:
@@ -55,9 +56,11 @@ def place(slot: int, offset: int) -> int:
     return slot << _OFFSET_BITS | offset
 
 
-def translation_unit(functions: Iterable[CppFunction], ending: Iterable[str]) -> str:
+def translation_unit(functions: Collection[CppFunction], ending: Iterable[str]) -> str:
     definitions = [function.definition for function in functions if function.definition]
-    return "\n".join([_INCLUDES, "namespace nnf {\n", *definitions, *ending, "\n}  // namespace nnf\n"])
+    headers = sorted({*_USUAL_HEADERS, *(function.header for function in functions if function.header)})
+    includes = "".join(f'#include "{name}"\n' for name in headers)
+    return "\n".join([includes, "namespace nnf {\n", *definitions, *ending, "\n}  // namespace nnf\n"])
 
 
 @dataclass(frozen=True)

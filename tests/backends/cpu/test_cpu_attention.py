@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 import torch.nn.functional as F
+from poisoning import harsh  # noqa: F401
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nnf_trainer.backends import cpu
 from nnf_trainer.backends.base import Options
-from nnf_trainer.backends.cpu import attention, compiler, team, workspace
+from nnf_trainer.backends.cpu import attention, compiler
 from nnf_trainer.frontend.eager_draws import same_draws
 from nnf_trainer.graph import ops, randomness
 from nnf_trainer.graph.attention import Attention
@@ -23,19 +24,8 @@ MASKS = ("none", "padding", "holes", "window", "-inf", "finfo.min", "trained")
 
 
 @pytest.fixture(autouse=True)
-def harsh(monkeypatch):
-    """The kernel at every size, in stripes and on three threads."""
-
-    def poisoned(nbytes):
-        memory = workspace.Workspace(nbytes)
-        memory.bytes = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)
-        memory.address = memory.bytes.data_ptr()
-        return memory
-
-    monkeypatch.setattr(workspace, "borrow", poisoned)
-    monkeypatch.setattr(workspace, "give_back", lambda memory: None)
-    monkeypatch.setattr(team, "_WORK_FOR_A_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+def at_every_size(monkeypatch):
+    """The kernel takes all attention, and in stripes."""
     monkeypatch.setattr(attention, "_pays", lambda a: True)
     monkeypatch.setattr(attention, "_SHORTEST_STRIPE", 32)
 

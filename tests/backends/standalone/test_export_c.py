@@ -133,6 +133,23 @@ def library(tmp_path_factory):
     library("destroy")
 
 
+def test_fused_attention_trains_in_c(tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True)
+    module, batch = (
+        nn.Sequential(layer, nn.Flatten(), nn.Linear(400, 3)),
+        (torch.randn(2, 50, 8), torch.arange(2)),
+    )
+    optimizer, loss = torch.optim.SGD(module.parameters(), 0.1), torch.zeros(())
+    library = Library(tmp_path, module, optimizer, batch)
+    assert "attention::attend" in (tmp_path / "step.cpp").read_text()
+    assert library("step", *batch, loss) == OK
+    F.cross_entropy(module(batch[0]), batch[1]).backward()
+    optimizer.step()
+    weights = module.state_dict()
+    torch.testing.assert_close({name: library.read(name, x) for name, x in weights.items()}, dict(weights))
+    library("destroy")
+
+
 def test_steps_draw_anew_and_predict_is_in_eval_mode(library):
     assert all(module.training for module in library.module.modules())
     losses, scores = torch.zeros(3), torch.zeros(16, 3)
