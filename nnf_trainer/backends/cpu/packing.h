@@ -87,15 +87,17 @@ void pack_by_vectors(const Operand<T>& x, Range outers, Range depths, T* panels,
 }
 
 // Copies a square of `rows` by `count` elements, transposed. Missing rows are zero.
-template <class T, int L>
+// Adjacent elements that make up a Unit stay together, and `width` counts those.
+template <class T, int L, class Unit = T>
 NOINLINE void pack_square(const T* data, vec<i32, L> outers, int rows, int count, T* out, i64 width) {
-  vec<Term<T>, L> square[L];
-  UNROLL for (int l = 0; l < L; l++) square[l] = load_terms<L>(data + outers[l], l < rows ? count : 0);
+  vec<Unit, L> square[L];
+  UNROLL for (int l = 0; l < L; l++)
+    square[l] = bits<vec<Unit, L>>(load<L * sizeof(Unit) / sizeof(T)>(data + outers[l], l < rows ? count : 0));
   transpose(square);
-  UNROLL for (int k = 0; k < L; k++) store((Term<T>*)out + k * width, square[k]);
+  UNROLL for (int k = 0; k < L; k++) store((Unit*)out + k * width, square[k]);
 }
 
-// As `pack_square`, for as many whole squares as `count` depths hold.
+// As `pack_square` on terms, for as many whole squares as `count` depths hold.
 template <class T, int L>
 NOINLINE void pack_squares(const T* data, vec<i32, L> outers, int count, T* out, i64 width) {
   const T* rows[L];
@@ -133,7 +135,7 @@ void pack_by_transposing(const Operand<T>& x, Range outers, Range depths, T* pan
     }
     for (; k < count; k += SIDE) {
       const T* square = x.data + x.depth(depths.start + k);
-      pack_square<T, L>(square, offsets, n, least(SIDE, count - k), out + k * width, width);
+      pack_square<T, L, Term<T>>(square, offsets, n, least(SIDE, count - k), out + k * width, width);
     }
   });
 }

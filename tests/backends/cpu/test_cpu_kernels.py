@@ -161,6 +161,13 @@ def test_integers_bools_and_casts():
     assert_agrees(cpu.build, *graph_of(every_op, a=a, b=b, seed=seed), tolerance=0)
 
 
+def test_transposing_copies_of_each_width():
+    dtypes = [torch.int8, torch.int16, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    tensors = {str(dtype): (torch.randn(3, 48, 80) * 30).to(dtype) for dtype in dtypes}
+    graph, _ = graph_of(lambda **xs: {name + "y": ops.transpose(x) for name, x in xs.items()}, **tensors)
+    assert_agrees(cpu.build, graph, tensors, tolerance=0)
+
+
 @pytest.fixture
 def choosing_by(request, monkeypatch):
     """The cost model, or else chance with that seed: whichever blocking is chosen must be right."""
