@@ -23,6 +23,7 @@ from .graph import autodiff, ops, optimizers
 from .graph.checkpoints import Checkpoint
 from .graph.forward import streamline
 from .graph.ir import Graph, Node, full, substitute, toposort
+from .graph.liveness import layouts
 from .graph.liveness.keepers import keepers
 from .graph.liveness.needs import Liveness
 from .graph.liveness.packing import pack_live_rows
@@ -216,11 +217,13 @@ def _cache_key(
     model = hashlib.sha256(exported.model.SerializeToString(deterministic=True)).hexdigest()
     results = [leaf.name for leaf in exported.leaves if isinstance(leaf, Output)]
     roles = results, exported.loss, _differentiated(exported), exported.updates, list(exported.fed)
-    backward = exported.sparse, exported.checkpoints, exported.masked_outputs
+    backward = exported.sparse, exported.checkpoints
+    padding = exported.masked_outputs, _pads_inner_axes(exported)
     settings = torch.__version__, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     parts = (
         roles,
         backward,
+        padding,
         goal.differentiate,
         goal.scaled,
         plan,
@@ -319,7 +322,14 @@ def _packed(graph: Graph, exported: Exported) -> Graph:
 
 def _liveness(graph: Graph, exported: Exported) -> Liveness:
     data = set(exported.fed).difference(_differentiated(exported))
-    return Liveness(graph.roots, {x for name, x in graph.inputs.items() if name in data})
+    threshold = layouts.FOR_PADDING if _pads_inner_axes(exported) else layouts.FOR_MASKS
+    return Liveness(graph.roots, {x for name, x in graph.inputs.items() if name in data}, threshold)
+
+
+def _pads_inner_axes(exported: Exported) -> bool:
+    """Padding along a first axis lies behind the real rows already."""
+    ranges = exported.dynamism.ranges if exported.dynamism else ()
+    return any(axis > 0 for each in ranges for _, axis in each.axes)
 
 
 def keepers_of_rows(exported: Exported, flags: Flags) -> dict[Node, bool]:

@@ -15,8 +15,8 @@ ROWS, LENGTH, WIDTH, HEADS, WORDS, IGNORED = 4, 24, 16, 2, 40, -100
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    for name in ("LEAST_WORK", "FEWEST_ROWS", "NARROWEST"):
-        monkeypatch.setattr(layouts, name, 8)
+    for name in ("FOR_MASKS", "FOR_PADDING"):
+        monkeypatch.setattr(layouts, name, layouts.Threshold(1, 8))
     monkeypatch.setattr(limits, "LEAST_WORK", 1)
 
 

@@ -1,12 +1,14 @@
 """What the caller of a program needs to know of its graph. It is plain data, so it can be cached."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from . import ops
-from .ir import HALVES, Graph, Node, toposort
+from .ir import HALVES, Graph, Node, behind_views, toposort
+from .liveness.masks import differing
 from .scan import Scan
 
 
@@ -19,7 +21,7 @@ class Census:
     distinct_nodes: int  # by op and shape, since like nodes share their code
     elements: int
     multiply_adds: int
-    dense_multiply_adds: int  # those of plain matrices, outside loops
+    masked_multiply_adds: int  # those of matmuls, outside loops, whose last rows or depths a mask leaves out
 
     @staticmethod
     def of(graph: Graph) -> "Census":
@@ -30,10 +32,10 @@ class Census:
             distinct_nodes=len({(node.op, node.shape) for node, _ in runs}),
             elements=sum(node.size * repeats for node, repeats in runs),
             multiply_adds=sum(_multiply_adds(node) * repeats for node, repeats in runs),
-            dense_multiply_adds=sum(
+            masked_multiply_adds=sum(
                 _multiply_adds(node)
                 for node, repeats in runs
-                if node.op == "matmul" and node.rank == 2 and repeats == 1
+                if node.op == "matmul" and repeats == 1 and any(map(_has_masked_rows, node.inputs))
             ),
         )
 
@@ -47,6 +49,14 @@ def _with_repeats(roots: Any, repeats: int) -> list[tuple[Node, int]]:
             scan = Scan.of(node)
             runs += _with_repeats(scan.body.results, repeats * scan.length)
     return runs
+
+
+def _has_masked_rows(x: Node) -> bool:
+    source = behind_views(x)
+    if source.op in ("cast", "autocast"):
+        return _has_masked_rows(source.inputs[0])
+    masks = differing(source, 0)
+    return bool(masks) and all(mask.dims and math.prod(mask.dims[0]) == source.size for mask in masks)
 
 
 def _multiply_adds(node: Node) -> int:

@@ -24,7 +24,8 @@ _COMPILED_START = 2e-5
 _CHECK_START = 6e-4
 _OPERATORS_OF_AN_UPDATE = 10  # for each parameter
 _MULTIPLY_ADD = {"cpu": 2e-11, "cuda": 1e-13}
-_SKIPPED = {"cpu": 0.8, "cuda": 0.0}  # the share of a plain matmul's time on padded rows that is saved
+_SKIPPED = {"cpu": 0.97, "cuda": 0.0}  # the share of the time on masked rows that is saved
+_NEARLY_FREE = 0.1
 _ELEMENT = {"cpu": 1e-10, "cuda": 2e-12}
 
 
@@ -46,12 +47,18 @@ class Costs:
         """One run of the program on copies of the state, and one in eager PyTorch."""
         return _CHECK_START + 2 * self.compiled_step + self.eager_step
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether a step takes about as long at any capacity."""
+        return self.padded_work <= _NEARLY_FREE * self.compiled_step
+
     @staticmethod
     def of_step(operators: int, census: Census, device: torch.device, updates: int = 0) -> "Costs":
         """`operators` counts the nodes of the exported objective, and `updates` the tensors written."""
         kind = "cuda" if device.type == "cuda" else "cpu"
         products, traffic = _MULTIPLY_ADD[kind] * census.multiply_adds, _ELEMENT[kind] * census.elements
-        skipping_padding = _SKIPPED[kind] * _MULTIPLY_ADD[kind] * census.dense_multiply_adds
+        # Maps and norms skip the same rows as the matmuls between them.
+        skipped = _SKIPPED[kind] * census.masked_multiply_adds / max(census.multiply_adds, 1)
         tracing = _REFUSING + _TRACING_AN_OPERATOR * operators
         dispatching = _EAGER_START + _EAGER_OPERATOR * operators + _EAGER_UPDATE * updates
         building = _BUILDING_START + _BUILDING_A_NODE * census.distinct_nodes
@@ -64,7 +71,7 @@ class Costs:
             compiling,
             eager_step=dispatching + products + traffic,
             compiled_step=_COMPILED_START + products + traffic / 4,
-            padded_work=products + traffic / 4 - skipping_padding,
+            padded_work=(products + traffic / 4) * (1 - skipped),
             tracing=tracing,
             building=building,
             kind=(operators, census.ops),

@@ -17,6 +17,7 @@ _DEVIATIONS = 2  # of a size's logarithm, for which a range has room above their
 _MOST_ROOM = 1.5  # times the largest size, on the strength of that spread alone
 _GROWTHS = (2, 4, 16)  # the factors by which a range that was outgrown may leave room
 _CHEAP_PADDING = 0.25  # of an eager step's time
+_LARGE_STEP = 0.01  # seconds. A shorter step's temporaries are small beside the process
 _REMEMBERED = 256
 _FIRST_REVIEW = 16  # calls. Each later one comes when there have been half as many again
 _CANDIDATES = 16  # the latest calls, around whose sizes a tighter program might be made
@@ -100,17 +101,21 @@ class SizeHistory:
             return rounded_up(_likely_limit(sizes, largest))
         if largest <= self._widest.most[axis]:
             return self._widest.most[axis]
-        room = max(self._cheap_room(), 2 if _keeps_growing(sizes) else 1)
-        return rounded_up(max(room * largest, _likely_limit(sizes, largest)))
+        room = self._room(_keeps_growing(sizes))
+        return rounded_up(max(round(room * largest), _likely_limit(sizes, largest)))
 
-    def _cheap_room(self) -> int:
+    def _room(self, keeps_growing: bool) -> float:
         """The factor by which the widest program could grow, and its padding still cost next to nothing."""
         widest, costs = self._widest, self._widest_costs
         assert widest is not None and costs is not None
+        if (
+            costs.skips_padding and costs.compiled_step >= _LARGE_STEP
+        ):  # then it is memory that bounds the room
+            return _GROWTHS[1] if keeps_growing else _MOST_ROOM
         # Work grows with the number of rows, and maybe with the square of another size, as in attention.
         power = sum(1 if self._axes[group[0]][1] == 0 else 2 for group in widest.groups)
         cheap = [x for x in _GROWTHS if x**power * costs.padded_work <= _CHEAP_PADDING * costs.eager_step]
-        return max(cheap, default=1)
+        return max(cheap, default=_GROWTHS[0] if keeps_growing else 1)
 
     def is_outgrown(self, sizes: BatchSizes) -> bool:
         widest = self._widest
@@ -158,7 +163,8 @@ class SizeHistory:
             best = max(self._candidates(bounds), key=self._saving)
             seconds = self._saving(best) * costs.padded_work / bounds.volume
             will_pay = _FUTURE * self._served_count * seconds >= costs.compiling
-            is_allowed = self._programs < _MOST_EARLY_PROGRAMS or self._served_count >= _LONG_JOB
+            is_worth_a_risk = self._programs < _MOST_EARLY_PROGRAMS and not costs.skips_padding
+            is_allowed = is_worth_a_risk or self._served_count >= _LONG_JOB
             self._wanted = best if will_pay and is_allowed else None
         if self._wanted is None or not self._wanted.admits(sizes):
             return None

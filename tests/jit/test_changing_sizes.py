@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import varying
 from nnf_trainer import Trainer
-from nnf_trainer.jit import ranges
+from nnf_trainer.jit import costs, ranges
 
 
 class Net(nn.Module):
@@ -328,10 +328,19 @@ def test_explain_shows_the_ranges():
 
 def test_a_size_that_keeps_coming_back_gets_a_step_with_no_padding(monkeypatch):
     monkeypatch.setattr(ranges, "_FUTURE", 10**6)
+    monkeypatch.setattr(costs, "_NEARLY_FREE", 0)
     pair = Twins(mlp(), F.cross_entropy, engine="reference")
     for rows in (50, 90, 70, *[20] * 70):
         pair.trainer(*labelled(rows))
     assert compilations(pair.trainer) == 4 and not pair.trainer._main.specializer.latest.ranges
+
+
+def test_a_program_that_skips_its_padding_gets_no_tighter_one(monkeypatch):
+    monkeypatch.setattr(ranges, "_FUTURE", 10**6)
+    trainer = Trainer(mlp(64, 2048, 64), lambda y, _: y.square().mean(), strict=True, verify=False)
+    for length in (30, 40, *[10] * 40, 50, *[10] * 40):
+        trainer(torch.randn(4, length, 64), torch.zeros(()))
+    assert compilations(trainer) == 3 and trainer._main.specializer.latest.ranges
 
 
 def test_a_kept_tensor_has_its_real_size_and_causes_no_recompiling():

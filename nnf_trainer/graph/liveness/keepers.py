@@ -16,7 +16,8 @@ def keepers(liveness: Liveness) -> list[Node]:
         if widest is None:
             source[x] = x
         else:
-            mixes_rows = x in liveness.layouts and widest not in liveness.layouts
+            is_query = widest.op == "attention" and x is widest.inputs[0]
+            mixes_rows = x in liveness.layouts and widest not in liveness.layouts and not is_query
             source[x] = widest if mixes_rows else source[widest]
         is_decided_by_one = any(liveness.needs[x] <= live for _, live in requests)
         is_overruled = any(not liveness.needs[x] <= live for _, live in requests)

@@ -1,21 +1,27 @@
 """Says which coordinates of each value number its rows. They spread out from the rows of large matmuls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..ir import Body, Node, toposort, users_of
 from .coordinates import Coordinate, Coordinates, axis_map, has_own_gradient, operands, pieces_of
 
-# A matmul that is smaller in any of these ways would not repay the gathering of its rows.
-LEAST_WORK = 1 << 22  # multiply-adds
-FEWEST_ROWS = 64
-NARROWEST = 64
+
+class Threshold(NamedTuple):
+    """The smallest matmul that repays the gathering of its rows."""
+
+    work: int  # multiply-adds
+    side: int
+
+    def admits(self, node: Node) -> bool:
+        if node.op != "matmul" or node.rank != 2:
+            return False
+        depth = node.inputs[0].shape[1]
+        return min(*node.shape, depth) >= self.side and node.size * depth >= self.work
 
 
-def is_anchor(node: Node) -> bool:
-    if node.op != "matmul" or node.rank != 2:
-        return False
-    (rows, depth), columns = node.inputs[0].shape, node.shape[1]
-    return rows >= FEWEST_ROWS and min(depth, columns) >= NARROWEST and node.size * depth >= LEAST_WORK
+# A mask may turn out to hide nothing, and gathering must then cost next to nothing. Padding is a safer bet.
+FOR_MASKS, FOR_PADDING = Threshold(1 << 22, 64), Threshold(1 << 17, 16)
 
 
 def rows_of_operands(node: Node, rows: Coordinates) -> list[Coordinates] | None:
@@ -60,10 +66,10 @@ def rows_of_user(user: Node, x: Node, rows: Coordinates) -> Coordinates | None:
     return relation and relation.inverse()(rows)
 
 
-def row_layouts(nodes: Sequence[Node]) -> dict[Node, Coordinates]:
-    """For the nodes that work row by row, and that are connected in that way to a large matmul."""
+def row_layouts(nodes: Sequence[Node], anchors: Iterable[Node]) -> dict[Node, Coordinates]:
+    """For the nodes that work row by row, and that are connected in that way to one of these matmuls."""
     users, layouts = users_of(nodes), {}
-    for anchor in filter(is_anchor, nodes):
+    for anchor in anchors:
         pending: list[tuple[Node, Coordinates]] = [(anchor, (Coordinate(anchor.shape[1], anchor.shape[0]),))]
         while pending:
             node, rows = pending.pop()

@@ -27,7 +27,7 @@ from .coordinates import (
     pieces_of,
     volume,
 )
-from .layouts import is_anchor, row_layouts, rows_of_operands
+from .layouts import Threshold, row_layouts, rows_of_operands
 from .masks import ALL, NO_MASKS, Live, Mask, Term, behind, differing, shifted, up_to_last, where_is
 
 _FINITE_AT_ZERO = VIEWS | REDUCTIONS | {"add", "sub", "mul", "neg", "where", "cast", "autocast", "biased"}
@@ -47,9 +47,10 @@ class RowSet(NamedTuple):
 class Liveness:
     """`data` are the floating-point inputs that may be masks: they come with the batch, untrained."""
 
-    def __init__(self, roots: Sequence[Node], data: Container[Node]) -> None:
+    def __init__(self, roots: Sequence[Node], data: Container[Node], threshold: Threshold) -> None:
         self._roots, self._data, self._nodes = roots, data, toposort(roots)
-        self.layouts = row_layouts(self._nodes)
+        self._anchors = dict.fromkeys(filter(threshold.admits, self._nodes))
+        self.layouts = row_layouts(self._nodes, self._anchors)
         # Masks must be known before the work that they save, so only these nodes can be masks.
         self.early: set[Node] = set()
         self._random: set[Node] = set()
@@ -68,7 +69,7 @@ class Liveness:
         self.queries: dict[Node, Node] = {}  # for an attention, the live ones
         if self.layouts:
             self._propagate(None)
-            if of_anchors := [rows for node, rows in self.packed.items() if is_anchor(node)]:
+            if of_anchors := [rows for node, rows in self.packed.items() if node in self._anchors]:
                 self._propagate(list(dict.fromkeys(of_anchors)))
             else:
                 self.packed = {}
@@ -99,7 +100,7 @@ class Liveness:
         if node in self.layouts:
             to_rows = AxisMap.to_rows(self.layouts[node], node.size)
             rows: RowSet | None = RowSet(volume(self.layouts[node]), live.through(to_rows))
-            if rows and of_anchors is not None and not is_anchor(node):
+            if rows and of_anchors is not None and node not in self._anchors:
                 rows = _shared(rows, of_anchors)
             if rows and rows.live != ALL:
                 self.packed[node] = rows
