@@ -58,8 +58,8 @@ def test_a_range_needs_no_look_at_each_weight(specializations, monkeypatch):
 
 
 def test_a_padded_argument_that_is_overwritten_raises_as_in_eager(specializations):
-    call, w = compiled(lambda x, w: (x @ w).sin().sum(), dynamic=True), torch.randn(3, 17, requires_grad=True)
-    for length in (9, 12, 20, 14):
+    call, w = compiled(lambda x, w: (x * w).sin().sum()), nn.Parameter(torch.randn(3))
+    for length in (9, 12, 20, 14, 11):
         x = torch.randn(2, length, 3)
         loss = call(x, w)
     assert specializations[-1].bounds
