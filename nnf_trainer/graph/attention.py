@@ -17,7 +17,7 @@ _OPTIONAL = ("bias", "counted", "kept", "live")
 # A key is hidden if its bias is this far below the largest of its row. Scores that could make up for
 # that would be so large that float32 rounds them by more than a softmax can bear.
 HIDING_GAP = 1e8
-FEWEST_DRAWN_BY_LIBRARY = 1 << 20  # scores. A GPU stores fewer, and their dropout is then ours
+FEWEST_DRAWN_BY_LIBRARY = 1 << 20  # scores: on a GPU, fewer are stored and keep our own draws
 SHORTEST_FUSED = 48  # tokens: with fewer, a fused kernel gains nothing even from a mask
 
 
