@@ -1,6 +1,7 @@
 """A training compiler for PyTorch: each whole step runs as generated code."""
 
 from .api import released
+from .api.compiling import compile
 from .api.onnx_module import load_onnx
 from .errors import FallbackWarning, UnsupportedError
 from .trainer import Trainer
@@ -9,4 +10,12 @@ from .version import __version__
 PTTrainer = Trainer
 released.install(__name__)
 
-__all__ = ["FallbackWarning", "PTTrainer", "Trainer", "UnsupportedError", "__version__", "load_onnx"]
+__all__ = [
+    "FallbackWarning",
+    "PTTrainer",
+    "Trainer",
+    "UnsupportedError",
+    "__version__",
+    "compile",
+    "load_onnx",
+]

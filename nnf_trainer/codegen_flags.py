@@ -60,6 +60,13 @@ def parse_flags(given: Mapping[str, Any] | None) -> Flags:
     return flags
 
 
+def require_defaults(flags: Flags, names: Iterable[str], user: str) -> None:
+    """For a user of the compiler to whom these flags mean nothing."""
+    for name in names:
+        if getattr(flags, name) != getattr(Flags(), name):
+            raise ValueError(f"the codegen flag {name} is for a Trainer, and not for {user}")
+
+
 def _nearest(name: Any, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(str(name), choices, n=1, cutoff=0)[0]
 

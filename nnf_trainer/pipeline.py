@@ -19,7 +19,7 @@ from .codegen_flags import Flags
 from .errors import UnsupportedError
 from .frontend.exporter import Exported, Output
 from .frontend.tracing.captures import in_memory_order
-from .graph import autodiff, ops, optimizers
+from .graph import autodiff, ops, optimizers, training_ops
 from .graph.checkpoints import Checkpoint
 from .graph.forward import streamline
 from .graph.ir import Graph, Node, full, substitute, toposort
@@ -167,6 +167,7 @@ def _step_graph(
     if skips_rows(toolchain.engine, device):
         graph = record("packed", _packed(graph, exported))
     graph, checkpoints = _without_checkpoints(graph, exported)
+    graph = training_ops.expand(graph)
     if goal.differentiate:
         graph, gradients = _differentiate(graph, exported, goal.scaled, checkpoints)
         record("differentiated", _with_gradients(graph, gradients, exported.sparse))

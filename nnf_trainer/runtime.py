@@ -9,6 +9,7 @@ import torch
 
 from .binding.batches import Batch
 from .binding.fused_update import PlainCounts, plainly_counted
+from .binding.grad_memory import accumulate
 from .binding.gradients import Gradients
 from .binding.optimizers import Optimizers
 from .binding.state import State, address
@@ -44,7 +45,7 @@ def next_seed() -> torch.Tensor:
 
 
 class WrongGuessError(Exception):
-    """A program that makes guesses has failed, and has changed nothing. Its cause says how."""
+    """A program has failed where another, or eager PyTorch, is to take over. It has changed nothing."""
 
     def __init__(self, program: "BoundProgram") -> None:
         self.program = program
@@ -80,6 +81,8 @@ class BoundProgram:
         plan, optimizers = self.plan, self._grads.optimizers
         self._counts = PlainCounts(optimizers, plan) if plan and plainly_counted(plan) else None
         self._needs_shield = self.executable.interruptible or self._settings.autocasts or bool(self._counts)
+        # Eager PyTorch would have done a part of a step function's work. On a GPU its error ends the process.
+        self._leaves_errors_to_eager = target.function.is_step and self.device.type == "cpu"
         self.runs = 0
 
     def _use(self, variant: Variant) -> None:
@@ -102,7 +105,8 @@ class BoundProgram:
         self.resized = {name: positions[x] for name, x in exported.resized.items()}
         written = {name: x for name, x in exported.updates.items() if name in exported.fed}
         self.written_leaves = {exported.fed[name]: positions[x] for name, x in written.items()}
-        self._delivers = bool(self.gradients or self.resized or self.written_leaves or self.effects)
+        to_tensors = self.gradients or self.resized or self.written_leaves or self.state.grads
+        self._delivers = bool(to_tensors or self.effects)
         self._positions = positions
         self._evaluate, self._replay = self.variant.evaluators(positions)
         self._lone_result = exported.structure is None and isinstance(exported.leaves[0], Output)
@@ -186,6 +190,8 @@ class BoundProgram:
         """Whether `run` can be given these arguments as they are. If so, it remembers their layouts."""
         tensors = len(self.exported.fed) - len(self._numbers.inputs)
         needs_python = self.state.staged or self.written_leaves or self.ranges or self.argument_guard
+        if self.state.grads and self.state.grads.concerns_batch:
+            return False
         if needs_python or tensors != len(args) or any(self._as_fed(x) is not x for x in args):
             return False
         self._argument_count, self._same_layouts = len(args), layout_guard(args)
@@ -268,7 +274,7 @@ class BoundProgram:
         return tensor.contiguous()
 
     def _execute(self, fed: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if not self.guesses:
+        if not (self.guesses or self._leaves_errors_to_eager):
             self.runs += 1
             return self._run_once(fed)
         generator = None if self._seed is None else torch.get_rng_state()
@@ -328,6 +334,8 @@ class BoundProgram:
             self.executable.wait()  # a step that failed on the device must leave these alone
         if self.written_leaves or self.resized or self.gradients:
             self._deliver_tensors(leaves, outputs)
+        if self.state.grads:
+            self.state.grads.deliver(leaves, outputs)
 
     @torch.no_grad()
     def _deliver_tensors(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
@@ -341,7 +349,7 @@ class BoundProgram:
             self._hand_to_autograd(leaves, outputs)
         for name in self.gradients:
             if name not in self.autograd_inputs:
-                _accumulate(captured[name], self.gradient(name, leaves, outputs))
+                accumulate(captured[name], self.gradient(name, leaves, outputs))
 
     def _hand_to_autograd(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         """Has autograd take the gradients of the inputs on, through their histories."""
@@ -388,15 +396,6 @@ class BoundProgram:
         """Inside, neither this program nor the function in eager PyTorch needs another rank."""
         communicates = self.exported.communicates or self.target.averager is not None
         return collectives.alone() if communicates else nullcontext()
-
-
-def _accumulate(weight: torch.Tensor, gradient: torch.Tensor) -> None:
-    if weight.grad is None:
-        weight.grad = gradient
-    elif weight.grad.is_sparse and not gradient.is_sparse:
-        weight.grad = gradient.add_(weight.grad)
-    else:
-        weight.grad.add_(gradient)
 
 
 def _device_of(scale: Any) -> torch.device:

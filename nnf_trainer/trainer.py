@@ -3,8 +3,6 @@
 import math
 import numbers
 import os
-import threading
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,11 +22,12 @@ from .binding.target import JitOptions, JitTarget
 from .codegen_flags import make_optimizer, parse_flags
 from .distributed.replicas import ReplicatedAccumulation, ReplicatedStep, refuse_sharding
 from .export import export_step
-from .jit.fallback import Fallback, Record
+from .jit.fallback import Record
 from .jit.function import JitFunction
-from .jit.verification.comparison import Parity, compare
+from .jit.verification.comparison import Parity
 from .jit.verification.restoring import Rollback
 from .pipeline import ENGINES, backend
+from .support.process import Turn
 from .training.model import ModelAndLoss
 from .training.optimizer_step import needs_closure
 from .training.steps import Accumulation, Evaluation, TrainingStep
@@ -108,8 +107,7 @@ class Trainer:
         self._optimizers, self._options, self._record = Optimizers(), options, Record()
         self._model = ModelAndLoss(model, loss_func, device, self._optimizers)
         self._gradients = Gradients(self._optimizers)
-        self._turn = threading.RLock()  # threads that share a Trainer take turns
-        _trainers.add(self)
+        self._turn = Turn()  # threads that share a Trainer take turns
 
     def _forget_programs(self) -> None:
         model, record = self._model, self._record
@@ -129,7 +127,7 @@ class Trainer:
 
         It raises any failure that the device has yet to report, and frees them even then.
         """
-        with self._turn, ExitStack() as closing:
+        with self._turn.lock, ExitStack() as closing:
             closing.callback(self._forget_programs)
             functions = (
                 self._train,
@@ -139,9 +137,7 @@ class Trainer:
                 self._train.updater.compiled,
             )
             for function in filter(None, functions):
-                for program in function.programs():
-                    closing.callback(program.executable.close)
-                closing.callback(function.wait)
+                closing.callback(function.close)
 
     def __enter__(self) -> "Trainer":
         return self
@@ -204,31 +200,31 @@ class Trainer:
     @property
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's norm before clipping, as `clip_grad_norm_` returns it. None if it did not clip."""
-        with self._turn:
+        with self._turn.lock:
             norm = self._gradients.norm
             return None if norm is None or self.max_grad_norm is None else norm.clone()
 
     def __call__(self, /, *batch: Any, **kwargs: Any) -> Any:
         """Runs one training step, and returns the objective's result, detached."""
-        with self._turn:
+        with self._turn.lock:
             return self._main.call(batch, kwargs)
 
     run_by_nnf = __call__
 
     def evaluate(self, /, *batch: Any, **kwargs: Any) -> Any:
         """The objective, with no update, in the module's current mode."""
-        with self._turn:
+        with self._turn.lock:
             return self._evaluate.call(batch, kwargs)
 
     def predict(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """The model's output, in the module's current mode."""
-        with self._turn:
+        with self._turn.lock:
             return self._predict.call(inputs, kwargs)
 
     def backward(self, /, *batch: Any, loss_scale: float | torch.Tensor = 1.0, **kwargs: Any) -> Any:
         """Adds `loss_scale` times the gradient to each `.grad`, and returns the unscaled result."""
         self._require_autodiff("backward")
-        with self._turn:
+        with self._turn.lock:
             with self._backward.preparing():
                 if not _is_one_number(loss_scale):
                     raise ValueError(
@@ -242,7 +238,7 @@ class Trainer:
     def step(self) -> None:
         """Clips, updates the weights from `.grad`, and clears it."""
         self._require_autodiff("step")
-        with self._turn:
+        with self._turn.lock:
             self._backward.apply_gradients()
 
     def _require_autodiff(self, method: str) -> None:
@@ -251,25 +247,19 @@ class Trainer:
 
     def run_by_pytorch(self, /, *batch: Any, **kwargs: Any) -> Any:
         """The eager result, with its autograd graph. Buffers and the random generator stay as they were."""
-        with self._turn, Rollback() as rollback:
+        with self._turn.lock, Rollback() as rollback:
             rollback.keep_generators([self.device])
             rollback.copy_buffers(self._model)
             return self._model.run_eagerly(Batch(batch, kwargs).arguments(self.device, copy=True))
 
     def check(self, /, *batch: Any, **kwargs: Any) -> Parity:
         """Compares the results and every gradient with eager PyTorch's. Changes nothing."""
-        arguments = Batch(batch, kwargs)
-        with self._turn:
-            found = self._main.specializer.unverified(arguments)
-            if not isinstance(found, Fallback):
-                return compare(found, arguments).parity
-        if found.parity is None:
-            raise found.refuse()
-        return found.parity
+        with self._turn.lock:
+            return self._main.check(Batch(batch, kwargs))
 
     def explain(self, /, *batch: Any, **kwargs: Any) -> Explanation:
         """Kernels, memory and time of the step, and why anything recompiled or fell back. Changes nothing."""
-        with self._turn:
+        with self._turn.lock:
             return explain(self._main, Batch(batch, kwargs))
 
     def fit(
@@ -287,27 +277,15 @@ class Trainer:
         A loader's tuples are arguments and its mappings are keywords. Tensors are shuffled by one
         `torch.randperm` an epoch. `validation`, of either kind, is evaluated after each epoch in eval mode.
         """
-        loop = FitLoop(self._model, self._main, self._evaluate, self._turn)
+        loop = FitLoop(self._model, self._main, self._evaluate, self._turn.lock)
         return fit(loop, data, epochs, batch_size, shuffle, validation, progress)
 
     def export(
         self, path: str | os.PathLike[str], /, *batch: Any, format: str = "onnx", **kwargs: Any
     ) -> None:
         """Writes the whole step as standard ONNX, or with `format="c"` as the source of a library."""
-        with self._turn:
+        with self._turn.lock:
             export_step(self._main.target, Path(path), Batch(batch, kwargs), format)
-
-
-_trainers: weakref.WeakSet[Trainer] = weakref.WeakSet()
-
-
-def _end_all_turns() -> None:
-    """In a forked child, where a thread that had a turn no longer exists."""
-    for trainer in _trainers:
-        trainer._turn = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_end_all_turns)
 
 
 def _require_optimizers(given: Any) -> None:

@@ -18,11 +18,11 @@ LAYERS = [
         "jit",
         "training",
         "distributed",
+        "dynamo",
         "api",
         "export",
         "trainer",
     ),
-    "dynamo",
 ]
 
 

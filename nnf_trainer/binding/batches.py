@@ -90,6 +90,9 @@ class Batch:
         with trees.written_back(arguments, self._given):
             return function(arguments)
 
+    def call_as_given(self, function: Callable[..., Any]) -> Any:
+        return function(*self._given[0], **self._given[1])
+
     def mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         return Batch(*trees.unflatten(self.structure, _mapped(function, torch.Tensor, self.leaves)))
 

@@ -1,5 +1,6 @@
 """The tensors that a program uses in place: weights, buffers, captured tensors and optimizer state."""
 
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..pipeline import Compiled
 from ..support.private.objects import mark_stepped, storage_users
 from .batches import has_memory
 from .fused_update import Hyperparameters, Moments, parameter_facts, plan_update, trained_among
+from .grad_memory import BoundGrads
 from .optimizers import Optimizers
 from .target import JitTarget
 from .variants import Variant
@@ -45,6 +47,8 @@ class State:
             *compiled.exported.trained,
             *self.captured.keys() & compiled.exported.autograd_inputs,
         ]
+        uses_grads = compiled.exported.grads or compiled.exported.requires_grad
+        self.grads = BoundGrads(compiled.exported, compiled.outline) if uses_grads else None
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
         self._training = self._current_training()
         self.held: dict[str, torch.Tensor] = {}  # the user's tensors, by input
@@ -86,6 +90,7 @@ class State:
             held = {name: x for name, x in self.captured.items() if name in outline.inputs}
             held |= self._moments.collect(self.captured) if self._moments else {}
             bound = {name: in_memory_order(x.detach()) for name, x in held.items() if name not in self.staged}
+            bound |= self.grads.bind(self.captured) if self.grads else {}
             if self._hyperparameters:
                 self._hyperparameters.follow()
                 bound |= {
@@ -126,6 +131,7 @@ class State:
             and self._same_layouts(*self._used)
             and [*map(address, self._placed)] == self._addresses
             and (self._hyperparameters is None or self._hyperparameters.refresh())
+            and (self.grads is None or self.grads.is_current())
             and (self._early_guesses is None or self._early_guesses.hold(self.captured))
         )
 
@@ -142,6 +148,8 @@ class State:
             return "a view of a weight or buffer no longer shares its memory"
         if self._current_training() != self._training:
             return "the optimizer's parameters or options changed"
+        if self.grads and (mismatch := self.grads.mismatch(self.captured)):
+            return mismatch
         try:
             self._bind()
         except NoMemoryError:
@@ -150,6 +158,13 @@ class State:
             return str(error)
         fact = self._guard.broken()
         return fact.change() if fact else None
+
+    def is_changed_or_trained(self, leaf: Any) -> bool:
+        """Whether a leaf of the batch is a tensor that the program trains, or in memory that it writes."""
+        if not isinstance(leaf, torch.Tensor) or not leaf.numel():
+            return False
+        is_trained = leaf.requires_grad and any(leaf is x for x in self.captured.values())
+        return is_trained or bool(bisect(self.written_memory, address(leaf)) & 1)
 
     def follow(self, variant: Variant) -> None:
         """Takes the tensors of another trace of the program. `mismatch` then says whether they fit."""

@@ -22,7 +22,7 @@ from .gradients import Gradients
 class PythonFunction(abc.ABC):
     """A function to compile, with the little that must be known of it before it is traced."""
 
-    sets_grads = False  # whether it assigns each `.grad` that it reads, and then clears it
+    is_step = False  # whether it takes a step by itself, with any `backward()` and optimizers inside it
     is_module = False  # whether every module that it uses is inside one of its roots
 
     @abc.abstractmethod
@@ -45,9 +45,12 @@ class PythonFunction(abc.ABC):
         torch.clear_autocast_cache()  # it may hold weights from before an update
         return self(*arguments[0], **arguments[1])
 
+    def named_roots(self) -> dict[str, nn.Module]:
+        """The outermost modules that it is known to use, from which its tensors get their names."""
+        return {name: x for name, x in self.roots.items() if isinstance(x, nn.Module)}
+
     def modules(self) -> nn.Module:
-        """The roots that are modules."""
-        return nn.ModuleDict({name: x for name, x in self.roots.items() if isinstance(x, nn.Module)})
+        return _Roots(self.named_roots())
 
     def named_modules(self) -> dict[str, nn.Module]:
         return _as_in_state_dict(list(self.modules().named_modules())[1:])
@@ -56,6 +59,14 @@ class PythonFunction(abc.ABC):
         modules = self.modules()
         tensors = _as_in_state_dict([*modules.named_parameters(), *modules.named_buffers()])
         return {names.escaped(name): tensor for name, tensor in tensors.items()}
+
+
+class _Roots(nn.Module):
+    """Unlike a `ModuleDict`, it takes any text for a name."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        private.objects.children_of(self).update(modules)
 
 
 def _as_in_state_dict(named: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -115,7 +126,7 @@ class JitTarget:
             names=function.named_tensors(),
             modules=function.named_modules(),
             roots={**function.roots, **others},
-            sets_grads=function.sets_grads,
+            is_step=function.is_step,
             dynamism=None if self.standalone else dynamism,
             differentiates_inputs=self.differentiates and not self.standalone,
         )

@@ -56,5 +56,5 @@ def _roles(variant: Variant) -> tuple[Any, ...]:
         exported.sparse,
         exported.checkpoints,
     )
-    writes = exported.updates, exported.rebound, exported.resized
+    writes = exported.updates, exported.rebound, exported.resized, exported.grads, exported.requires_grad
     return fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..codegen_flags import Flags, parse_flags
+from ..codegen_flags import parse_flags, require_defaults
 from .fx_code import FxCode
 from .piece import DynamoPiece
 from .routes import Routes
@@ -33,7 +33,5 @@ def backend(
     if not isinstance(strict, bool):
         raise ValueError(f"the option strict must be True or False, not {strict!r}")
     flags = parse_flags(given)
-    for name in _TRAINER_FLAGS:
-        if getattr(flags, name) != getattr(Flags(), name):
-            raise ValueError(f'the codegen flag {name} is for a Trainer, and not for backend="nnf"')
+    require_defaults(flags, _TRAINER_FLAGS, 'backend="nnf"')
     return DynamoPiece(FxCode(module, example_inputs), Routes.of(module), flags, strict)

@@ -5,7 +5,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -18,9 +18,10 @@ from ..onnx_io.values import Value
 from ..support import trees
 from ..support.private.dispatch import without_dispatch_modes
 from .autograd import hooks
-from .autograd.checkpoint_edges import Crossing
+from .autograd.backward import BackwardPasses
 from .autograd.checkpoints import Checkpoints
 from .autograd.custom_gradients import reached_from, sparse_receivers
+from .autograd.grads import GradUse, next_name
 from .dynamism import Catching, Dynamism, RetraceError
 from .objective import Objective
 from .padding.custom_functions import wrap_backward
@@ -88,6 +89,9 @@ class Exported:
     masked_outputs: Sequence[str] = ()  # those that have zeros for padding, and are cropped after each run
     zero_offsets: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
     written_arrays: Sequence[int] = ()  # an address in each array to which it wrote through a tensor
+    # What a step function does with the `.grad` of these inputs, and the flags that it leaves changed.
+    grads: Mapping[str, GradUse] = field(default_factory=dict)
+    requires_grad: Mapping[str, bool] = field(default_factory=dict)
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
@@ -137,13 +141,17 @@ class _Exporter:
         self.tracer = Tracer(objective)
         self.trace = self.tracer.trace
         self.recorder = symbolic_numbers.NumberRecorder(self.trace, leaves, numbers, objective.standalone)
-        self.checkpoints = Checkpoints(self.trace, Equivalence())
-        self.autograd = hooks.AutogradUses(self.trace, self.checkpoints, objective.sets_grads)
+        equivalence = Equivalence()
+        checkpoints = Checkpoints(self.trace, equivalence)
+        autograd = hooks.AutogradUses(self.trace, checkpoints)
+        self.passes = BackwardPasses(self.trace, autograd, checkpoints, equivalence)
         dynamism = objective.dynamism
         self.padder = None if dynamism is None else Padder(self.trace, ShapeEnv(self.recorder, dynamism))
         if self.padder:
             self.trace.edges.on_function = functools.partial(wrap_backward, self.padder)
-        self.functions = ErrorGuessingMode(self.trace, self.autograd, self.padder)
+        handlers = self.passes.handlers() if objective.is_step else {}
+        self.functions = ErrorGuessingMode(self.trace, autograd, self.padder, handlers)
+        self.passes.function_mode = self.functions
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
 
     def run(self, batch: trees.Structure) -> Exported:
@@ -166,7 +174,8 @@ class _Exporter:
         failure: Exception | None = None
         try:
             with (
-                _traceable(),
+                _traceable(torch.is_grad_enabled() or not self.objective.is_step),
+                self.passes.grads.restoring(),
                 symbolic_numbers.symbolic_math() if has_symbolic else nullcontext(),
             ):
                 returned = self._trace_step(batch)
@@ -177,6 +186,7 @@ class _Exporter:
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
                     trace.causes += [*trace.rebindings.conflicts(), *changing]
                     trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
+                    trace.causes += self._conflicts_of_a_step(returned) if self.objective.is_step else ()
                     if not trace.causes and trace.retrace is None:
                         return self._exported(returned)
         except Exception as error:
@@ -192,7 +202,7 @@ class _Exporter:
 
     def _trace_step(self, batch: trees.Structure) -> _Returned:
         """Traces the objective, and then the Python that eager PyTorch would run in the backward pass."""
-        trace = self.trace
+        trace, grad_enabled = self.trace, torch.is_grad_enabled()
         given = [self._traced_leaf(position) for position in range(len(self.leaves))]
         args, kwargs = trees.unflatten(batch, given)
         with self.tracer, self.padder or nullcontext(), self.functions.following(self.objective):
@@ -201,7 +211,11 @@ class _Exporter:
             if not trees.is_made_of((args, kwargs), batch, given):
                 trace.causes.append("it writes to a list, dict or dataclass of the batch")
             returned = self._returned(result)
-            self._trace_backwards(returned)
+            losses = [name for name in returned.tensors if name == "loss"]
+            self.passes.follow([returned.tensors[x] for x in losses], [returned.outputs[x] for x in losses])
+            trace.gradients.finish()
+            if torch.is_grad_enabled() != grad_enabled and self.objective.is_step:
+                trace.causes.append("it leaves torch's grad mode changed")
         return returned
 
     def _traced_leaf(self, position: int) -> Any:
@@ -242,6 +256,8 @@ class _Exporter:
     def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
         """Describes a result that is no tensor. A data-dependent number adds its scalars to `outputs`."""
         if not symbolic_numbers.is_symbolic(leaf) or self.recorder.standalone:
+            if self.objective.is_step and not (leaf is None or isinstance(leaf, _PLAIN)):
+                self.trace.causes.append(f"it returns a {type(leaf).__name__}, which a program cannot make")
             return symbolic_numbers.baked(leaf) if isinstance(leaf, _PLAIN) else None
         if not leaf.is_data_dependent:
             return HostNumber(leaf.origin)
@@ -253,33 +269,14 @@ class _Exporter:
 
         return Computed(leaf.origin.function, tuple(map(operand, leaf.origin.operands)))
 
-    def _trace_backwards(self, returned: _Returned) -> None:
-        trace, loss = self.trace, returned.tensors.get("loss")
-        with trace.recording():
-            if hooked := list(self.autograd.backward_causes(loss)):
-                trace.causes += hooked
-                return  # tracing on would run the hooks
-            if loss is not None:
-                trace.causes += trace.hidden_writes.conflicts(loss)
-        guesses = len(trace.guesses.claims)
-        checks, writes, places = len(trace.checks), self._writes(), trace.rebindings.places()
-        with torch.autocast(trace.device.type, enabled=False):
-            trace.gradients.trace_backwards(returned.outputs.get("loss"))
-            if self._writes() != writes or trace.rebindings.moved_since(places):
-                trace.causes.append("a custom backward writes to a parameter, a buffer or the batch")
-            if loss is not None:
-                self.checkpoints.recompute_all(loss)
-        del trace.checks[checks:], trace.guesses.claims[guesses:]  # they repeat those of the forward pass
-
-    def _writes(self) -> int:
-        """How many writes the memory of the batch, the weights and the buffers has had."""
-        trace = self.trace
-        with trace.recording():
-            fakes = [
-                *(x.fake for x in trace.fed.inputs.values()),
-                *map(trace.captures.fake, trace.captures.used()),
-            ]
-            return sum(trace.memory.storage(fake).writes for fake in fakes)
+    def _conflicts_of_a_step(self, returned: _Returned) -> Iterator[str]:
+        """A step function's caller must not be able to tell our results and gradients from eager's."""
+        trace, results = self.trace, list(returned.tensors.values())
+        yield from self.passes.conflicts(results)
+        outliving = dict.fromkeys(trace.captures.names_by_storage(), "a weight or a buffer")
+        outliving |= {x.storage: "an argument" for x in trace.fed.inputs.values()}
+        outliving |= {trace.memory.storage(trace.captures.fake(x)): "returned or kept" for x in results}
+        yield from self.passes.grads.conflicts(outliving)
 
     def _writes_through_arrays(self) -> Iterator[str]:
         with without_dispatch_modes():
@@ -304,19 +301,27 @@ class _Exporter:
 
         inputs = {name: given[position] for name, position in fed.items()}
         inputs |= {capture.name: capture.input for capture in captures}
+        grads = self.passes.grads.traced({id(x.fake): name for name, x in fed_tensors.items()})
+        inputs |= grads.inputs
         if trace.draws:
             inputs["seed"] = trace.seed
 
         updates = {name: x.storage.contents for name, x in fed_tensors.items() if x.storage.writes}
-        updates |= trace.captures.updates()
+        updates |= trace.captures.updates() | grads.updates
         resized = trace.captures.resized_values()
-        next_values = {f"{name}.next": value for name, value in (updates | resized).items()}
-        outputs, loss = dict(returned.outputs), returned.outputs.get("loss")
-        checkpoints = [(_added(outputs, x.inputs), _added(outputs, x.outputs)) for x in self._crossings(loss)]
-        sparse, reached = sparse_receivers(loss), reached_from(loss)
+        next_values = {next_name(name): value for name, value in (updates | resized).items()}
+        outputs, losses = (
+            dict(returned.outputs),
+            [x for name, x in returned.outputs.items() if name == "loss"],
+        )
+        crossings = (
+            [] if self.objective.standalone else self.passes.crossings(losses)
+        )  # it has no spare outputs
+        checkpoints = [(_added(outputs, x.inputs), _added(outputs, x.outputs)) for x in crossings]
+        sparse, reached = sparse_receivers(losses), reached_from(losses)
         trained = [x.name for x in captures if x.input.live and id(x.real) in trace.captures.trained]
         return Exported(
-            model=serialize.to_model(inputs, outputs | next_values, trace.checks),
+            model=serialize.to_model(inputs, outputs | next_values | grads.outputs, trace.checks),
             fed=fed,
             strides={i: trace.fed.inputs[i].strides for i in sorted(trace.strides.depended_on())},
             script=self.recorder.script,
@@ -326,9 +331,9 @@ class _Exporter:
             trained=trained,
             sparse=[name for name, x in inputs.items() if x in sparse],
             checkpoints=checkpoints,
-            updates={name: f"{name}.next" for name in updates},
+            updates={name: next_name(name) for name in updates},
             rebound=[capture.name for capture in captures if trace.captures.is_rebound(capture)],
-            resized={name: f"{name}.next" for name in resized},
+            resized={name: next_name(name) for name in resized},
             output_aliases=self._output_aliases(returned.tensors, fed_tensors),
             communicates=trace.exchanged is not None,
             seed="seed" if trace.draws else None,
@@ -341,15 +346,10 @@ class _Exporter:
             used_ids=frozenset(self.functions.touched),
             written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],
             zero_offsets=sorted(trace.strides.offsets_shown),
+            grads=grads.uses,
+            requires_grad=grads.requires_grad,
             autograd_inputs=[name for name, x in inputs.items() if x in reached and name not in trained],
         )
-
-    def _crossings(self, loss: Value | None) -> list[Crossing]:
-        """What to recompute. Nothing in an export, which has no spare outputs, or beside a collective."""
-        if loss is None or self.objective.standalone or self.trace.exchanged is not None:
-            return []
-        weights = {capture.input for capture in self.trace.captures.inputs.values()}
-        return self.checkpoints.spans.crossings(loss, weights)
 
     def _output_aliases(
         self, results: Mapping[str, torch.Tensor], fed: Mapping[str, FedTensor]
@@ -372,14 +372,14 @@ def _added(outputs: dict[str, Value], values: Sequence[Value]) -> list[str]:
 
 
 @contextmanager
-def _traceable() -> Iterator[None]:
-    """Autograd is on and stays in this thread, and autocast neither reuses real casts nor keeps fake ones."""
+def _traceable(grad_enabled: bool) -> Iterator[None]:
+    """Autograd stays in this thread, and autocast neither reuses real casts nor keeps fake ones."""
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         with (
             torch.inference_mode(False),
-            torch.enable_grad(),
+            torch.set_grad_enabled(grad_enabled),
             torch.autograd.set_multithreading_enabled(False),
         ):
             yield

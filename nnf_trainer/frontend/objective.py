@@ -25,7 +25,8 @@ class Objective:
     modules: Mapping[str, nn.Module] = field(default_factory=dict)
     # The user's own objects behind `function`, from which guards follow what it reads.
     roots: Mapping[str, Any] = field(default_factory=dict)
-    sets_grads: bool = False  # whether it sets each `.grad` that it reads, and then clears it
+    # Whether it is a step function, which may use `backward()` and `.grad`, in the caller's grad mode.
+    is_step: bool = False
     dynamism: Dynamism | None = None
     # Whether to differentiate by the batch's tensors that require grad too, and by any that has a history.
     differentiates_inputs: bool = False

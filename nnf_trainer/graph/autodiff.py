@@ -12,7 +12,7 @@ from . import batching, calls, ops
 from .checkpoints import Checkpoint, Replays
 from .derivatives import RULES, Cotangents, Region
 from .ir import Body, Node, originating, substitute, toposort
-from .op_table import CONTRACTIONS, TUPLES
+from .op_table import CONTRACTIONS, PROVISIONAL, TUPLES
 from .scan import Carry, Scan, ScanResult
 
 
@@ -65,7 +65,8 @@ def _active(nodes: Sequence[Node], wrt: set[Node]) -> set[Node]:
     active = {x for x in wrt if x.dtype.is_floating_point}
     for node in nodes:
         may_hold_floats = node.dtype.is_floating_point or node.op in TUPLES
-        if may_hold_floats and node.op != "stop_gradient" and any(x in active for x in node.inputs):
+        stops = node.op == "stop_gradient" or node.op in PROVISIONAL
+        if may_hold_floats and not stops and any(x in active for x in node.inputs):
             active.add(node)
     return active
 

@@ -62,6 +62,7 @@ class OpSpec:
     pointwise: bool = False  # a composite that expands into maps alone
     contracts: bool = False  # it sums products over an axis, which may as well run over a loop's steps too
     gradient_needs_no_input: bool = False  # a map whose derivative rule reads at most its result
+    provisional: bool = False  # `training_ops.expand` removes it, so no back end needs a rule for it
     library: str | None = None  # the family of library kernels that can run a composite whole
 
     def takes(self, input_count: int) -> bool:
@@ -97,6 +98,13 @@ _SCAN = {
     "sequences": AttrType.INT,
     "length": AttrType.INT,
     "reverse": AttrType.BOOL,
+}
+_SECTIONS = {"sections": AttrType.TUPLE}
+_UPDATE = {
+    "optimizer": AttrType.TEXT,
+    "options": AttrType.TUPLE,
+    "state": AttrType.TUPLE,
+    "on_cpu": AttrType.BOOL,
 }
 
 OPS: Mapping[str, OpSpec] = {
@@ -186,6 +194,10 @@ OPS: Mapping[str, OpSpec] = {
     "custom_gradient": OpSpec(TUPLE, _ANY_NUMBER, {**_TYPES, "backward": AttrType.BODY}),
     "scan": OpSpec(TUPLE, _ANY_NUMBER, {**_TYPES, **_SCAN}),
     "get": OpSpec(OpKind.GET, 1, {"position": AttrType.INT}),
+    # What a step function records.
+    "leaf": OpSpec(LEAF, 0, {"position": AttrType.INT}, provisional=True),
+    "gradient": OpSpec(TUPLE, _ANY_NUMBER, {**_TYPES, **_SECTIONS}, differentiable=False, provisional=True),
+    "update": OpSpec(TUPLE, _ANY_NUMBER, {**_TYPES, **_UPDATE}, differentiable=False, provisional=True),
 }
 
 
@@ -198,6 +210,7 @@ VIEWS = ops_where(lambda op: op.kind is VIEW)
 REDUCTIONS = ops_where(lambda op: op.kind is REDUCTION)
 COMPOSITES = ops_where(lambda op: op.kind is COMPOSITE)
 TUPLES = ops_where(lambda op: op.kind is TUPLE)
+PROVISIONAL = ops_where(lambda op: op.provisional)
 FLOAT_MAPS = ops_where(lambda op: op.domain is FLOATS)
 ARITHMETIC = ops_where(lambda op: op.domain is NUMBERS)
 BITWISE = ops_where(lambda op: op.domain is BITS)

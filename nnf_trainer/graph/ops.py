@@ -329,7 +329,7 @@ def stop_gradient(x: Node) -> Node:
     return make("stop_gradient", (x,), x.shape, x.dtype)
 
 
-def _several(op: str, inputs: Sequence[Node], types: Sequence[Type], **attrs: Any) -> list[Node]:
+def several(op: str, inputs: Sequence[Node], types: Sequence[Type], **attrs: Any) -> list[Node]:
     """A node with several results has no type of its own, and is read through `get` nodes."""
     source = make(op, inputs, (), torch.bool, types=tuple(types), **attrs)
     return [result(source, i) for i in range(len(types))]
@@ -350,7 +350,7 @@ def call(
     arguments, in which lists are tuples and `Slot(i)` is `inputs[i]`. It runs on the device of the step:
     a `device` keyword is replaced by that. No state is written until every `fallible` call has returned.
     """
-    return _several("call", inputs, types, target=target, args=args, kwargs=kwargs, fallible=fallible)
+    return several("call", inputs, types, target=target, args=args, kwargs=kwargs, fallible=fallible)
 
 
 def custom_gradient(
@@ -361,7 +361,7 @@ def custom_gradient(
     if passes_gradients_on and list(values) == [stop_gradient(x) for x in sources]:
         return list(sources)
     types = [(x.shape, x.dtype) for x in values]
-    return _several("custom_gradient", [*values, *sources, *saved], types, backward=backward)
+    return several("custom_gradient", [*values, *sources, *saved], types, backward=backward)
 
 
 def scan(

@@ -282,6 +282,7 @@ RULES: dict[type, Algorithm] = {
         only_sparse=True,
     ),
 }
+BY_NAME = {kind.__name__: rule for kind, rule in RULES.items()}
 
 
 @dataclass(frozen=True)

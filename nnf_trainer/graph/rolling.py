@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from . import batching, clocks, ops
 from .clocks import Clock
 from .ir import Graph, Node, originating, substitute, toposort, users_of
-from .op_table import TUPLES, VIEWS
+from .op_table import PROVISIONAL, TUPLES, VIEWS
 from .stacking import FEWEST_STEPS, Stacker, alike, batch_across_steps, depend_on, toposort_since
 from .traversal import postorder
 
@@ -91,7 +91,8 @@ def _reached_by_gradients(graph: Graph) -> set[Node]:
     def passes_none_on(x: Node) -> bool:
         return x.op == "stop_gradient" or not (x.dtype.is_floating_point or x.op in TUPLES)
 
-    return set(postorder(graph.outputs.values(), lambda x: x.inputs, passes_none_on))
+    passes = [x for x in toposort(graph.roots) if x.op == "gradient"]
+    return set(postorder([*graph.outputs.values(), *passes], lambda x: x.inputs, passes_none_on))
 
 
 def _split_where_gradients_stop(
@@ -162,7 +163,7 @@ def _fits_in_a_loop(node: Node) -> bool:
     """Loops run in generated code alone, and do not nest."""
     if node.op == "custom_gradient":
         return all(map(_fits_in_a_loop, toposort(node.attrs["backward"].results)))
-    return node.op not in ("call", "scan")
+    return node.op not in ("call", "scan", *PROVISIONAL)
 
 
 def _match(template: Template, pairs: list[tuple[Node, Node]], known: Binding) -> Binding | None:

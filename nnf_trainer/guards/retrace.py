@@ -35,6 +35,7 @@ class Traced:
     argument_guard: ArgumentGuard | None = None
     keeps_results: bool = False  # whether the side effects keep any tensor or number of the program's
     settled: Sequence[Place] = ()  # the places, other than of numbers, to which it wrote once and for all
+    created: Sequence[str] = ()  # the paths at which it left a tensor where there had been nothing
 
 
 @tracing()
@@ -71,10 +72,11 @@ def trace(
             break
         tried.update(counters)
         inputs = replace(inputs, places=(*inputs.places, *counters))
+    first, created = writes.first, writes.created()
     if writes.can_be_repeated():
         facts, carried = writes.repetition()
-        return replace(_program(writes.first, facts), carried=carried)
-    return Traced(refusal_of(writes), writes.first.facts)
+        return replace(_program(writes.first, facts), carried=carried, created=created)
+    return Traced(refusal_of(writes), first.facts, created=created)
 
 
 def _program(attempt: Attempt, facts: Sequence[Fact]) -> Traced:

@@ -18,6 +18,7 @@ from ..binding.variants import Variant
 from ..errors import UnsupportedError
 from ..frontend.dynamism import Dynamism
 from ..frontend.exporter import Exported
+from ..graph import training_ops
 from ..graph.outline import Census
 from ..guards.refusals import require_affordable
 from ..guards.retrace import Traced, trace_and_build
@@ -80,7 +81,7 @@ class ProgramBuilder:
         """What a trace would cost if it were compiled."""
         exported = traced.outcome
         assert isinstance(exported, Exported)
-        census = Census.of(to_graph(exported.model))
+        census = Census.of(training_ops.expand(to_graph(exported.model)))
         if self._target.differentiates:  # the backward pass does about twice the work of the forward one
             census = replace(census, elements=3 * census.elements, multiply_adds=3 * census.multiply_adds)
         return Costs.of_step(len(exported.model.graph.node), census, self._target.function.current_device())

@@ -40,11 +40,11 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         insist = insist or self.strict
         if insist or not (self.may_rest and self.budget.is_resting()):
             found = self._choose(call, insist)
-            self.is_refused = isinstance(found, Fallback)
-            if isinstance(found, Fallback):
-                self.record.note_fallback(found, self.strict)
-            elif found is not None:
+            self.is_refused = isinstance(found, Fallback) and not found.is_passing
+            if found is not None and not isinstance(found, Fallback):
                 return found
+            if found is not None and self.is_refused:
+                self.record.note_fallback(found, self.strict)
         self.budget.note_eager_step(not self.is_refused, len(call.missed))
         return None
 

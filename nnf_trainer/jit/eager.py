@@ -8,6 +8,7 @@ import torch
 
 from ..guards.python.introspection import is_atom
 from ..support import trees
+from ..support.private.autograd import is_freed
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -22,6 +23,14 @@ def detached(result: Any) -> Any:
     leaves, structure = trees.flatten(result)
     plain = [x.detach() if isinstance(x, torch.Tensor) else x if is_atom(x) else None for x in leaves]
     return trees.unflatten(structure, plain)
+
+
+def without_used_history(result: Any) -> Any:
+    """A step function's result, with each tensor detached that `backward()` could no longer go through."""
+    leaves, structure = trees.flatten(result)
+    tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
+    used_up = {key: x.detach() for key, x in tensors.items() if any(map(is_freed, history([x])))}
+    return trees.unflatten(structure, [used_up.get(id(x), x) for x in leaves]) if used_up else result
 
 
 def loss_of(result: Any) -> torch.Tensor:

@@ -23,6 +23,7 @@ class Fallback:
     cause: str
     parity: Parity | None = None  # if the cause is a failed verification
     error: Exception | None = None  # if it is a fault of ours
+    is_passing: bool = False  # whether the next such call will compile, so that the user need not hear of it
 
     @staticmethod
     def of_error(error: Exception) -> "Fallback":

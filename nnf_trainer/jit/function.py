@@ -1,7 +1,7 @@
 """A compiled Python function. Every call comes through here."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from ..binding.target import JitTarget
 from ..frontend.eager_draws import program_draws
 from ..runtime import WrongGuessError
 from . import eager
-from .fallback import Record
+from .fallback import Fallback, Record
 from .specialization import Specialization
 from .specializer import Specializer
+from .verification.comparison import Parity, compare
 from .verification.dry_runs import give_memory_back
 
 _LARGE_STEP = 1 << 26  # elements
@@ -41,7 +42,7 @@ class JitFunction:
             return self._execute_directly(program, args)
         except WrongGuessError as error:
             wrong_guess = error
-        self.specializer.note_wrong_guess(wrong_guess, batch := Batch(args, kwargs))
+        self._note_wrong_guess(wrong_guess, batch := Batch(args, kwargs))
         return self.run(batch)
 
     def run(self, batch: Batch, scale: Any = None) -> Any:
@@ -55,7 +56,10 @@ class JitFunction:
                 if program is not None:
                     self.specializer.budget.note_hit()
                 return result
-            self.specializer.note_wrong_guess(wrong_guess, batch)  # outside the handler, as it may raise
+            self._note_wrong_guess(wrong_guess, batch)  # outside the handler, as it may raise
+
+    def _note_wrong_guess(self, error: WrongGuessError, batch: Batch) -> None:
+        self.specializer.note_wrong_guess(error, batch)
 
     def _find(self, batch: Batch) -> Specialization | None:
         self._recent = None
@@ -78,7 +82,12 @@ class JitFunction:
             self._change_over()
         if program is not None:
             return program.apply(batch, 1.0 if scale is None else scale)
-        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad(), self._drawing():
+        with self._drawing():
+            return self._fall_back(batch, scale)
+
+    def _fall_back(self, batch: Batch, scale: Any) -> Any:
+        """The result of a run in eager PyTorch, as a program would give it."""
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             return eager.detached(self._run_eagerly(batch, scale))
 
     def _change_over(self) -> None:
@@ -105,3 +114,18 @@ class JitFunction:
         """Raises any failure that a device has yet to report."""
         for program in self.programs():
             program.executable.wait()
+
+    def close(self) -> None:
+        """Frees its programs, even if it raises such a failure. It is never called again."""
+        with ExitStack() as closing:
+            for program in self.programs():
+                closing.callback(program.executable.close)
+            self.wait()
+
+    def check(self, batch: Batch) -> Parity:
+        found = self.specializer.unverified(batch)
+        if not isinstance(found, Fallback):
+            return compare(found, batch).parity
+        if found.parity is None:
+            raise found.refuse(self.record.subject)
+        return found.parity

@@ -49,6 +49,10 @@ class Specialization(BoundProgram, Cached):
         """Why a call that passes the guards must still run eagerly. No other program would do better."""
         if any(map(batch.is_shared, self.written_leaves)):
             return Fallback("it writes to an input that shares memory with another")
+        if self.target.function.is_step and any(map(self.state.is_changed_or_trained, batch.leaves)):
+            return Fallback("an argument is also reached in another way, by which it is trained or written")
+        if self.state.grads and (cause := self.state.grads.why_not_for(batch.leaves)):
+            return Fallback(cause)
         if (guard := self.argument_guard) and (cause := guard.mismatch(batch.leaves, batch.containers())):
             return Fallback(cause)
         return None

@@ -28,6 +28,7 @@ from .verification import dry_runs
 
 MOST_STALE = 3  # a function whose programs have gone stale this often is left to eager PyTorch
 FEWEST_TRIES = 2  # of programs that guess wrong. More are tried only while that costs less than eager does
+_MOST_SETTLING_CALLS = 8
 
 Found = Specialization | Fallback
 
@@ -39,6 +40,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         self.latest: Specialization | None = None  # the last that was found for a call
         self._times_stale = 0
         self._last_refused: Any = None
+        self._created, self._settling_calls = set[str](), 0
         if complaint := target.function.unsupported_torch():
             self.final_fallback = Fallback(complaint)
 
@@ -104,20 +106,28 @@ class Specializer(Dispatcher[Batch, Specialization]):
     # After a miss
 
     def _specialize(self, batch: Batch, miss: Miss) -> Found:
-        def build(traced: Traced) -> Specialization | Exception:
-            return self._adopting(traced, batch, miss) or self.builder.compile(
-                traced, batch, self._times_stale > 0
-            )
+        def build(traced: Traced) -> Found | Exception:
+            found = self._settling(traced) or self._adopting(traced, batch, miss)
+            return found or self.builder.compile(traced, batch, self._times_stale > 0)
 
         start = time.perf_counter()
         traced, built = self.builder.trace(batch, self._dynamism(batch, miss), build)
         if isinstance(built, Exception):
             return self._refused(built, traced, batch, miss)
-        if built in miss.near:
+        if isinstance(built, Fallback) or built in miss.near:
             return built
         built.reason, built.seconds = miss.reason, time.perf_counter() - start
         self.record.compilations.append(f"{self._target.name}: {miss.reason}")
         return self._keep(batch, built, built.exported.dynamism)
+
+    def _settling(self, traced: Traced) -> Fallback | None:
+        """A call that makes a step function's state, as an optimizer's first step does, comes only once."""
+        is_new = self._target.function.is_step and not self._created.issuperset(traced.created)
+        if not is_new or self._settling_calls >= _MOST_SETTLING_CALLS:
+            return None
+        self._created.update(traced.created)
+        self._settling_calls += 1
+        return Fallback(f"it makes {traced.created[0]}, and compiles once that is there", is_passing=True)
 
     def _dynamism(self, batch: Batch, miss: Miss) -> Dynamism:
         return self.cache.history(batch).with_ranges(self.builder.dynamism(), miss.bounds)
@@ -146,7 +156,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
             log.debug("kept the program of %s, though %s", self._target.name, miss.reason)
         return adopter
 
-    def _estimate(self, batch: Batch, miss: Miss) -> Refusal | None:
+    def _estimate(self, batch: Batch, miss: Miss) -> Fallback | None:
         """Traces a function whose first program has to wait, so that the budget knows its costs.
 
         A refusal must be known from the first call too, since it decides whose random draws the call gets.
@@ -155,6 +165,8 @@ class Specializer(Dispatcher[Batch, Specialization]):
             self.budget.costs = Costs.of_refusal(len(self._target.function.named_modules()))
             return None
         traced, _ = self.builder.trace(batch, self._dynamism(batch, miss))
+        if settling := self._settling(traced):
+            return settling
         if refusal := self.builder.refusal_of(traced):
             return self._refused(refusal, traced, batch, miss)
         self.budget.charge_estimate(self.builder.estimate(traced))

@@ -4,6 +4,9 @@
 |---|---|
 | `StopGradient` | Its inputs, through which no gradient flows. |
 | `CustomGradient` | Values with a `backward` graph of their own, as `ops.custom_gradient`. |
+| `Gradient` | A backward pass, as `training_ops.gradient`. |
+| `Leaf` | What a `Gradient` takes for a tensor that is no input, as `training_ops.leaf`. |
+| `Update` | A step of one of torch's optimizers, as `training_ops.update`. |
 | `Call` | A torch operator with no rule of ours, as `torch_calls.describe` writes it. |
 | `Collective` | An exchange between ranks. Its second result orders it before the next. |
 | `Check` | Unless its input is true, the program raises `error(message)` and writes nothing. |
@@ -22,7 +25,7 @@ from typing import Any
 import onnx
 import torch
 
-from ..graph import attention, ops, randomness, tables
+from ..graph import attention, ops, randomness, tables, training_ops
 from ..graph.ir import Body, Node, Slot
 from . import collectives, torch_calls
 from .rules import pointwise
@@ -54,6 +57,21 @@ def CustomGradient(ctx: Context, *inputs: Node, backward: onnx.GraphProto) -> li
     params = [ops.param(i, x.shape, x.dtype) for i, x in enumerate([*saved, *values])]
     body = Body(tuple(params), tuple(ctx.subgraph(backward, params)))
     return ops.custom_gradient(values, sources, saved, body)
+
+
+def Gradient(ctx: Context, *operands: Node, sections: tuple[int, ...]) -> list[Node]:
+    return training_ops.gradient(operands, sections)
+
+
+def Leaf(ctx: Context, shape: Node, *, dtype: int, number: int) -> Node:
+    return training_ops.leaf(number, ints(shape), torch_dtype(dtype))
+
+
+def Update(
+    ctx: Context, *operands: Node, optimizer: str, options: str, state: str, on_cpu: int
+) -> list[Node]:
+    """`options` and `state` are names with spaces between them."""
+    return training_ops.update(operands, optimizer, (*options.split(),), (*state.split(),), bool(on_cpu))
 
 
 def Call(ctx: Context, *inputs: Node, description: str, shapes: str, dtypes: tuple[int, ...]) -> list[Node]:
@@ -102,4 +120,5 @@ def SparseGather(ctx: Context, table: Node, index: Node, counted: Node) -> Node:
 
 _OPERATORS = StopGradient, CustomGradient, Call, Collective, Check, Uniform, Attention, SparseGather
 RULES: dict[str, Callable[..., Any]] = {rule.__name__: rule for rule in _OPERATORS}
+RULES |= {rule.__name__: rule for rule in (Gradient, Leaf, Update)}
 RULES |= {"Log1p": pointwise.Log1p, "Expm1": pointwise.Expm1}  # standard only after our opset

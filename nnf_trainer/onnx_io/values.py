@@ -19,6 +19,7 @@ from ..graph.ops import Type, resized
 from ..graph.traversal import postorder
 
 COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+STOPS_GRADIENTS = ("StopGradient", "Gradient", "Update")
 origin = ContextVar("origin", default="")  # the path of the module that is running
 _serials = itertools.count()
 
@@ -32,7 +33,7 @@ class OnnxNode:
         self.op, self.inputs, self.attrs = op, list(inputs), attrs
         self.origin, self.serial = origin.get(), next(_serials)
         has_live_input = any(x is not None and x.live for x in inputs)
-        passes_gradient = has_live_input and op != "StopGradient"
+        passes_gradient = has_live_input and op not in STOPS_GRADIENTS
         self.outputs = [
             Value(self, tuple(shape), dtype, live=passes_gradient and is_inexact(dtype))
             for shape, dtype in types
@@ -94,6 +95,15 @@ def emit(op: str, inputs: Sequence[Value | None], shape: Sequence[int], /, **att
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Value:
     return OnnxNode("Input", (), [(tuple(shape), dtype)]).outputs[0]
+
+
+def leaf(number: int, shape: Sequence[int], dtype: torch.dtype) -> Value:
+    """A value that only takes gradients."""
+    (value,) = OnnxNode(
+        "Leaf", [integers(shape)], [(tuple(shape), dtype)], dtype=dtype, number=number
+    ).outputs
+    value.live = True
+    return value
 
 
 def scalar(value: Scalar, dtype: torch.dtype) -> Value:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -63,13 +64,31 @@ def forks_held() -> Iterator[None]:
             _holders_changed.notify_all()
 
 
+def is_compiling() -> bool:
+    """Whether this thread is tracing, or in a dry run."""
+    return bool(_holders) and threading.get_ident() in _holders
+
+
 def _before_fork() -> None:
     _holders_changed.acquire()
     _holders_changed.wait_for(lambda: set(_holders) <= {threading.get_ident()}, _LONGEST_WAIT)
 
 
+class Turn:
+    """A lock by which threads take turns. A forked child, which may lack its holder, gets a new one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        _turns.add(self)
+
+
+_turns: weakref.WeakSet[Turn] = weakref.WeakSet()
+
+
 def _in_child() -> None:
     global _holders_changed
+    for turn in _turns:
+        turn.lock = threading.RLock()
     _holders[:] = [thread for thread in _holders if thread == threading.get_ident()]
     _holders_changed = threading.Condition()
 

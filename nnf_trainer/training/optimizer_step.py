@@ -51,7 +51,7 @@ def _requires_closure(step: Callable[..., Any]) -> bool:
 class OptimizerStep(PythonFunction):
     """A function of the gradients that clips, and steps the optimizers. It leaves every `.grad` cleared."""
 
-    sets_grads = True
+    is_step = True
 
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer], device: torch.device) -> None:
         self._device = device

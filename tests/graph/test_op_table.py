@@ -12,7 +12,7 @@ from nnf_trainer.backends.cpu import expressions, reductions
 from nnf_trainer.backends.cuda import instructions
 from nnf_trainer.graph import as_torch, autodiff, batching, composites, derivatives, interpreter, ops
 from nnf_trainer.graph.ir import Graph, make, toposort
-from nnf_trainer.graph.op_table import OPS, AttrType, Domain, OpKind, OpSpec
+from nnf_trainer.graph.op_table import OPS, PROVISIONAL, AttrType, Domain, OpKind, OpSpec
 from nnf_trainer.graph.scan import Scan, ScanInput
 from nnf_trainer.graph.verify import ATTRIBUTE_TESTS, verify_graph
 from nnf_trainer.onnx_io import writer
@@ -38,7 +38,7 @@ def tables(specs):
         return {name for name, spec in specs.items() if spec.kind in kinds and not unless(spec)}
 
     on_tensors = (OpKind.MAP, OpKind.VIEW, OpKind.REDUCTION, OpKind.MATMUL, OpKind.MOVE, OpKind.COMPOSITE)
-    primitives = specs.keys() - of(OpKind.COMPOSITE) - {"custom_gradient"}
+    primitives = specs.keys() - of(OpKind.COMPOSITE) - {"custom_gradient"} - PROVISIONAL
     on_floats = of(OpKind.MAP, unless=lambda spec: spec.domain is Domain.BITS) - {"cast"}
     on_integers = of(OpKind.MAP, unless=lambda spec: spec.domain is Domain.FLOATS) - {"cast"}
     inlined = of(OpKind.MAP, OpKind.VIEW) | {"full", "iota", "gather"}

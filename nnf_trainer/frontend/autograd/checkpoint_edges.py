@@ -5,7 +5,7 @@ A checkpoint inside another cuts the outer one in two.
 
 import bisect
 import collections
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from ...onnx_io import values
@@ -32,13 +32,13 @@ class Spans:
         span = bisect.bisect_right(self._starts, node.serial) - 1
         return None if self._owners[span] is None or not node.inputs else span
 
-    def crossings(self, loss: Value, weights: Container[Value]) -> list[Crossing]:
-        """For each span that the loss needs, in order. Constants and `weights` are not listed as inputs."""
+    def crossings(self, outputs: Sequence[Value], weights: Container[Value]) -> list[Crossing]:
+        """For each span that `outputs` need, in order. Constants and `weights` are not listed as inputs."""
         if len(self._starts) == 1:
             return []
         entering: dict[int | None, dict[Value, None]] = collections.defaultdict(dict)
         leaving: dict[int | None, dict[Value, None]] = collections.defaultdict(dict)
-        for node in values.toposort([loss.node]):
+        for node in values.toposort([x.node for x in outputs]):
             for x in node.inputs:
                 if x is None or x.node.op == "Constant" or x in weights:
                     continue

@@ -54,6 +54,9 @@ class Edges:
         self._hidden_writes = hidden_writes
         self._sources: dict[Edge, _Source] = {}
         self._leaves: dict[int, _Source] = {}  # by the `id` of a trained tensor
+        # By `id`: each leaf that has been read, and the value by which a backward pass differentiates for it.
+        self._handles: dict[int, tuple[Tensor, Value]] = {}
+        self.outside: set[GradFn] = set()  # the nodes from before the step, at which gradients stop
         self._pending: list[tuple[Tensor, _Source]] = []  # results that wait for their `grad_fn`
         self._view_versions: dict[int, tuple[Tensor, int]] = {}  # by `id`: a view, and its version when made
         self._unread: dict[Edge, Value] = {}  # results of custom Functions that have no numbers yet
@@ -76,6 +79,11 @@ class Edges:
             source.value = self._gradients.passing(self._memory.read(fake), source.value)
         source.state = state
         return source.value
+
+    def read_differentiable(self, tensor: Tensor) -> Value:
+        """The tensor as the root of a backward pass, which may start under `no_grad`."""
+        with torch.enable_grad():
+            return self.read(tensor)
 
     def differentiate_by(self, fake: Tensor, given: Value) -> None:
         """Sends the gradient of a tensor of the batch to its input."""
@@ -156,10 +164,26 @@ class Edges:
         return storage, storage.writes, Layout.of(fake)
 
     def _leaf(self, tensor: Tensor) -> _Source | None:
-        """The gradient of a leaf that is differentiated by goes to its input, and any other's nowhere."""
-        if id(tensor) in self._captures.trained and id(tensor) not in self._leaves:
-            self._leaves[id(tensor)] = self._trained_input(tensor)
-        return self._leaves.get(id(tensor))
+        """The gradient of a leaf that is differentiated by goes to its input, and any other's nowhere.
+
+        In a step function every leaf is, and one that has no input of its own gets a stand-in.
+        """
+        key, captures = id(tensor), self._captures
+        if key in self._leaves or not (key in captures.trained or captures.trains_all):
+            return self._leaves.get(key)
+        capture = captures.inputs.get(key)
+        if captures.trains_all and not (capture and capture.input.live):
+            handle = values.leaf(len(self._handles), tensor.shape, tensor.dtype)
+            self._leaves[key] = _Source(handle, None)
+        else:
+            self._leaves[key] = self._trained_input(tensor)
+            handle = captures.inputs[key].input
+        self._handles[key] = tensor, handle
+        return self._leaves[key]
+
+    def handle_of(self, leaf: Tensor) -> Value | None:
+        """What to differentiate by for this leaf, if the step has read it."""
+        return self._handles[id(leaf)][1] if id(leaf) in self._handles else None
 
     def _trained_input(self, tensor: Tensor) -> _Source:
         if any(gradient_hooks(tensor)):
@@ -183,6 +207,9 @@ class Edges:
             self._add_function(grad_fn)
             return self._sources.get((grad_fn, position))
         # No traced operator made this node, so it is older than the step.
+        if self._captures.trains_all:
+            self.outside.add(grad_fn)
+            return None
         leaves = (node.variable for node in ancestors(grad_fn) if isinstance(node, AccumulateGrad))
         if any(id(leaf) in self._captures.trained for leaf in leaves):
             raise UnsupportedError(

@@ -31,10 +31,8 @@ def surrounding_causes() -> Iterator[str]:
 
 
 class AutogradUses:
-    def __init__(self, trace: Trace, checkpoints: Checkpoints, sets_grads: bool) -> None:
+    def __init__(self, trace: Trace, checkpoints: Checkpoints) -> None:
         self._trace, self._checkpoints = trace, checkpoints
-        self._sets_grads = sets_grads
-        self._grads: dict[int, Tensor | None] = {}  # each parameter's `.grad`, by its `id`
         self._exposed: dict[GradFn, str] = {}  # the nodes that the objective has held, and where
 
     def handlers(self) -> Handlers:
@@ -97,17 +95,12 @@ class AutogradUses:
             self._exposed.setdefault(node, frames.user_line())
         return node
 
-    def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> Tensor | None:
-        """Gets or sets `.grad`. Only an objective that `sets_grads` may, and it must set each first."""
+    def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> None:
+        """Gets or sets `.grad`, which only a step function may."""
         if tensor.requires_grad and any(tensor is fed.fake for fed in self._trace.fed.inputs.values()):
             self._trace.refuse("the .grad of a tensor of the batch is used inside the objective")
-        if isinstance(tensor, FakeTensor) or reads_in_torch.is_converting_module(frames.caller()):
-            return None
-        if not self._sets_grads or not (value or id(tensor) in self._grads):
+        if not (isinstance(tensor, FakeTensor) or reads_in_torch.is_converting_module(frames.caller())):
             self._trace.refuse("a parameter's .grad is used inside the objective")
-        elif value:
-            self._grads[id(tensor)] = value[0]
-        return None if value else self._grads.get(id(tensor))
 
 
 def _is_checkpoints(hook: Any) -> bool:

@@ -47,3 +47,8 @@ def is_converting_module(frame: FrameType) -> bool:
 def is_round_trip(frame: FrameType) -> bool:
     """Whether a number that is read here goes straight on to `torch.tensor` or `F.batch_norm`."""
     return _place(frame) in ("UniformQuantizationObserverBase._calculate_qparams", "_BatchNorm.forward")
+
+
+def is_clearing_gradients(frame: FrameType) -> bool:
+    """Whether `zero_grad` asks for a `.grad` here, which it will set to None unless it is that already."""
+    return _place(frame) in ("Optimizer.zero_grad", "Module.zero_grad") and frame.f_locals["set_to_none"]

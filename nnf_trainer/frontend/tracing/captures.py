@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from ...onnx_io import values
 from ...onnx_io.values import Value
 from ...support.private.autograd import base_of, root_of
 from ...support.private.dispatch import FakeTensor, storage_id
+from ..objective import Objective
 from .aliasing import UNFOLLOWED_VIEW, Memory, Storage
 from .fakes import Layout, intersect, memory_order, unseen
 
@@ -71,14 +72,10 @@ def require_plain(tensor: Tensor) -> None:
 class Captures:
     """Each block of real memory becomes one input. A tensor inside another's block is a view of that one."""
 
-    def __init__(
-        self,
-        memory: Memory,
-        trained: Sequence[Tensor],
-        names: Mapping[str, Tensor],
-        differentiates_inputs: bool = False,
-    ) -> None:
-        self.differentiates_inputs = differentiates_inputs
+    def __init__(self, memory: Memory, objective: Objective) -> None:
+        trained, names = objective.trained, objective.names
+        self.differentiates_inputs = objective.differentiates_inputs
+        self.trains_all = objective.is_step  # then a leaf joins `trained` when it is first used
         self.inputs: dict[int, Capture] = {}  # by the `id` of the real tensor
         self.aliases: list[Tensor] = []
         self.resized: dict[int, Tensor] = {}  # the fakes that took the place of real tensors, by `id`
@@ -121,6 +118,9 @@ class Captures:
 
     def _new_fake(self, tensor: Tensor) -> Tensor:
         require_plain(tensor)
+        if self.trains_all and tensor.requires_grad and tensor.is_leaf:
+            self.trained[id(tensor)] = tensor
+            self._unfrozen.add(id(tensor))
         owner = self._owner(tensor)
         if owner is tensor:
             self._owners[storage_id(tensor)].append(tensor)

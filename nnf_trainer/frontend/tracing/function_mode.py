@@ -15,7 +15,7 @@ from ...onnx_io.values import OnnxNode
 from ...support import trees
 from ...support.private.dispatch import PACK_SEQUENCES, UNPACK_SEQUENCES, FakeTensor
 from ..autograd.hooks import AutogradUses
-from ..layers import causal_bias, cells, ctc, fast_paths, foreach, lazy
+from ..layers import causal_bias, cells, ctc, fast_paths, foreach, lazy, optimizers
 from ..layers.fused import FusedLayers
 from ..objective import Objective
 from ..padding import packing
@@ -34,7 +34,7 @@ def _deep_copy(function: Any, tensor: Tensor, memo: Any) -> Tensor:
 
 
 class FunctionMode(FusedLayers):
-    def __init__(self, trace: Trace, autograd: AutogradUses, padder: Padder | None) -> None:
+    def __init__(self, trace: Trace, autograd: AutogradUses, padder: Padder | None, others: Handlers) -> None:
         super().__init__(trace, padder)
         self.touched: dict[int, Tensor] = {}  # the real tensors that the objective has used in any way
         self._autograd = autograd
@@ -50,6 +50,7 @@ class FunctionMode(FusedLayers):
             torch.lstm_cell: lambda _, *args: cells.lstm_cell(*args),
             torch.gru_cell: lambda _, *args: cells.gru_cell(*args),
             as_torch.require: lambda _, *check: trace.check(*check),
+            **others,
         }
         if padder is not None:
             self._handlers[PACK_SEQUENCES] = lambda _, *args: packing.pack(padder, *args)
@@ -59,7 +60,8 @@ class FunctionMode(FusedLayers):
     def following(self, objective: Objective) -> Iterator[None]:
         """Enters the mode, and patches the places where torch decides without calling a torch function."""
         stopping = lazy.stopping_at_lazy_modules(self.trace, objective.modules.values())
-        with stopping, fast_paths.allowed(), causal_bias.constructible(), self:
+        updates = optimizers.recorded_whole(self.trace) if objective.is_step else contextlib.nullcontext()
+        with stopping, updates, fast_paths.allowed(), causal_bias.constructible(), self:
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

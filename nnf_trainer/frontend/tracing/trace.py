@@ -45,9 +45,7 @@ class Trace:
         self._tracer = tracer
         self.device, self.dynamism = objective.device, objective.dynamism
         self.memory = Memory(apply)
-        self.captures = Captures(
-            self.memory, objective.trained, objective.names, objective.differentiates_inputs
-        )
+        self.captures = Captures(self.memory, objective)
         self.preview = Preview(self.captures, self.device)
         self.strides = StrideUses(self.memory)
         self.fed = FedTensors(self.memory, self.strides, self.preview, self.device)

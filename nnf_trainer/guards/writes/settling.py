@@ -103,6 +103,11 @@ class Writes:
         lasting = {message.line for message in (self.second or self.first).messages}
         return [message for message in self.first.messages if message.line not in lasting]
 
+    def created(self) -> list[str]:
+        """The paths at which the first attempt put a tensor where there had been nothing."""
+        filled = {x.path for x in self.first.changes if x.old is ABSENT or x.old is None}
+        return [x.path for x in self.placeholders if x.path in filled]
+
     def counters(self) -> list[Place]:
         """The places whose numbers the objective reads and keeps changing, which should be inputs."""
         first, second = self.first, self.second
@@ -118,7 +123,8 @@ class Writes:
         first, second = self.first, self.second
         if second is None or not (first.is_program() and second.is_program()):
             return False
-        return not self.unrepeatable() and all(map(self._is_steady, second.changes))
+        changes = [x for x in second.changes if not self._is_initialization(x)]
+        return not self.unrepeatable() and all(map(self._is_steady, changes))
 
     def unrepeatable(self) -> list[Change]:
         """The first attempt's writes that cannot be replayed."""
@@ -130,15 +136,20 @@ class Writes:
         second = self.second
         if second is None:
             return [change for change in self.first.changes if change.is_draw]
-        written_twice = {change.path for change in self.first.changes}
         with_history = self._paths_with_history()
 
         def lasts(change: Change) -> bool:
             if self._is_steady(change):
                 return not _is_repeatable(second, change) or change.path in with_history
-            return change.path in written_twice or not _looks_like_initialization(change)
+            return not self._is_initialization(change)
 
         return list(filter(lasts, second.changes))
+
+    def _is_initialization(self, change: Change) -> bool:
+        """Whether a write of the second attempt's looks as if it is made once, as to `None` or a flag."""
+        was_unset = change.old is None or change.old is ABSENT or type(change.old) is bool
+        is_new = all(x.path != change.path for x in self.first.changes)
+        return change.key is not ABSENT and was_unset and is_new
 
     def _is_steady(self, change: Change) -> bool:
         """Whether a few programs serve all calls, though each makes this write of the second attempt's."""
@@ -166,11 +177,6 @@ class Writes:
         }
         carried = [change.path for change in first.changes if change.location() not in never_read]
         return _facts_for_repeating(first), carried
-
-
-def _looks_like_initialization(change: Change) -> bool:
-    """Whether the write looks like one that is made once, as to `None` or a flag."""
-    return change.key is not ABSENT and (change.old is None or type(change.old) is bool)
 
 
 def _tensors_read(attempt: Attempt) -> set[int]:

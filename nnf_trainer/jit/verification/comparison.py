@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...binding.batches import Batch
 from ...frontend.tracing.captures import in_memory_order
@@ -39,6 +40,8 @@ class Precision:
 FULL_PRECISION = Precision(Bound(2.5e-4, 1e-6, 2e-6), Bound(0.05, 1e-5, 1e-4), nudge=2.0**-19)
 HALF_PRECISION = Precision(Bound(0.02, 1e-3, 2e-3), Bound(0.25, 1e-2, 3e-2), nudge=2.0**-6)
 NOISE_MULTIPLE = 8
+_ROUNDINGS_OF_A_WEIGHT = 4  # by which two sides may differ after a step function
+_ROOM_FOR_ADAPTING = 0.1  # of the distance that all weights move
 # Seeds and signs. A unit so near a kink that rounding takes it across is taken across by one of each pair.
 _NUDGES = tuple((seed, sign) for seed in range(4) for sign in (1, -1))
 
@@ -105,6 +108,7 @@ def compare(program: BoundProgram, batch: Batch) -> Comparison:
     expected = dry_runs.in_eager(program, batch, differentiate)
     found = dict(gaps(_with_gradients_read(program, ours, expected), expected))
     found |= _as_measured(program, ours, found)
+    found |= _as_changes(program, expected, found) if program.target.function.is_step else {}
     parity = judge(found, precision, lambda x: gaps(_nudged_run(program, batch, expected, x), expected))
     dry_runs.give_memory_back(program.outline.census)
     return Comparison(parity, found, precision)
@@ -207,6 +211,28 @@ def _as_measured(program: BoundProgram, ours: Outcome, found: Mapping[str, Gap])
             epsilon = group.rule.neutral.get("eps", 1.0)
             bending = gap.size**2 / epsilon if epsilon > 1 else 0.0
             yield f"{name}.grad", replace(gap, blur=gap.blur + limits.eps * norm(weight) / rate + bending)
+
+
+def _as_changes(
+    program: BoundProgram, expected: Outcome, found: Mapping[str, Gap]
+) -> Iterator[tuple[str, Gap]]:
+    """A step function moves its weights but little, so their errors are judged against how far they moved.
+
+    An adaptive optimizer makes a whole step of a gradient that is only rounding noise. So a weight that has
+    state of its own shape beside it gets more room. That state shows an error in its gradient.
+    """
+    written = {name: x for name, x in program.state.captured.items() if name in program.exported.updates}
+    weights = {
+        name: x for name, x in written.items() if isinstance(x, nn.Parameter) and x.is_floating_point()
+    }
+    shapes_of_state = {x.shape for name, x in written.items() if name not in weights}
+    starts = {name: widened(sketch(in_memory_order(x.detach()))) for name, x in weights.items()}
+    moves = {name: norm(widened(expected.written[name]) - start) for name, start in starts.items()}
+    total = math.hypot(*moves.values())
+    for name, weight in weights.items() if math.isfinite(total) else ():
+        blur = _ROUNDINGS_OF_A_WEIGHT * torch.finfo(weight.dtype).eps * found[name].size
+        blur += _ROOM_FOR_ADAPTING * total if weight.shape in shapes_of_state else 0.0
+        yield name, replace(found[name], size=moves[name], all_gradients=total, blur=blur + 1e-12)
 
 
 def _nudged(generator: torch.Generator, share: float, tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ...backends.cpu import workspace
 from ...binding.batches import Batch
 from ...binding.target import JitTarget
+from ...frontend.autograd.grads import After, Before, grad_name
 from ...frontend.eager_draws import same_draws
 from ...frontend.tracing.captures import in_memory_order
 from ...graph import optimizers
@@ -57,6 +58,13 @@ def compiled(program: BoundProgram, batch: Batch, differentiate: bool) -> Outcom
         outcome = Outcome(trees.flatten(program.result(outputs))[0])
         outcome.written = {x: sketch(scratch[x]) for x in _written(program) if not _is_moved(program, x)}
         outcome.descended = {name: (sketch(scratch[name]), rate) for name, rate in rates.items()}
+        grads = program.state.grads
+        outcome.gradients = {
+            name: sketch(scratch[grad_name(name)]) for name in (grads.left() if grads else ())
+        }
+    outcome.gradients |= (
+        {name: sketch(x) for name, x in grads.of_batch(batch.leaves, outputs).items()} if grads else {}
+    )
     outcome.written |= {name: outputs[position] for name, position in program.resized.items()}
     for name in program.gradients if differentiate else ():
         is_laid_out = name in program.state.captured and name not in program.sparse
@@ -147,16 +155,22 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
         forks_held(),
         _rollback(program) as rollback,
         draws,
-        torch.enable_grad(),
+        _grad_mode(program.target),
         program.alone(),
     ):
         held = {name: captured[name] for name in program.autograd_inputs if name in captured}
         substitutes = {id(x): x.detach().requires_grad_() for x in (*batch.requiring_grad(), *held.values())}
-        cut = batch.mapped(lambda x: substitutes.get(id(x), x))
+        cut = (
+            _isolated(batch)
+            if program.target.function.is_step
+            else batch.mapped(lambda x: substitutes.get(id(x), x))
+        )
         inputs = {
             name: substitutes[id(x)] for name, x in (held | _inputs_needing_grad(program, batch)).items()
         }
-        arguments = cut.arguments(program.device, copy=bool(program.written_leaves))
+        arguments = cut.arguments(
+            program.device, copy=bool(program.written_leaves) and not program.target.function.is_step
+        )
         with _Substituting({id(x): substitutes[id(x)] for x in held.values()}) if held else nullcontext():
             function = program.target.function
             result = rollback.run(function, arguments) if may_branch else function.run_eagerly(arguments)
@@ -164,6 +178,8 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
         if differentiate:
             give_memory_back(program.outline.census)
             _differentiate(program, eager.loss_of(result), inputs, strides, outcome)
+        if program.state.grads:
+            _read_grads(program, cut, strides, outcome)
         leaves = trees.flatten(eager.detached(result))[0]
         outcome.results = [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]
         for name in _written(program):
@@ -171,6 +187,28 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
             outcome.counts[name] = captured[name].numel()
         outcome.written |= {name: captured[name].detach().clone() for name in program.resized}
     return outcome
+
+
+def _grad_mode(target: JitTarget) -> AbstractContextManager[Any]:
+    return nullcontext() if target.function.is_step else torch.enable_grad()
+
+
+def _isolated(batch: Batch) -> Batch:
+    """Copies for a step function, which may change its arguments' numbers, flags and gradients."""
+    return batch.mapped(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
+
+
+def _read_grads(
+    program: BoundProgram, batch: Batch, strides: Mapping[str, tuple[int, ...]], outcome: Outcome
+) -> None:
+    """Notes what a step function has left in each `.grad` that its trace did not leave alone."""
+    assert program.state.grads is not None
+    left = program.state.grads.left()
+    for name, use in program.exported.grads.items():
+        is_untouched = use.before is Before.TENSOR and use.after is After.SAME and name not in left
+        if not is_untouched and (gradient := program.tensor(name, batch.leaves).grad) is not None:
+            laid_out = _laid_out(gradient, strides[name]) if name in strides else gradient.detach()
+            outcome.gradients[name], outcome.counts[name] = sketch(laid_out), gradient.numel()
 
 
 def _inputs_needing_grad(program: BoundProgram, batch: Batch) -> dict[str, torch.Tensor]:
@@ -243,7 +281,10 @@ def _rollback(program: BoundProgram) -> Rollback:
         rollback.enter_context(undoing(program.effects))
         rollback.keep_memory(captured.values())
         rollback.keep_values([captured[name] for name in _written(program)])
-        rollback.take_gradients(x for x in (*program.target.parameters(), *captured.values()) if x.is_leaf)
+        leaves = [x for x in (*program.target.parameters(), *captured.values()) if x.is_leaf]
+        read = {id(captured[name]) for name, x in program.exported.grads.items() if x.before is Before.TENSOR}
+        rollback.take_gradients(leaves, copied=read)
+        rollback.keep_attribute("requires_grad", leaves if program.target.function.is_step else ())
         for name in program.resized:
             captured[name].data = captured[name].data.clone()
         return rollback.pop_all()
@@ -251,11 +292,19 @@ def _rollback(program: BoundProgram) -> Rollback:
 
 def raise_users_error(target: JitTarget, batch: Batch) -> None:
     """If eager PyTorch fails too, then the input is at fault, and eager's error is the clearer one."""
-    function, device = target.function, target.function.current_device()
-    with suppress(StopObjective), Rollback() as rollback, torch.enable_grad(), collectives.alone():
-        rollback.keep_generators([device])
-        rollback.keep_memory([*target.parameters(), *function.modules().parameters()])
-        rollback.copy_buffers(function)
-        result = rollback.run(function, batch.arguments(device, copy=True))
+    with suppress(StopObjective), Rollback() as rollback:
+        result = unseen_run(target, batch, rollback)
         if target.differentiates:
             eager.loss_of(result)
+
+
+def unseen_run(target: JitTarget, batch: Batch, rollback: Rollback) -> Any:
+    """Runs a function that has no trace in eager PyTorch. `rollback` will take back all that it does."""
+    function, device = target.function, target.function.current_device()
+    rollback.keep_generators([device])
+    rollback.keep_memory([*target.parameters(), *function.modules().parameters()])
+    with _grad_mode(target), collectives.alone(), forks_held():
+        if function.is_step:
+            return rollback.run(function, _isolated(batch).arguments())
+        rollback.copy_buffers(function)
+        return rollback.run(function, batch.arguments(device, copy=True))

@@ -1,6 +1,6 @@
 """Takes back what a run in eager PyTorch did, so that it leaves no mark."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,10 +17,13 @@ from ...support import memory, trees
 from ...support.private.autograd import root_of
 from ...support.private.dispatch import TorchDispatchMode, storage_id
 from ...support.private.objects import buffers_of
+from ..eager import history
 
 _GRAD: Any = Tensor.grad
-# Every update of weights begins with one of these, and an optimizer's state is beyond taking back.
-_TRAINING = (Tensor.backward, torch.autograd.backward, _GRAD.__get__, _GRAD.__set__)
+_DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
+_SETS_GRAD = (_GRAD.__set__, _GRAD.__delete__)
 
 
 class Rollback(ExitStack):
@@ -35,11 +38,15 @@ class Rollback(ExitStack):
         """Against assignment to `.data`."""
         self.callback(_point_back, [(x, x.data) for x in tensors if not nn.parameter.is_lazy(x)])
 
-    def take_gradients(self, leaves: Iterable[Tensor]) -> None:
-        """Until the end, none of them has a `.grad`."""
-        for leaf in dict.fromkeys(leaves):
-            self.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
+    def keep_attribute(self, name: str, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            self.callback(setattr, leaf, name, getattr(leaf, name))
+
+    def take_gradients(self, leaves: Iterable[Tensor], copied: Container[int] = ()) -> None:
+        """Until the end none of them has a `.grad`, but that those whose `id` is `copied` have a copy."""
+        self.keep_attribute("grad", distinct := dict.fromkeys(leaves))
+        for leaf in distinct:
+            leaf.grad = leaf.grad.clone() if id(leaf) in copied and leaf.grad is not None else None
 
     def keep_generators(self, devices: Iterable[torch.device]) -> None:
         self.enter_context(torch.random.fork_rng([x for x in devices if x.type == "cuda"]))
@@ -71,14 +78,14 @@ class Rollback(ExitStack):
         Raises `StopObjective` before an effect that could not be taken back.
         """
         watch = Watch(function.roots)
+        self.callback(watch.journal.undo)
         try:
-            with _KeepingBeforeWrites(self), _StoppingAtTraining(), watch:
+            training = _KeepingLeaves(self) if function.is_step else _StoppingAtTraining()
+            with _KeepingBeforeWrites(self), training, watch:
                 return function.run_eagerly(arguments)
         except Exception:  # which ends the call, so no later run will send what was said before it
             watch.capture.send()
             raise
-        finally:
-            watch.journal.undo()
         raise StopObjective  # again, as the watch ends quietly
 
 
@@ -95,10 +102,35 @@ def _point_back(memories: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 
 class _StoppingAtTraining(TorchFunctionMode):
+    """Every update of weights begins with one of these, and a Trainer's objective is to make none."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _TRAINING:
+        if function in (*_BACKWARD, *_SETS_GRAD, _GRAD.__get__):
             raise StopObjective
         return function(*args, **kwargs or {})
+
+
+class _KeepingLeaves(TorchFunctionMode):
+    """Has a rollback keep each `.grad`, `.data` and `requires_grad`, before a step function changes it."""
+
+    def __init__(self, rollback: Rollback) -> None:
+        super().__init__()
+        self._rollback = rollback
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _BACKWARD:
+            roots = trees.tensors_in(args[0])
+            self._keep("grad", [*roots, *(x.variable for x in history(roots) if hasattr(x, "variable"))])
+        elif function in _SETS_GRAD:
+            self._keep("grad", args[:1])
+        elif function in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__):
+            self._keep("requires_grad", args[:1])
+        elif function == _DATA.__set__:
+            self._rollback.keep_memory(args[:1])
+        return function(*args, **kwargs or {})
+
+    def _keep(self, attribute: str, tensors: Sequence[Tensor]) -> None:
+        self._rollback.keep_attribute(attribute, [x for x in tensors if x.is_leaf])
 
 
 class _KeepingBeforeWrites(TorchDispatchMode):

@@ -132,3 +132,15 @@ def saved_slots(node: Any) -> list[Any]:
 @functools.cache
 def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_freed(node: Any) -> bool:
+    """Whether a backward pass has freed the tensors that the node saved, so that another would raise."""
+    try:
+        for name in _saved_names(node.__class__):
+            slots = getattr(node, name)
+            if all(x is None or x.data is None for x in (slots if isinstance(slots, tuple) else [slots])):
+                getattr(node, name.removeprefix("_raw"), None)  # which raises, unless nothing was saved
+    except RuntimeError:
+        return True
+    return False

@@ -11,6 +11,7 @@ _GUARDS = "torch._C._dynamo.guards"
 TensorGuards: Any = lookup(f"{_GUARDS}.TensorGuards")
 GlobalStateGuard: Any = lookup(f"{_GUARDS}.GlobalStateGuard")
 _storage_use_count = lookup("torch._C._storage_Use_Count")
+require("torch.Tensor", "_use_count")
 dict_version = lookup(f"{_GUARDS}.dict_version")
 function_mode_count = lookup("torch._C._len_torch_function_stack")
 dispatch_mode_count = lookup("torch._C._len_torch_dispatch_stack")
@@ -43,6 +44,11 @@ def storage_users(tensor: torch.Tensor) -> int:
     return _storage_use_count(tensor.untyped_storage()._cdata)
 
 
+def tensor_users(tensor: torch.Tensor) -> int:
+    """A count that rises with each reference to this very tensor from C++, such as a `.grad` is."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
 def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
     """What `next(module.parameters())` gives, in a tenth of the time."""
     for parameter in module._parameters.values():
@@ -57,6 +63,10 @@ def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
 def pass_for_parameter(tensor: Any) -> None:
     """Makes `isinstance(tensor, Parameter)` true."""
     tensor._is_param = True
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
