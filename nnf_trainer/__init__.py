@@ -4,6 +4,7 @@ from .api import released
 from .api.compiling import compile
 from .api.onnx_module import load_onnx
 from .errors import FallbackWarning, UnsupportedError
+from .guards.host_calls import host
 from .trainer import Trainer
 from .version import __version__
 
@@ -17,5 +18,6 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "compile",
+    "host",
     "load_onnx",
 ]

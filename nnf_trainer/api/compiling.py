@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..binding.batches import Batch
 from ..binding.target import JitOptions
 from ..codegen_flags import parse_flags, require_defaults
 from ..jit.fallback import Record
 from ..jit.verification.comparison import Parity
 from ..support.process import Turn, is_compiling
-from ..training.step_function import StepFunction, WholeStep
+from ..training.hosted_step import HostedStep
+from ..training.step_function import StepFunction
 from .explanation import Explanation, explain
 
 _METHODS = "_nnf_trainer_methods"  # an attribute of each object on which a compiled method has been called
@@ -70,7 +70,9 @@ class CompiledFunction:
 
     def _forget_programs(self) -> None:
         # The function keeps its caller's grad mode. These are for `no_grad`, and for the usual one.
-        self._steps = [WholeStep(StepFunction(self._function), self._options, self._record) for _ in range(2)]
+        self._steps = [
+            HostedStep(StepFunction(self._function), self._options, self._record) for _ in range(2)
+        ]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # it is a part of another function, which is compiled whole
@@ -80,13 +82,13 @@ class CompiledFunction:
 
     def check(self, /, *args: Any, **kwargs: Any) -> Parity:
         """Compares the results and all that a call writes with eager PyTorch's. Changes nothing."""
-        batch = Batch(args, kwargs)
+        batch = self._steps[torch.is_grad_enabled()].like_the_last(args, kwargs)
         with self._turn.lock, self._steps[torch.is_grad_enabled()].settled(batch) as step:
             return step.check(batch)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Kernels, memory and time of a call, and why anything recompiled or fell back. Changes nothing."""
-        batch = Batch(args, kwargs)
+        batch = self._steps[torch.is_grad_enabled()].like_the_last(args, kwargs)
         with self._turn.lock, self._steps[torch.is_grad_enabled()].settled(batch) as step:
             return explain(step, batch)
 

@@ -28,21 +28,21 @@ class Batch:
     """NumPy arrays count as tensors. It lasts for one call, and notes what has been tried for that call."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._given = tuple(args), dict(kwargs)
-        self._given_leaves, self.structure = trees.flatten(self._given)
-        self.leaves = _mapped(_from_numpy, (np.ndarray, np.floating), self._given_leaves)
+        self.given = tuple(args), dict(kwargs)
+        self.given_leaves, self.structure = trees.flatten(self.given)
+        self.leaves = _mapped(_from_numpy, (np.ndarray, np.floating), self.given_leaves)
         self._signatures: dict[bool, tuple[Hashable, ...]] = {}
         self.missed: list[Any] = []  # the programs that have guessed wrong about it
         self.compiled: Any = None  # the program that was compiled for it
 
     def plain_arguments(self) -> Sequence[torch.Tensor] | None:
         """The positional arguments, if the batch is nothing but those and each is a tensor."""
-        args, kwargs = self._given
+        args, kwargs = self.given
         return args if not kwargs and all(isinstance(x, torch.Tensor) for x in args) else None
 
     def containers(self) -> list[Any]:
         """The caller's own lists, dicts and the like, in which the leaves came."""
-        args, kwargs = self._given
+        args, kwargs = self.given
         return [node for argument in (*args, *kwargs.values()) for node in trees.containers_in(argument)]
 
     def signature(self, with_sizes: bool = True) -> tuple[Hashable, ...]:
@@ -84,14 +84,14 @@ class Batch:
     def call(self, function: Callable[[Any], Any], device: torch.device) -> Any:
         """`function((args, kwargs))` with tensors on `device`. Its writes reach the caller's containers."""
         are_there = all(x.device == device for x in self.leaves if isinstance(x, torch.Tensor))
-        if are_there and self.leaves is self._given_leaves:
-            return function(self._given)
+        if are_there and self.leaves is self.given_leaves:
+            return function(self.given)
         arguments = self.arguments(device)
-        with trees.written_back(arguments, self._given):
+        with trees.written_back(arguments, self.given):
             return function(arguments)
 
     def call_as_given(self, function: Callable[..., Any]) -> Any:
-        return function(*self._given[0], **self._given[1])
+        return function(*self.given[0], **self.given[1])
 
     def mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         return Batch(*trees.unflatten(self.structure, _mapped(function, torch.Tensor, self.leaves)))
@@ -127,9 +127,11 @@ def _mapped(function: Callable[[Any], Any], kinds: Any, leaves: list[Any]) -> li
     return [done.get(id(leaf), leaf) for leaf in leaves] if done else leaves
 
 
-def _from_numpy(array: np.ndarray | np.floating) -> torch.Tensor | float:
+def _from_numpy(array: np.ndarray | np.floating) -> Any:
     if not isinstance(array, np.ndarray):
         return float(array)
+    if array.dtype.kind not in "biufc":  # no tensor can hold it
+        return array
     shareable = array.flags.writeable and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if shareable else array.copy())
 

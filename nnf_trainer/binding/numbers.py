@@ -9,7 +9,7 @@ import torch
 
 from ..frontend.exporter import Exported
 from ..frontend.scalars.formulas import Assumption, AssumptionError, script_function, shapes_for_tensors
-from ..guards.python.places import Place, reader_of
+from ..guards.python.places import Place, as_input, reader_of
 
 _DOUBLE = onnx.TensorProto.DOUBLE
 
@@ -50,7 +50,7 @@ class Numbers:
 
     def _values_for(self, leaves: list[Any]) -> list[Any] | str:
         try:
-            return self._compute(given := leaves + self._read())
+            return self._compute(given := [*leaves, *map(as_input, self._read())])
         except AssumptionError as error:
             return self._describe(error.assumption, given)
         except Exception as error:  # the objective will raise it too, and may catch it

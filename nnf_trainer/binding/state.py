@@ -9,7 +9,7 @@ import torch
 from ..errors import UnsupportedError
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.optimizers import NORM, UpdatePlan
-from ..guards.facts import Fact, Unhooked
+from ..guards.facts import Fact, hook_fact, hooks_of
 from ..guards.guard import Guard, layout_guard, layout_of
 from ..guards.python.introspection import are_identical
 from ..pipeline import Compiled
@@ -43,10 +43,8 @@ class State:
         self.rebound = compiled.exported.rebound
         # How many users the storage of each rebound tensor has while nobody else holds it.
         self._sharers: list[int] | None = None
-        self._differentiated = [
-            *compiled.exported.trained,
-            *self.captured.keys() & compiled.exported.autograd_inputs,
-        ]
+        names = [*compiled.exported.trained, *self.captured.keys() & compiled.exported.autograd_inputs]
+        self._hooks = {name: hooks_of(self.captured[name]) for name in names}
         uses_grads = compiled.exported.grads or compiled.exported.requires_grad
         self.grads = BoundGrads(compiled.exported, compiled.outline) if uses_grads else None
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
@@ -118,7 +116,7 @@ class State:
                 raise NoMemoryError(f"the storage of {name} has been freed")
 
     def _facts(self) -> Iterator[Fact]:
-        yield from (Unhooked(name, self.captured[name]) for name in self._differentiated)
+        yield from (hook_fact(name, self.captured[name], hooks) for name, hooks in self._hooks.items())
         if self._target.differentiates:
             yield from parameter_facts(self._optimizers)
         if self._moments:

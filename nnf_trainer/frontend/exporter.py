@@ -21,6 +21,7 @@ from .autograd import hooks
 from .autograd.backward import BackwardPasses
 from .autograd.checkpoints import Checkpoints
 from .autograd.custom_gradients import reached_from, sparse_receivers
+from .autograd.gradient_hooks import run_hooks
 from .autograd.grads import GradUse, next_name
 from .dynamism import Catching, Dynamism, RetraceError
 from .objective import Objective
@@ -89,6 +90,7 @@ class Exported:
     masked_outputs: Sequence[str] = ()  # those that have zeros for padding, and are cropped after each run
     zero_offsets: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
     written_arrays: Sequence[int] = ()  # an address in each array to which it wrote through a tensor
+    runs_hooks: bool = False  # whether it has the hooks of the loss's backward pass, which must not be scaled
     # What a step function does with the `.grad` of these inputs, and the flags that it leaves changed.
     grads: Mapping[str, GradUse] = field(default_factory=dict)
     requires_grad: Mapping[str, bool] = field(default_factory=dict)
@@ -143,13 +145,13 @@ class _Exporter:
         self.recorder = symbolic_numbers.NumberRecorder(self.trace, leaves, numbers, objective.standalone)
         equivalence = Equivalence()
         checkpoints = Checkpoints(self.trace, equivalence)
-        autograd = hooks.AutogradUses(self.trace, checkpoints)
+        autograd = self.autograd = hooks.AutogradUses(self.trace, checkpoints)
         self.passes = BackwardPasses(self.trace, autograd, checkpoints, equivalence)
         dynamism = objective.dynamism
         self.padder = None if dynamism is None else Padder(self.trace, ShapeEnv(self.recorder, dynamism))
         if self.padder:
             self.trace.edges.on_function = functools.partial(wrap_backward, self.padder)
-        handlers = self.passes.handlers() if objective.is_step else {}
+        handlers = self.passes.handlers() if objective.is_step else {run_hooks: self.passes.run_hooks}
         self.functions = ErrorGuessingMode(self.trace, autograd, self.padder, handlers)
         self.passes.function_mode = self.functions
         self._fakes_by_id: dict[int, torch.Tensor] = {}  # a tensor that is given twice is one tensor
@@ -184,7 +186,11 @@ class _Exporter:
                     if changing and trace.dynamism and not trace.dynamism.symbolic_buffers:
                         trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
                     trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
-                    trace.causes += [*trace.rebindings.conflicts(), *changing]
+                    trace.causes += [
+                        *trace.rebindings.conflicts(),
+                        *self.autograd.hooks.conflicts(),
+                        *changing,
+                    ]
                     trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
                     trace.causes += self._conflicts_of_a_step(returned) if self.objective.is_step else ()
                     if not trace.causes and trace.retrace is None:
@@ -347,6 +353,7 @@ class _Exporter:
             written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],
             zero_offsets=sorted(trace.strides.offsets_shown),
             grads=grads.uses,
+            runs_hooks=self.passes.hooks_assume_a_seed_of_one,
             requires_grad=grads.requires_grad,
             autograd_inputs=[name for name, x in inputs.items() if x in reached and name not in trained],
         )

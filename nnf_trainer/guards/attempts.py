@@ -1,5 +1,6 @@
 """An attempt: one export of an objective, under a watch of the Python values that it reads and writes."""
 
+import contextlib
 import contextvars
 import copy
 import re
@@ -12,6 +13,7 @@ import onnx
 import torch
 
 from ..errors import UnsupportedError
+from ..frontend.autograd.gradient_hooks import run_hooks
 from ..frontend.dynamism import RetraceError
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
@@ -19,13 +21,14 @@ from ..frontend.results import HostNumber, outputs_in
 from ..frontend.scalars.formulas import Assumption, needed_exactly, with_formulas
 from ..frontend.scalars.symbolic_numbers import NumberInputs, is_symbolic
 from ..support import trees
-from ..support.private.dispatch import FakeTensor
+from ..support.private.dispatch import FakeTensor, without_function_modes
 from .arguments import ArgumentGuard
+from .host_tracing import EndOfPrefix, HostCallTracer
 from .python.introspection import ABSENT, are_identical, equivalent, has_attributes, is_atom
 from .python.places import Place
 from .reads.reachability import OnModule
 from .watch import StopObjective, Watch
-from .writes.effects import Effect, appended
+from .writes.effects import Effect, Message, appended
 from .writes.journal import Change
 from .writes.replay import BatchWrites, Replay
 from .writes.templates import UnrepeatableError
@@ -61,7 +64,8 @@ class Attempt:
         self, objective: Objective, arguments: Arguments, inputs: SymbolicInputs, on_module: OnModule
     ) -> None:
         self.watch = Watch(objective.roots, on_module, symbolic=inputs.places, dynamism=objective.dynamism)
-        self.inputs = inputs
+        self.inputs, self.host_calls = inputs, HostCallTracer(self.watch)
+        self.watch.on_host_call = self.host_calls.take
         self.symbolic_locations = {place.location() for place in inputs.places}
         self._objective = objective
         self._numbers = NumberInputs(inputs.positions())
@@ -82,10 +86,14 @@ class Attempt:
         self.changes, self.messages = self.watch.changes(), self.watch.capture.messages
         if objective.standalone or not isinstance(self.outcome, Exported):
             self.messages = []
+        elif self.host_calls.request:
+            self.messages = [self.host_calls.request]
+            self._results |= self.host_calls.leaf_templates()
         self.replay = Replay(self.watch.walker, self.changes, self._results)
         self.repeatable = set(filter(self._can_repeat, self.changes))  # the changes that a program can make
         self.effects = self._effects()
         self.facts = self.watch.facts()
+        self.host_calls.finish(self.facts)
 
     def undo(self) -> None:
         self.watch.journal.undo()
@@ -101,6 +109,8 @@ class Attempt:
 
     def _effects(self) -> list[Effect]:
         """Its side effects, but for writes that cannot be repeated. Any other such effect is a refusal."""
+        if self.messages and (request := self.host_calls.request):
+            return self._effects_of_request(request)
         cause = ""
         try:
             for message in self.messages:
@@ -113,6 +123,15 @@ class Attempt:
             return [*batch_writes, *self.replay.in_order(changes, self.messages)]
         except UnrepeatableError:
             self.watch.refuse(cause)
+            return []
+
+    def _effects_of_request(self, request: Message) -> list[Effect]:
+        """The assignments that the host call is to see, and then the call."""
+        changes = [x for x in request.earlier_writes or () if not self.replay.replaced_home(x.holder)]
+        try:
+            return [*map(self.replay.write, filter(self._can_repeat, changes)), self.replay.logging(request)]
+        except UnrepeatableError:
+            self.watch.refuse(f"it passes on an object that a step cannot make ({request.line})")
             return []
 
     def _is_exported(self) -> bool:
@@ -177,14 +196,24 @@ class Attempt:
             watch.substitutions.put(place, number)
         if self._numbers.positions or self._objective.dynamism:
             watch.swap_math()
-        context = contextvars.copy_context()
+        context, loss = contextvars.copy_context(), None
         if not self._objective.standalone:  # the exporter refuses a write to its own containers
             with watch.paused():
                 leaves, structure = trees.flatten((args, kwargs))
                 args, kwargs = trees.unflatten(structure, leaves)
                 self._batch = BatchWrites(args, kwargs)
+                self.host_calls.start(leaves)
+        with watch.paused():
+            watch.arguments.note_batch([*args, *kwargs.values()])
         try:
             result = self._objective.function(*args, **kwargs)
+            if self._objective.needs_loss and not self._objective.standalone:
+                with watch.paused(), without_function_modes(), contextlib.suppress(ValueError):
+                    loss = trees.find_loss(result)
+                if loss is not None:  # else the exporter says what is wrong
+                    run_hooks(loss)
+        except EndOfPrefix:
+            result = None
         except StopObjective:
             raise UnsupportedError from None  # to which the exporter adds the causes that it has met
         with watch.paused():
@@ -194,16 +223,24 @@ class Attempt:
                     watch.refuse(f"it leaves the context variable {path} set")
             watch.arguments.compares_identities |= bool(self._batch.written())  # it has copies of them
             messages = [] if self._objective.standalone else watch.capture.messages
+            messages = [self.host_calls.request] if self.host_calls.request else messages
+            if watch.arguments.compares_arrays:
+                watch.refuse("it asks which object an array of the batch is")
             passed_on = [self._batch.new_items(), *(x.arguments for x in messages)]
-            kept = [
-                *self.left_behind([*watch.changes(), *(x for m in messages for x in m.earlier_writes or ())]),
-                *traced_values_in(passed_on, watch.walker.is_known),
-            ]
+            changes = [*watch.changes(), *(x for message in messages for x in message.earlier_writes or ())]
+            replay = Replay(watch.walker, changes, {})
+            scratch = [x for x in changes if replay.replaced_home(x.holder)]
+            kept = self.left_behind([x for x in changes if x not in scratch])
+            kept += traced_values_in(passed_on, watch.walker.is_known)
+            # What is only in a container that the objective has thrown away will never be differentiated.
+            results = {id(x): x.detach() if type(x) is FakeTensor else x for x in self.left_behind(scratch)}
+            results |= {id(x): x for x in kept}
+            kept = [*self.left_behind(scratch), *kept]
             self.traced_values = list({id(x): x for x in kept}.values())
         if not self.traced_values:
             return result
         loss = trees.find_loss(result) if self._objective.needs_loss else None
-        return {"loss": loss, "result": result, "kept": self.traced_values}
+        return {"loss": loss, "result": result, "kept": list(results.values())}
 
     def _look_at_caught_errors(self) -> None:
         """Raises any caught error that tracing itself caused, since eager would not have run its handler."""

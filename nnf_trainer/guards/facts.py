@@ -14,8 +14,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..frontend.autograd.hooks import hook_tables
-from ..support.private.autograd import GRADIENT_HOOKS
+from ..frontend.autograd.gradient_hooks import hook_tables
+from ..support.private.autograd import GRADIENT_HOOKS, gradient_hooks
 from ..support.private.objects import dict_version
 from .python.introspection import (
     ABSENT,
@@ -247,6 +247,27 @@ class Unhooked(Fact):
             with torch.inference_mode(False), torch.enable_grad():
                 self._node = torch.autograd.graph.get_gradient_edge(weight).node
         super().__init__(path, weight, *(hook_tables(self._node) if self._node else ()))
+
+
+class Hooked(Unhooked):
+    """The same, but that the weight itself has the hooks that it had."""
+
+    test = "{owner}() and not {key} and not {value}"
+    complaint = "the hooks of {} changed"
+
+    def __init__(self, path: str, weight: torch.Tensor, hooks: list[Any]) -> None:
+        super().__init__(path, weight)
+        self.owner = lambda: are_identical(hooks_of(weight), hooks)
+
+
+def hooks_of(weight: torch.Tensor) -> list[Any]:
+    """Those of each kind, with `None` after the last."""
+    return [hook for table in gradient_hooks(weight) for hook in (*(table or {}).values(), None)]
+
+
+def hook_fact(path: str, weight: torch.Tensor, hooks: list[Any]) -> Fact:
+    """That the weight has what `hooks_of` gave."""
+    return Hooked(path, weight, hooks) if any(x is not None for x in hooks) else Unhooked(path, weight)
 
 
 class Length(Fact):

@@ -13,12 +13,14 @@ from ..support.process import tracing
 from .arguments import ArgumentGuard
 from .attempts import Arguments, Attempt, SymbolicInputs
 from .facts import Fact
+from .host_calls import OUTCOMES
 from .python.introspection import NUMBERS, is_frozen
 from .python.places import Place
 from .reads.reachability import OnModule
 from .refusals import refusal_of
 from .writes.effects import Effect
-from .writes.settling import Writes, materialize
+from .writes.journal import Change, Journal
+from .writes.settling import Writes, facts_for_repeating, materialize
 
 _Built = TypeVar("_Built")
 
@@ -38,6 +40,13 @@ class Traced:
     created: Sequence[str] = ()  # the paths at which it left a tensor where there had been nothing
 
 
+class HostCallNeeded(BaseException):
+    """A trace cannot go on until a host call is made. That is the last side effect of its `prefix`."""
+
+    def __init__(self, prefix: Traced, journal: Journal) -> None:
+        self.prefix, self.journal = prefix, journal  # the journal has all that the prefix has reached
+
+
 @tracing()
 def trace(
     objective: Objective, arguments: Arguments, on_module: OnModule, changing: Collection[Place | int] = ()
@@ -50,7 +59,12 @@ def trace(
     """
     inputs = _inputs(arguments, changing)
     tried = set(inputs.places)
-    reset = () if objective.standalone else {x.location() for x in changing if isinstance(x, Place)}
+    reset = {x.location() for x in changing if isinstance(x, Place) and not objective.standalone}
+
+    def must_repeat(change: Change) -> bool:
+        """Should the call run eagerly after all, it must make the same host calls as the trace."""
+        return change.location() in reset or OUTCOMES in arguments[1]
+
     while True:
         try:
             writes = _writes(objective, arguments, inputs, on_module)
@@ -59,7 +73,7 @@ def trace(
             objective = replace(objective, dynamism=request.dynamism)
             continue
         inputs = writes.first.inputs
-        if settled := writes.settled(reset):
+        if not writes.first.host_calls.request and (settled := writes.settled(must_repeat)):
             for message in writes.emitted_once():
                 message.emit(*message.arguments)
             flags = [
@@ -73,6 +87,8 @@ def trace(
         tried.update(counters)
         inputs = replace(inputs, places=(*inputs.places, *counters))
     first, created = writes.first, writes.created()
+    if first.host_calls.request and first.is_program():
+        raise HostCallNeeded(_program(first, facts_for_repeating(first)), first.watch.journal)
     if writes.can_be_repeated():
         facts, carried = writes.repetition()
         return replace(_program(writes.first, facts), carried=carried, created=created)

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import inspect
 import logging
+import pickle
 import sys
 import types
 import warnings
@@ -26,12 +27,13 @@ from ..support.profile_hooks import Unobserved, observe, observed_by
 from .arguments import ArgumentUses
 from .calls import Calls
 from .facts import Fact
+from .host_calls import ANY_HOST_FUNCTION, HostCall, plainly_called, taken_by
 from .python import origins
-from .python.bytecode import WHOLE, Line, UseKind, summarize
+from .python.bytecode import WHOLE, Line, Reference, UseKind, summarize
 from .python.expressions import container_searched
-from .python.introspection import ABSENT, are_atoms, builtin_of, stored
+from .python.introspection import ABSENT, are_atoms, builtin_of, is_plain, stored
 from .python.places import Place
-from .reads.builtin_overrides import REFLECTIVE_BUILTINS, BuiltinOverrides
+from .reads.builtin_overrides import DUMPS, REFLECTIVE_BUILTINS, BuiltinOverrides, dumps
 from .reads.caches import Cache
 from .reads.reachability import OnModule, Walker
 from .reads.scopes import Scopes
@@ -85,11 +87,14 @@ class Watch:
         self._overrides = BuiltinOverrides(dynamism)
         self._codes: dict[int, types.CodeType] = {}
         self._judged: set[int] = set()  # the `id` of each code object whose calls into C are looked at
-        self._lines: dict[tuple[int, ...], Line] = {}  # those that have run
+        # The lines that have run, each with the references that may differ when it runs again.
+        self._lines: dict[tuple[int, ...], tuple[Line, list[Reference]]] = {}
         self._caches: list[Cache] = []
         self._filling: dict[Frame, Cache] = {}
         self._each_call: dict[int, list[Callable[[Frame], None]]] = defaultdict(list)  # by the code's `id`
         self._is_open = self._has_stopped = False
+        self.on_host_call: Callable[[HostCall], None] = self._skip_host_call
+        self.on_line: Callable[[Line], None] | None = None  # is told of each of the user's, before it runs
         self._watch_library_functions()
         self._explore()
 
@@ -99,6 +104,8 @@ class Watch:
             stack.callback(self.substitutions.remove)
             stack.callback(self._overrides.remove)
             stack.enter_context(self.capture.active())
+            stack.enter_context(DUMPS.on(pickle))
+            stack.enter_context(taken_by(self.on_host_call))
             self._exits, self._is_open = stack.pop_all(), True
         self._exits.enter_context(observed_by(self._on_event))
         return self
@@ -149,6 +156,11 @@ class Watch:
         _, code, line = min(uses, key=lambda use: use[0])
         return f"{code.co_filename}:{line}"
 
+    def _skip_host_call(self, call: HostCall) -> None:
+        if call.is_result_used:
+            self.refuse(f"it needs the result of a host call ({call.line})")
+            raise StopObjective
+
     def _own_frames(self) -> Iterator[Frame]:
         """The running frames of the objective's own code, from the innermost outwards."""
         frame: Frame | None = sys._getframe()
@@ -162,12 +174,17 @@ class Watch:
             self._on_each_call(function, self._open_first_argument)
         for name in ("getattr", "hasattr", "setattr"):
             self._on_each_call(REFLECTIVE_BUILTINS[name], self._named_attribute)
+        self._on_each_call(REFLECTIVE_BUILTINS["id"], self._identified)
         for name in ("vars", "dir"):
             self._on_each_call(REFLECTIVE_BUILTINS[name], self._all_attributes)
         for function in (dataclasses.asdict, dataclasses.astuple):
             self._on_each_call(function, lambda frame: self._overrides.add(frame.f_globals, "getattr"))
         self._on_each_call(torch.Tensor.__hash__, self._hashed)  # a lookup in a dict or a set
         self._on_each_call(SymbolicNumber.__hash__, _number_hashed)
+        self._on_each_call(
+            ANY_HOST_FUNCTION, lambda x: self.walker.find("a host function", plainly_called(x))
+        )
+        self._on_each_call(dumps, self._pickling)
         self._on_each_call(_LOAD_MODULE, self._importing)
         self._on_each_call(_SHOW_WARNING, self._skip_frame)
         self._on_each_call(_MAKE_RECORD, lambda frame: self._skip_frame(frame, self.capture.logging(frame)))
@@ -246,16 +263,23 @@ class Watch:
             self._skip_frame(frame)
 
     def _builtin_call(self, frame: Frame, function: Any) -> None:
-        if function is id and id(frame.f_code) in self._user_codes:
-            self.arguments.compares_identities = True
+        if function is id and id(frame.f_code) in self._user_codes:  # under another name
+            self.arguments.note_identity_test([ABSENT])
         elif function in (setattr, delattr):
             self.walker.assigns_by_name |= id(frame.f_code) in self._user_codes
         elif cause := self._calls.judge_builtin(frame, function):
             self._stop(cause, frame)
 
+    def _pickling(self, frame: Frame) -> None:
+        if self._calls.frames_from_user(frame.f_back) is not None and not is_plain(frame.f_locals["obj"]):
+            self._stop("it pickles an object", frame)
+
+    def _identified(self, frame: Frame) -> None:
+        self.arguments.note_identity_test([frame.f_locals["value"]])
+
     def _hashed(self, frame: Frame) -> None:
         if frame.f_back and id(frame.f_back.f_code) in self._user_codes:
-            self.arguments.compares_identities = True
+            self.arguments.note_identity_test([frame.f_locals["self"]])
 
     def _skip_frame(self, outer: Frame, *contexts: AbstractContextManager[Any]) -> None:
         """Watches nothing until `outer` returns, and keeps the `contexts` entered until then."""
@@ -304,12 +328,17 @@ class Watch:
 
     def _line(self, frame: Frame) -> None:
         key = id(frame.f_code), frame.f_lineno, id(frame.f_globals)
-        if (line := self._lines.get(key)) is None:
-            line = self._lines[key] = _line_of(frame)
-            self._scopes.note_line(frame.f_code, line, frame, by_user=True, is_due=True)
+        if key not in self._lines:
+            line = _line_of(frame)
+            self._lines[key] = (
+                line,
+                self._scopes.note_line(frame.f_code, line, frame, by_user=True, is_due=True),
+            )
         else:
-            for reference in line.variable_references:
-                self._scopes.note_reference(reference.within(frame), frame.f_globals, by_user=True)
+            line, variable = self._lines[key]
+            variable[:] = self._scopes.note_due(variable, frame) if variable else ()
+        if self.on_line:
+            self.on_line(line)
         for sides in line.identities:
             self.arguments.note_identity_test([side.value(frame) if side else ABSENT for side in sides])
         if any(type(owner.value(frame)) is FakeTensor for owner in line.classes_asked):

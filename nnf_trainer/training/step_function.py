@@ -23,6 +23,7 @@ from ..jit.verification import dry_runs
 from ..jit.verification.restoring import Rollback
 from ..runtime import WrongGuessError
 from ..support import trees
+from .host_inputs import call_step
 
 _LONGEST_SEARCHED = 16  # entries of a list that may hold modules or optimizers
 
@@ -35,7 +36,7 @@ class StepFunction(PythonFunction):
         self.device = torch.device("cpu")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return call_step(self.function, args, kwargs)
 
     @property
     def roots(self) -> dict[str, Any]:
@@ -130,7 +131,7 @@ class WholeStep(JitFunction):
 
     def _fall_back(self, batch: Batch, scale: Any) -> Any:
         error, self._error = self._error, None
-        result = batch.call_as_given(self._function.function)
+        result = batch.call_as_given(self._function)
         self._has_run = True
         if error is not None:  # it was not the function's own
             self.specializer.final_fallback = Fallback.of_error(error)

@@ -10,7 +10,7 @@ from ..binding.batches import Batch
 from ..binding.target import JitTarget
 from ..binding.wrappers import scaler_of
 from ..jit import eager
-from ..jit.fallback import Record
+from ..jit.fallback import Fallback, Record
 from ..jit.function import JitFunction
 from ..jit.specialization import Specialization
 from ..runtime import WrongGuessError
@@ -59,6 +59,12 @@ class Accumulation(Evaluation):
         return False  # each call has a loss scale of its own
 
     def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
+        is_scaled = isinstance(scale, torch.Tensor) or scale not in (None, 1)
+        if is_scaled and program is not None and program.exported.runs_hooks:
+            self.specializer.report(
+                Fallback("gradient hooks would see a loss_scale. Use nnf_trainer.compile")
+            )
+            program = None
         return self._differentiate(program, batch, scale)
 
     def _differentiate(self, program: Specialization | None, batch: Batch, scale: Any = None) -> Any:

@@ -1,7 +1,8 @@
 """Backward passes: each becomes a `Gradient` node, which is expanded once the loops are rolled."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from ...graph.traversal import postorder
 from ...onnx_io import values
 from ...onnx_io.values import OnnxNode, Value
 from ...support import trees
-from ...support.private.autograd import AccumulateGrad, is_freed
+from ...support.private.autograd import AccumulateGrad, has_hooks_after_accumulating, is_freed
 from ..scalars.equivalence import Equivalence
 from ..tracing.fakes import Layout
 from ..tracing.trace import Handlers, Trace
+from . import gradient_hooks
 from .checkpoint_edges import Crossing
 from .checkpoints import Checkpoints
 from .custom_gradients import reached_from, sparse_receivers
@@ -36,11 +38,13 @@ class BackwardPasses:
         self.function_mode: AbstractContextManager[Any] = nullcontext()
         self._trace, self._autograd, self._checkpoints = trace, autograd, checkpoints
         self._equivalence = equivalence
+        self.hooks_assume_a_seed_of_one = False  # whether the loss's gradient must not be scaled
         self._used_up: set[GradFn] = set()  # the nodes whose saved tensors eager PyTorch has freed by now
         self._retaining: list[Tensor] = []  # the tensors on which `retain_grad` was called
 
     def handlers(self) -> Handlers:
         """For a step function."""
+        self._autograd.traces_hooks = True
         return {
             **self.grads.handlers(),
             Tensor.backward: lambda _, *args, **kwargs: self._backward_of_one(*args, **kwargs),
@@ -130,16 +134,44 @@ class BackwardPasses:
                 raise UnsupportedError("a custom backward calls backward()")
             outputs = list(map(trace.edges.read_differentiable, roots))
             receivers, nodes = self._receivers(roots, inputs)
-        if create_graph or not all(x.is_leaf for x in receivers):
-            gradients = self._by_engine(roots, seeds, receivers, create_graph)
-        else:
-            gradients = self._by_node(roots, outputs, seeds, receivers)
         with torch.set_grad_enabled(create_graph):
-            for receiver, gradient in zip(receivers, gradients):
-                if gradient is not None:
-                    self.grads.accumulate(receiver, gradient)
+            for receiver, gradient in self._gradients(roots, outputs, seeds, receivers, nodes):
+                self._accumulate(receiver, gradient)
         if not (create_graph if retain_graph is None else retain_graph):
             self._used_up.update(x for x in nodes if not isinstance(x, AccumulateGrad))
+
+    def _gradients(
+        self,
+        roots: Sequence[Tensor],
+        outputs: Sequence[Value],
+        seeds: Sequence[Tensor],
+        receivers: list[Tensor],
+        nodes: Sequence[GradFn],
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each receiver that gets a gradient, with what the hooks make of that. Grad mode creates a graph."""
+        with self._trace.recording():
+            is_plain = all(x.is_leaf for x in receivers) and not any(self._autograd.hooks.inside(nodes))
+            is_hooked = any(map(gradient_hooks.has_hooks, receivers))
+        if torch.is_grad_enabled() or not is_plain:
+            found = self._by_engine(roots, seeds, receivers, create_graph=torch.is_grad_enabled())
+            yield from ((x, g) for x, g in zip(receivers, found) if g is not None)
+            return
+        with torch.enable_grad():
+            found = self._by_node(roots, outputs, seeds, receivers)
+        order = gradient_hooks.in_engine_order(roots, seeds, receivers) if is_hooked else range(len(found))
+        for leaf, gradient in ((receivers[i], found[i]) for i in order):
+            if gradient is not None and gradient_hooks.has_hooks(leaf):
+                with self.function_mode:
+                    gradient = gradient_hooks.after_hooks(leaf, gradient)
+                gradient = torch.empty_like(leaf).copy_(gradient)  # since a hook may have kept it
+            if gradient is not None:
+                yield leaf, gradient
+
+    def _accumulate(self, receiver: Tensor, gradient: Tensor) -> None:
+        self.grads.accumulate(receiver, gradient)
+        if has_hooks_after_accumulating(receiver):
+            with self.function_mode:
+                gradient_hooks.run_hooks_after_accumulating(receiver)
 
     def _receivers(self, roots: Sequence[Tensor], inputs: Any) -> tuple[list[Tensor], list[GradFn]]:
         """The tensors whose `.grad` the pass may add to, and the nodes of autograd's graph that it runs."""
@@ -195,12 +227,61 @@ class BackwardPasses:
         """Traces torch's own engine, whose results have a history and may be of any tensor."""
         with self._trace.recording():
             self._trace.causes += [x for root in roots for x in self._autograd.backward_causes(root)]
-        with self.function_mode:
-            found: Sequence[Tensor | None] = torch.autograd.grad(
-                roots, receivers, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+        delivered: set[int] = set()
+
+        def deliver(leaf: Tensor, gradient: Tensor) -> None:
+            delivered.add(id(leaf))
+            self.grads.accumulate(leaf, torch.empty_like(leaf).copy_(gradient))
+            gradient_hooks.run_hooks_after_accumulating(leaf)
+
+        with ExitStack() as stack:
+            for leaf in filter(has_hooks_after_accumulating, receivers):  # those run in the midst of the pass
+                stack.enter_context(leaf.register_hook(functools.partial(deliver, leaf)))
+            self._trace.require_exact((roots, receivers), "torch's own backward pass is traced for it")
+            outputs, inputs = gradient_hooks.edges_of(roots), gradient_hooks.edges_of(receivers)
+            with self.function_mode, self._trace.capturing_gradients():
+                found = torch.autograd.grad(outputs, inputs, seeds, True, create_graph, allow_unused=True)
+        return [
+            None if g is None or id(x) in delivered else torch.empty_like(x).copy_(g)
+            for x, g in zip(receivers, found)
+        ]
+
+    # The one pass of an objective that returns a loss
+
+    def run_hooks(self, function: Any, loss: Tensor) -> None:
+        """If the loss's backward pass has hooks, traces it now, and makes its results the loss's gradient."""
+        trace = self._trace
+        with trace.recording():
+            nodes = list(ancestors(loss.grad_fn)) if loss.grad_fn else []
+            inputs = [(x.real, x.input, x.order) for x in trace.captures.inputs.values() if x.input.live]
+            inputs += [
+                (x.fake, x.input, [*range(x.fake.dim())]) for x in trace.fed.inputs.values() if x.input.live
+            ]
+            receivers = [tensor for tensor, _, _ in inputs]
+            is_hooked = any(self._autograd.hooks.inside(nodes)) or any(
+                map(gradient_hooks.has_hooks, receivers)
             )
-        with torch.set_grad_enabled(create_graph):
-            return [g if g is None else torch.empty_like(x).copy_(g) for x, g in zip(receivers, found)]
+            if not (nodes and is_hooked) or any(map(has_hooks_after_accumulating, receivers)):
+                return
+            self._autograd.traces_hooks = self.hooks_assume_a_seed_of_one = True
+            output = trace.edges.read_differentiable(loss)
+        with torch.no_grad(), torch.autocast(trace.device.type, enabled=False):
+            passed = self._gradients([loss], [output], [torch.ones_like(loss)], receivers, nodes)
+            found = {id(receiver): gradient for receiver, gradient in passed}
+        with trace.recording():
+            known = {
+                given: values.permute(values.stopped(trace.value_of(found[id(tensor)])), order)
+                for tensor, given, order in inputs
+                if id(tensor) in found
+            }
+
+            def backward(cotangents: Sequence[Any]) -> list[Value]:
+                factor = values.reshape(cotangents[0], ())
+                return [values.apply("Mul", g, values.cast(factor, g.dtype)) for g in known.values()]
+
+            trace.edges.redirect(
+                loss, trace.gradients.attach([values.stopped(output)], [*known], backward)[0]
+            )
 
 
 def _seed(root: Any, given: Tensor | None) -> Tensor:

@@ -94,6 +94,10 @@ class Edges:
         else:
             self._sources[fake.grad_fn, fake.output_nr] = source
 
+    def redirect(self, tensor: Tensor, value: Value) -> None:
+        """From now on the tensor, which is no leaf, is read as `value`, and so has that one's gradient."""
+        self._sources[tensor.grad_fn, tensor.output_nr] = _Source(value, self._state(tensor))
+
     def read_gradients(self, tensors: Sequence[Tensor | None]) -> list[Value | None]:
         """The values of what a backward function returned."""
         with torch.no_grad(), without_function_modes():
@@ -186,9 +190,8 @@ class Edges:
         return self._handles[id(leaf)][1] if id(leaf) in self._handles else None
 
     def _trained_input(self, tensor: Tensor) -> _Source:
-        if any(gradient_hooks(tensor)):
-            kind = "a trained parameter" if tensor.is_leaf else "a tensor"
-            raise UnsupportedError(f"{kind} has a gradient hook")
+        if any(gradient_hooks(tensor)) and not tensor.is_leaf:
+            raise UnsupportedError("a tensor has a gradient hook")
         self._captures.fake(tensor)
         capture = self._captures.inputs[id(tensor)]
         if not capture.initial.live:

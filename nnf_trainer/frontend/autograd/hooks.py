@@ -1,22 +1,21 @@
 """Refuses the uses of autograd's own machinery that a compiled backward pass would leave out."""
 
-import collections
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from ...errors import UnsupportedError
-from ...support.private.autograd import AccumulateGrad, has_saved_tensor_hooks, saved_tensor_hooks
+from ...support.private.autograd import has_saved_tensor_hooks, saved_tensor_hooks
 from ...support.private.dispatch import DefaultDeviceMode, FakeTensor, dispatch_modes
 from ...support.private.objects import active_modes
 from ..scalars import reads_in_torch
 from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
 from .checkpoints import Checkpoints
-from .saved_tensors import GradFn, ancestors, slots_of
+from .gradient_hooks import GradientHooks
+from .saved_tensors import ancestors, slots_of
 
 _SAVED_TENSOR_HOOKS = "saved-tensor hooks, such as save_on_cpu's, are in use"
 
@@ -33,17 +32,15 @@ def surrounding_causes() -> Iterator[str]:
 class AutogradUses:
     def __init__(self, trace: Trace, checkpoints: Checkpoints) -> None:
         self._trace, self._checkpoints = trace, checkpoints
-        self._exposed: dict[GradFn, str] = {}  # the nodes that the objective has held, and where
+        self.hooks = GradientHooks(trace)
+        self.traces_hooks = False  # whether each backward pass runs its gradient hooks
 
     def handlers(self) -> Handlers:
         grad: Any = Tensor.grad
-        grad_fn: Any = Tensor.grad_fn
         return {
             **dict.fromkeys((Tensor.backward, torch.autograd.backward), self._backward),
             **dict.fromkeys((grad.__get__, grad.__set__), self._use_grad),
-            Tensor.register_hook: self._register_hook,
-            Tensor.register_post_accumulate_grad_hook: self._register_hook,
-            grad_fn.__get__: self._get_grad_fn,
+            **self.hooks.handlers(),
         }
 
     def check_contexts(self) -> None:
@@ -67,33 +64,17 @@ class AutogradUses:
 
     def backward_causes(self, loss: Tensor | None) -> Iterator[str]:
         """What eager PyTorch's backward pass would run besides the derivatives."""
-        for node, line in self._exposed.items():
-            if any(hook_tables(node)):
-                yield f"a module or autograd node has a backward hook ({line})"
         if loss is None or loss.grad_fn is None:
             return
         if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
             yield "anomaly detection is on, and checks each result of the backward pass"
-        # From a node that it holds, the objective can reach all older ones. A weight's is always in reach.
-        reachable = set(ancestors(*self._exposed)) - self._exposed.keys()
-        for node in ancestors(loss.grad_fn):
-            if (node in reachable or isinstance(node, AccumulateGrad)) and any(hook_tables(node)):
-                yield f"the autograd node {node.name()} has a backward hook"
+        yield from self.hooks.causes(nodes := list(ancestors(loss.grad_fn)), self.traces_hooks)
+        for node in nodes:
             if any(slot.unpack_hook and not _is_checkpoints(slot.unpack_hook) for slot in slots_of(node)):
                 yield _SAVED_TENSOR_HOOKS
 
     def _backward(self, function: Any, *args: Any, **kwargs: Any) -> None:
         self._trace.refuse("backward() is called inside the objective")
-
-    def _register_hook(self, function: Any, tensor: Tensor, hook: Any) -> RemovableHandle:
-        self._trace.refuse("a tensor has a gradient hook")
-        return RemovableHandle(collections.OrderedDict())
-
-    def _get_grad_fn(self, function: Any, tensor: Tensor) -> GradFn:
-        node = function(tensor)
-        if node is not None:
-            self._exposed.setdefault(node, frames.user_line())
-        return node
 
     def _use_grad(self, function: Any, tensor: Tensor, *value: Tensor | None) -> None:
         """Gets or sets `.grad`, which only a step function may."""
@@ -105,11 +86,3 @@ class AutogradUses:
 
 def _is_checkpoints(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
-
-
-def hook_tables(node: GradFn) -> Iterator[dict[int, Any]]:
-    """The dicts that hold a node's hooks. They are reached through the handle of a new hook."""
-    for register in (node.register_hook, node.register_prehook):
-        with register(lambda *gradients: None) as handle:
-            table = handle.hooks_dict_ref()
-        yield table

@@ -11,10 +11,11 @@ from ...support.private.dispatch import FakeTensor
 from ..padding.symbolic import SymbolicSize, extreme
 from ..tracing.batch import real_class
 from .symbolic_numbers import is_symbolic
+from .traced_arrays import TracedArray
 
 
 def _len(sized: Any, /) -> int:
-    return sized.shape[0] if type(sized) is FakeTensor and sized.dim() else len(sized)
+    return sized.shape[0] if type(sized) in (FakeTensor, TracedArray) and sized.ndim else len(sized)
 
 
 def _choosing(builtin: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +67,7 @@ class _Type(_LikeBuiltin):
                 name, bases, {"__module__": sys._getframe(1).f_globals["__name__"], **members}, **kwargs
             )
         kind = type(*args, **kwargs)
-        if is_symbolic(args[0]):
+        if is_symbolic(args[0]) or kind is TracedArray:
             return args[0].__class__
         if kind is FakeTensor:
             return real_class(args[0])

@@ -18,6 +18,7 @@ from ..tracing import frames
 from ..tracing.trace import Handlers, Trace
 from . import reads_in_torch
 from .symbolic_numbers import ask_for_conversions, baked, is_symbolic
+from .traced_arrays import TracedArray
 
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
@@ -111,6 +112,10 @@ class ValueReads:
 
     def _from_data(self, function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
         """`torch.tensor` and its like, whose nested lists may hold scalar tensors."""
+        if type(data) is TracedArray:
+            data = data.tensor.detach()
+            if function is torch.tensor:  # which would warn of a tensor
+                function, kwargs = torch.asarray, {**kwargs, "copy": True}
         if self._deferred is not None:
             data, self._deferred = [self._deferred], None
         if isinstance(data, Tensor) or not (tensors := trees.tensors_in(data)):

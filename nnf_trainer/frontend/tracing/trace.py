@@ -57,6 +57,7 @@ class Trace:
         self.seed = values.placeholder((2,), torch.int32)
         if (dynamism := self.dynamism) is not None:
             self.preview.give(self.seed, lambda: dynamism.seed)
+        self.operators = 0  # how many have run
         self.draws = 0  # how many random operators have run
         # During a draw for a padded tensor: where each element would be without padding, and their count.
         self.unpadded_order: tuple[Value, Value] | None = None
@@ -68,6 +69,7 @@ class Trace:
         # Takes tensors and a cause. If any of them is padded, it starts the trace again with exact sizes.
         self.require_exact: Callable[[Any, str], None] = lambda tensors, cause: None
         self.note_alias: Callable[[Tensor, Tensor], None] = lambda alias, tensor: None  # is told of `detach`
+        self.captures_gradients = False
         self.decomposing: list[object] = []  # the operators whose decompositions are running
         self.catching: Callable[[], Catching] = lambda: Catching.NO
         self.borrowed: dict[int, Storage] = {}  # the constants that share memory with an array, by address
@@ -105,6 +107,15 @@ class Trace:
             yield
         finally:
             self.draws = next_stream
+
+    @contextlib.contextmanager
+    def capturing_gradients(self) -> Iterator[None]:
+        """Inside, autograd's engine adds to no `.grad`. What runs at a leaf's node is one of its hooks."""
+        outer, self.captures_gradients = self.captures_gradients, True
+        try:
+            yield
+        finally:
+            self.captures_gradients = outer
 
     def refuse(self, cause: str) -> None:
         """Notes why the program cannot be compiled. Tracing goes on, to find the other causes."""

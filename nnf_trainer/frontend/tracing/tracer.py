@@ -23,6 +23,7 @@ from ...support.private.dispatch import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
+    dispatch_modes,
     is_composite,
     run_composite,
     schema,
@@ -63,11 +64,12 @@ class Tracer(TorchDispatchMode):
         with self.trace.recording():
             if op is not aten.detach.default:
                 self.trace.require_exact((args, kwargs), f"autograd or a transform calls {op} on it")
+            self.trace.operators += 1
             return self._record(op, args, kwargs or {})
 
     def _record(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """Does to fake tensors what `op` would do, and notes the values that they then hold."""
-        if isinstance(running_node(), AccumulateGrad):
+        if isinstance(running_node(), AccumulateGrad) and not self.trace.captures_gradients:
             raise UnsupportedError("backward() is called inside the objective")  # before it sets a real .grad
         if op is aten.detach.default:
             alias = self._memory.fakes.view(self._fake(args[0]), Layout.of(self._fake(args[0])))
@@ -225,3 +227,7 @@ class Tracer(TorchDispatchMode):
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             return [index]
         return [self.trace.constant(x) for x in self.trace.real(index, cause).nonzero().unbind(1)]
+
+
+def current_trace() -> Trace:
+    return next(mode.trace for mode in dispatch_modes() if isinstance(mode, Tracer))

@@ -19,6 +19,7 @@ from .expressions import (
     Expression,
     HashableSlice,
     Op,
+    call_at,
     expression_before,
     expressions_from,
     instructions,
@@ -69,6 +70,9 @@ class Reference(NamedTuple):
     receiver: tuple[str, ...] = ()  # for `c` in `a.b.c`, where `a` is a global: ("a", "b")
     is_called: bool = False  # whether the line calls it, should it be callable
     is_dotted: bool = False  # whether the next reference has this one as its receiver
+    passed_to: Expression | None = None  # the callee, if its value is an argument and has no other use
+    owner: Expression | None = None  # the `a` of `a.b`, if that is a local variable
+    maker: Expression | None = None  # the `f` of `f(a).b`
 
     def within(self, frame: FrameType | None) -> "Reference":
         """The reference with its keys evaluated in this frame, as far as they can be."""
@@ -99,15 +103,6 @@ class Line:
     # The two sides of each `is` that has no constant for one. A side is None if it is not a simple one.
     identities: list[tuple[Expression | None, Expression | None]] = field(default_factory=list)
     classes_asked: list[Expression] = field(default_factory=list)  # the `x` of each `x.__class__`
-
-    @functools.cached_property
-    def variable_references(self) -> list[Reference]:
-        """The references with computed keys, which may differ each time that the line runs."""
-        return [
-            reference
-            for reference in self.references
-            if any(type(part) is Expression for part in reference.use)
-        ]
 
     @functools.cached_property
     def globals_used(self) -> tuple[set[str], set[str]]:
@@ -206,6 +201,11 @@ class _Reader:
         self._by_line: dict[int | None, list[Op]] = defaultdict(list)
         for op in ops:
             self._by_line[op.line].append(op)
+        calls = {at: call_at(ops, at) for at, op in enumerate(ops) if op.name == "CALL"}
+        self._callees = {
+            at: callee for at, (callee, _) in calls.items() if callee and self._is_settled(callee)
+        }
+        self._passed_to = {end: callee for at, callee in self._callees.items() for end in calls[at][1]}
 
     def summary(self) -> Summary:
         summary, ops = Summary(), self._ops
@@ -242,6 +242,11 @@ class _Reader:
         is_in_chain = op.name == "LOAD_GLOBAL" or (bool(receiver) and op.name == "LOAD_ATTR")
         is_dotted = is_in_chain and _scope_of(after) is Scope.ATTRIBUTE and not after.is_jump_target
         reference = Reference(scope, op.value, self._use_at(at), op.line, receiver, is_called, is_dotted)
+        reference = reference._replace(passed_to=self._passed_to.get(at + 1))
+        if scope is Scope.ATTRIBUTE and not op.is_jump_target:
+            local = Expression((self._ops[at - 1],))
+            is_local = self._ops[at - 1].name == "LOAD_FAST" and self._is_settled(local)
+            reference = reference._replace(owner=local if is_local else None, maker=self._callees.get(at - 1))
         has_key_elsewhere = any(
             type(key) is Expression and key.ops[0].line != op.line for key in reference.use
         )

@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...frontend.scalars.symbolic_numbers import is_symbolic
@@ -123,6 +123,18 @@ def expression_before(ops: Sequence[Op], end: int) -> Expression | None:
     return None
 
 
+def call_at(ops: Sequence[Op], call: int) -> tuple[Expression | None, list[int]]:
+    """For a call like `f(a, b.c)` or `f(a)(b)`: `f`, and the position after each of the last arguments."""
+    at, ends = call - (ops[call - 1].name == "KW_NAMES"), []
+    for _ in range(ops[call].arg):
+        if (argument := expression_before(ops, at)) is None:
+            return None, []
+        ends.append(at)
+        at -= len(argument.ops)
+    is_chained = ops[at - 1].name == "CALL" and not ops[at].is_jump_target
+    return call_at(ops, at - 1)[0] if is_chained else expression_before(ops, at), ends
+
+
 def container_searched(frame: FrameType) -> Any:
     """What stands after the `in` that the frame is evaluating, or `ABSENT`."""
     ops = [op for op in instructions(frame.f_code) if op.offset <= frame.f_lasti]
@@ -133,10 +145,10 @@ def container_searched(frame: FrameType) -> Any:
 
 def is_settled(expression: Expression, ops_of_line: Sequence[Op]) -> bool:
     """Whether the expression has its value by the time that its line starts to run."""
-    names = {op.value for op in expression.ops if op.name in VARIABLES or op.name == "LOAD_ATTR"}
+    names = {op.value for op in expression.ops if op.name in (*VARIABLES, "LOAD_ATTR", "LOAD_METHOD")}
     if any(op.name.startswith("STORE") and op.value in names for op in ops_of_line):
         return False
-    if all(op.name not in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL") for op in expression.ops):
+    if all(op.name not in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF", "LOAD_GLOBAL") for op in expression.ops):
         return True
     end = expression.ops[-1].offset
     return not any(op.name.startswith(("CALL", "FOR_ITER")) and op.offset < end for op in ops_of_line)
@@ -150,7 +162,7 @@ def _input_count(op: Op) -> int | None:
         return op.value
     if op.name == "BINARY_OP":
         return 2 if op.value in _ARITHMETIC else None
-    return 1 if op.name == "LOAD_ATTR" else None
+    return 1 if op.name in ("LOAD_ATTR", "LOAD_METHOD") else None
 
 
 def _result(op: Op, inputs: Sequence[Any], frame: FrameType) -> Any:
@@ -161,7 +173,7 @@ def _result(op: Op, inputs: Sequence[Any], frame: FrameType) -> Any:
         return frame.f_globals.get(op.value, frame.f_builtins.get(op.value, ABSENT))
     if op.name in VARIABLES:
         return frame.f_locals.get(op.value, ABSENT)
-    if op.name == "LOAD_ATTR":
+    if op.name in ("LOAD_ATTR", "LOAD_METHOD"):
         return _plain_attribute(inputs[0], op.value)
     if op.name == "BUILD_TUPLE":
         return tuple(inputs)
@@ -174,7 +186,9 @@ def _result(op: Op, inputs: Sequence[Any], frame: FrameType) -> Any:
 
 def _plain_attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
-    has_own_lookup = kind is not ModuleType and inspect.isfunction(kind.__getattribute__)
-    if has_own_lookup or any(name in vars(base) for base in kind.__mro__):
+    if kind is not ModuleType and inspect.isfunction(kind.__getattribute__):
         return ABSENT
-    return namespace_of(owner).get(name, ABSENT)
+    member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
+    if type(member) is FunctionType and not issubclass(kind, type):
+        return namespace_of(owner).get(name, MethodType(member, owner))
+    return namespace_of(owner).get(name, ABSENT) if member is ABSENT else ABSENT

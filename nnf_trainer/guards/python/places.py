@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum
 from types import CellType, FunctionType
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from ...support.python_source import PythonSource
 from .introspection import ABSENT, builtin_of, class_dict, stored
+
+_NOTHING_THERE = (LookupError, AttributeError, TypeError, ValueError)  # an empty cell raises the last
 
 
 class Accessor(Enum):
@@ -68,8 +71,7 @@ class Place:
 
     def read(self) -> Any:
         """The number that is held here."""
-        number = self.held()
-        return float(number) if type(number) is np.float64 else number
+        return as_input(self.held())
 
     def held(self) -> Any:
         """Whatever is held here, or `ABSENT`."""
@@ -79,7 +81,7 @@ class Place:
             value = self._first()
             for key in self.keys[1:]:
                 value = value[key]
-        except (LookupError, AttributeError, TypeError, ValueError):  # an empty cell raises the last
+        except _NOTHING_THERE:
             return ABSENT
         return value
 
@@ -93,14 +95,17 @@ class Place:
         return vars(owner)[key] if accessor is Accessor.CLASS else builtin_of(owner).__getitem__(owner, key)
 
     def put(self, value: Any) -> None:
-        """Writes `value` here. A tuple that holds the place is replaced by a changed copy."""
+        """Writes `value` here, or deletes for `ABSENT`. A tuple is replaced by a changed copy."""
+        if type(self.owner) is dict and len(self.keys) == 1 and value is not ABSENT:  # as most places are
+            self.owner[self.keys[0]] = value
+            return
         parent, key = self.parent(), self.keys[-1]
         holder = parent.held()
         accessor = Accessor.ITEM if parent.keys else self.accessor
-        if accessor is Accessor.ATTRIBUTE:
-            object.__setattr__(holder, key, value)
-        elif accessor is Accessor.CLASS:
-            type.__setattr__(holder, key, value)
+        if accessor in (Accessor.ATTRIBUTE, Accessor.CLASS):
+            set_attribute(holder, key, value)
+        elif value is ABSENT:
+            builtin_of(holder).pop(holder, key, None)
         elif isinstance(holder, tuple):
             items = stored(holder)
             items[key] = value
@@ -144,6 +149,16 @@ class Place:
         return start + "".join(f"[{key}]" for key in rest)
 
 
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    """Sets or deletes it without running a `__setattr__` of the user's, which may refuse or do more."""
+    base: Any = type if isinstance(owner, type) else object
+    if value is ABSENT:
+        with suppress(AttributeError):  # two records may have seen it appear
+            base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, value)
+
+
 def place_in(holder: Any, key: Any, path: str = "") -> Place:
     """The place of an entry of a dict or a list, or else of an attribute that is kept in no dict."""
     is_entry = isinstance(holder, dict) or type(key) is int
@@ -153,12 +168,27 @@ def place_in(holder: Any, key: Any, path: str = "") -> Place:
     return Place(path, holder, (key,), accessor)
 
 
+def as_input(number: Any) -> Any:
+    return float(number) if type(number) is np.float64 else number
+
+
 def reader_of(places: Sequence[Place]) -> Callable[[], list[Any]]:
-    """A quick function that gives what `read` would for each place. They must all hold something."""
+    """A quick function that gives what each place holds."""
     source = PythonSource()
-    held = [source.variable(place.source(source.name)) for place in places]
-    numpys = source.name(np.float64)
-    return source.returning(f"[{', '.join(f'float({x}) if type({x}) is {numpys} else {x}' for x in held)}]")
+
+    def expression(place: Place) -> str:
+        may_gain_it = any(hasattr(type(x.parent().held()), "__missing__") for x in place.prefixes())
+        return source.call(place.held, ()) if may_gain_it else place.source(source.name)
+
+    read_all = source.returning(f"[{', '.join(map(expression, places))}]")
+
+    def read() -> list[Any]:
+        try:
+            return read_all()
+        except _NOTHING_THERE:
+            return [place.held() for place in places]
+
+    return read
 
 
 def joined(path: str, name: str) -> str:

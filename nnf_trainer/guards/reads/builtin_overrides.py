@@ -7,6 +7,7 @@ The overrides of `len`, `int` and a few others can return a symbolic number, whi
 that of `type` gives the class of the real tensor or number.
 """
 
+import pickle
 import sys
 from contextlib import ExitStack
 from types import FrameType
@@ -36,6 +37,10 @@ def _setattr(owner: Any, name: str, value: Any, /) -> None:
     setattr(owner, name, value)
 
 
+def _id(value: Any, /) -> int:
+    return id(value)
+
+
 def _vars(*owners: Any) -> Any:
     return vars(*owners) if owners else sys._getframe(1).f_locals
 
@@ -44,10 +49,17 @@ def _dir(*owners: Any) -> list[str]:
     return dir(*owners) if owners else sorted(sys._getframe(1).f_locals)
 
 
+def dumps(obj: Any, *args: Any, **kwargs: Any) -> bytes:
+    """Overrides `pickle.dumps`, which is pure for the plain values of which caches make their keys."""
+    return _REAL_DUMPS(obj, *args, **kwargs)
+
+
+_REAL_DUMPS, DUMPS = pickle.dumps, Patch("dumps", dumps)
 REFLECTIVE_BUILTINS: dict[str, Any] = {
     "getattr": _getattr,
     "hasattr": _hasattr,
     "setattr": _setattr,
+    "id": _id,
     "vars": _vars,
     "dir": _dir,
 }

@@ -28,7 +28,7 @@ from ...support.private.objects import (
     dict_version,
 )
 from .. import purity
-from ..facts import Class, ContextValue, Empty, Fact, Holds, Keys, Length, Order, Unpatched
+from ..facts import Class, ContextValue, Empty, Fact, Holds, Keys, Order, Unpatched
 from ..python import origins
 from ..python.bytecode import WHOLE, Scope, Use, UseKind, names_in, summarize, with_nested
 from ..python.hidden_fields import methods_of, parts_of, settable_in_c, slots_of
@@ -109,8 +109,8 @@ class Walker:
         return id(value) in self._visited
 
     def is_known(self, value: Any) -> bool:
-        """Whether the journal would tell of a write to `value`."""
-        return self.has_visited(value) or self.journal.has(value)
+        """Whether `value` is older than the trace. The journal would tell of a write to it."""
+        return self.has_visited(value) or self.journal.has(value) or id(value) in self.value_facts.origins
 
     def holders(self) -> list[Place]:
         """A place for each object that it has reached. One that no name leads to gets a place of its own."""
@@ -314,6 +314,7 @@ class Walker:
     def _function(self, function: types.FunctionType, _: Use) -> None:
         is_users = not origins.is_library_code(function.__code__, function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self._visited[id(cell)], self._paths[id(cell)] = cell, name
             if name == "__class__":
                 continue
             place = Place(name, cell, ("cell_contents",), Accessor.ATTRIBUTE)
@@ -341,7 +342,7 @@ class Walker:
         self.find(path, kind)
         if issubclass(kind, torch.Tensor):
             for hooks in filter(None, gradient_hooks(value)):
-                self._facts.append(Length(f"a hook of {path}", hooks, value=len(hooks)))
+                self.find(f"a hook of {path}", hooks)
         for place in slots_of(path, value):
             self.follow(place.keys[0], self.read, place)
         for place in settable_in_c(path, value):
@@ -419,6 +420,8 @@ def _own_names(value: Any, attributes: Mapping[str, Any]) -> list[str]:
     skipped = _BOOKKEEPING if issubclass(type(value), nn.Module) else frozenset()
     if issubclass(type(value), contextlib.ContextDecorator):  # each call of what it decorates makes a new one
         skipped |= {"gen"}
+    if issubclass(type(value), functools.cached_property):  # which takes it only around a write of its own
+        skipped |= {"lock"}
     return [name for name in attributes if name not in skipped]
 
 

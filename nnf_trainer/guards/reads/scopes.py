@@ -1,8 +1,10 @@
 """Resolves the names in a line of code, for a walker: globals, builtins, imports and modules' attributes."""
 
 import builtins
+import dataclasses
 import functools
 import math
+import pickle
 import random
 import sys
 import types
@@ -16,9 +18,11 @@ from torch.nn.modules import module as torch_module
 from ...frontend.scalars.symbolic_numbers import STATISTICS
 from .. import purity
 from ..facts import NoGlobal
+from ..host_calls import is_host, results_to_come
 from ..python import origins
 from ..python.bytecode import WHOLE, WRITES, Line, Reference, Scope, Use, UseKind, summarize
-from ..python.introspection import ABSENT
+from ..python.expressions import Expression
+from ..python.introspection import ABSENT, is_named_tuple
 from ..python.places import Place, joined
 from .builtin_overrides import OVERRIDES, is_override
 from .reachability import BY_USER, Walker
@@ -42,12 +46,17 @@ class Scopes:
 
     def note_line(
         self, code: types.CodeType, line: Line, frame: types.FrameType, by_user: bool, is_due: bool = False
-    ) -> None:
-        """Follows the names in a line. If it `is_due` to run next, its subscripts can be evaluated."""
+    ) -> list[Reference]:
+        """Follows the names in a line. If it `is_due` to run next, its subscripts can be evaluated.
+
+        Returns the references that are to be given to `note_due` whenever the line runs again.
+        """
         for text in sorted(line.strings):
             self._walker.note_text(text, by_user)
+        variable = self.note_due(line.references, frame) if is_due else []
         for reference in line.references:
-            self.note_reference(reference.within(frame if is_due else None), frame.f_globals, by_user)
+            if not is_due:
+                self.note_reference(reference.within(None), frame.f_globals, by_user)
             if by_user and summarize(code).opens_anything:
                 self.note_reference(reference._replace(use=(UseKind.OPEN,)), frame.f_globals, by_user)
             passes_on_a_name = code.co_name in _ASSIGNERS  # which passes on a name that it was given
@@ -56,6 +65,31 @@ class Scopes:
             self._walker.follow((_IMPORTED, name), self._imported_module, name)
             if name in sys.modules:
                 self.note_import(name)
+        return variable
+
+    def note_due(self, references: Sequence[Reference], frame: types.FrameType) -> list[Reference]:
+        """Follows references of the user's that are about to run. Returns those that may differ next time."""
+        variable = []
+        for reference in references:
+            if reference.passed_to and is_host(reference.passed_to.value(frame)):
+                self.note_reference(reference._replace(use=(UseKind.IDENTIFY,)), frame.f_globals, True)
+            elif self._is_of_new_record(reference, frame):
+                self._walker.note_attribute(reference.name, reference.within(frame).use, by_user=False)
+            else:
+                self.note_reference(reference.within(frame), frame.f_globals, by_user=True)
+                if not any(type(part) is Expression for part in reference.use):
+                    continue
+            variable.append(reference)
+        return variable
+
+    def _is_of_new_record(self, reference: Reference, frame: types.FrameType) -> bool:
+        """Whether it is a field of the batch or of a record that the objective made, and needs no guard."""
+        if reference.maker and is_host(reference.maker.value(frame)):
+            owners = results_to_come()
+        else:
+            owners = [reference.owner.value(frame) if reference.owner else ABSENT]
+        are_records = all(is_named_tuple(x) or dataclasses.is_dataclass(type(x)) for x in owners)
+        return are_records and not any(map(self._walker.is_known, owners))
 
     def note_reference(self, reference: Reference, namespace: dict[str, Any], by_user: bool) -> None:
         scope, name, use = reference.scope, reference.name, reference.use
@@ -158,11 +192,9 @@ class Scopes:
 
 def _is_swapped(module: types.ModuleType, name: str) -> bool:
     """Whether it is a function that we replace for the time of a trace."""
-    return (
-        name in STATISTICS
-        if module is np
-        else module in (math, warnings) and callable(vars(module).get(name))
-    )
+    if module in (math, warnings):
+        return callable(vars(module).get(name))
+    return (module is np and name in STATISTICS) or (module is pickle and name == "dumps")
 
 
 def _library_named(names: Sequence[str], namespace: Mapping[str, Any]) -> types.ModuleType | None:

@@ -231,6 +231,9 @@ class ValueFacts:
         if (place, use) in self._read_whole:
             return
         self._read_whole.add((place, use))
+        if not contents and type(container) in _BUILT_IN:
+            self.state(facts.Length, place, 0)
+            return
         if (is_set or len(contents) > LONG) and type(container) in _REPLACEABLE and is_plain(container):
             self.state(facts.Length, place, len(contents))
             self._state_contents(place, contents)

@@ -5,7 +5,7 @@ import functools
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..python.introspection import (
     is_copy,
     stored,
 )
-from ..python.places import Place, entry_path, joined, place_in
+from ..python.places import Place, entry_path, joined, place_in, set_attribute
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,14 +43,7 @@ class Change:
 
     def store(self, value: Any) -> None:
         """Makes the write again, with another value."""
-        if type(self.key) is int and type(self.holder) is list:
-            self.holder[self.key] = value
-        elif not isinstance(self.holder, dict):
-            set_attribute(self.holder, self.key, value)
-        elif value is ABSENT:
-            builtin_of(self.holder).pop(self.holder, self.key, None)
-        else:
-            builtin_of(self.holder).__setitem__(self.holder, self.key, value)
+        self.place().put(value)
 
     def place(self) -> Place:
         return place_in(self.holder, self.key, self.path)
@@ -154,6 +147,21 @@ class Journal:
             if changes := self._own_changes(record):
                 record.undo(changes)
 
+    def take_back(self) -> Callable[[], None]:
+        """Undoes all writes, whoever made them, and gives a function that makes them again."""
+        written = [
+            (record, record.read(), changes) for record in self._records if (changes := [*record.changes()])
+        ]
+        for record, _, changes in written:
+            record.undo(changes)
+
+        def redo() -> None:
+            for record, after, _ in written:
+                record.before = after
+            self.take_back()
+
+        return redo
+
     def _own_changes(self, record: _Record) -> list[Change]:
         if self.is_refilled(record.holder) and record is self._containers[id(record.holder)]:
             now, path = record.read(), record.path_of(ABSENT)
@@ -256,16 +264,6 @@ def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any],
         return lambda: tuple(np.asarray(x).tolist() for x in generator.get_state()), generator.set_state
     bits = generator.bit_generator
     return lambda: bits.state, functools.partial(setattr, bits, "state")
-
-
-def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """Sets or deletes it without running a `__setattr__` of the user's, which may refuse or do more."""
-    base: Any = type if isinstance(owner, type) else object
-    if value is ABSENT:
-        with suppress(AttributeError):  # two records may have seen it appear
-            base.__delattr__(owner, name)
-    else:
-        base.__setattr__(owner, name, value)
 
 
 def _refill_array(part: Any, before: list[bytes]) -> None:

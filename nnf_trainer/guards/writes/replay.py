@@ -9,10 +9,10 @@ import torch
 from ...frontend.results import BatchContainer, Computed
 from ...support import trees
 from ..python.introspection import ABSENT, CONTAINERS, builtin_of, is_copy, is_customized
-from ..python.places import Place
+from ..python.places import Place, set_attribute
 from ..reads.reachability import Walker
 from .effects import Effect, Logging, Message, Write, appended
-from .journal import Change, refill, set_attribute
+from .journal import Change, refill
 from .templates import Templates, UnrepeatableError
 
 
@@ -67,7 +67,7 @@ class Replay:
             return Computed(origin.held, ())
         if not self._walker.is_known(value):
             return ABSENT
-        if issubclass(type(value), torch.Tensor) or not self._walker.has_visited(value):
+        if issubclass(type(value), torch.Tensor) or not (origin or self._walker.has_visited(value)):
             raise UnrepeatableError
         return value
 

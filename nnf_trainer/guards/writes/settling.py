@@ -5,7 +5,7 @@ repeats if it can be replayed after each run, as `self.hidden = h`, `self.calls 
 `log.append(loss.item())` can. Any other is a side effect that only eager PyTorch can have.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -71,10 +71,10 @@ class Writes:
     second: Attempt | None = None
     placeholders: Sequence[Placeholder] = ()  # that the second one started from
 
-    def settled(self, reset: Collection[Any]) -> Attempt | None:
+    def settled(self, must_repeat: Callable[[Change], bool]) -> Attempt | None:
         """The attempt whose program serves every call, if the first one's writes can simply be kept.
 
-        They cannot at the locations that other code has been seen to `reset`, as a rollout does `training`.
+        A write `must_repeat`, where it can, if other code undoes it, as a rollout does that to `training`.
         """
         first, second = self.first, self.second
         if not first.is_program():
@@ -83,7 +83,7 @@ class Writes:
             return first
         if second is None or not second.is_program() or second.changes or self.placeholders:
             return None
-        if first.repeatable.issuperset(first.changes) and any(x.location() in reset for x in first.changes):
+        if first.repeatable.issuperset(first.changes) and any(map(must_repeat, first.changes)):
             return None
         is_kept = not any(map(is_symbolic, first.traced_values))  # the next call's number would be another
         return (
@@ -176,7 +176,7 @@ class Writes:
             if (old := tensors_within(change.old)) and read_next.isdisjoint(map(id, old))
         }
         carried = [change.path for change in first.changes if change.location() not in never_read]
-        return _facts_for_repeating(first), carried
+        return facts_for_repeating(first), carried
 
 
 def _tensors_read(attempt: Attempt) -> set[int]:
@@ -238,7 +238,7 @@ def _is_repeatable(attempt: Attempt, change: Change) -> bool:
     return not change.is_draw  # there is no telling, and the attempt has a cause of its own
 
 
-def _facts_for_repeating(attempt: Attempt) -> list[Fact]:
+def facts_for_repeating(attempt: Attempt) -> list[Fact]:
     holders = {id(x.holder): x.holder for x in attempt.changes}
     logs = {id(x.holder) for x in attempt.changes if _is_only(UseKind.APPEND, attempt, x)}
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ...frontend.results import Computed
-from ..purity import is_written_in_c
+from ...frontend.scalars.traced_arrays import TracedArray
+from ..purity import is_written_in_c, module_of
 from ..python.hidden_fields import slots_of
 from ..python.introspection import ABSENT, is_frozen, is_named_tuple, namespace_of, stored
 
 _MOST_OBJECTS = 2000  # in one trace's templates. With more, replaying would take longer than it saves
 _FILLED = (object, dict, OrderedDict, defaultdict, list, set)  # these are made empty, and then filled
-_CONSTANT = (type, ModuleType, BuiltinFunctionType)
 
 
 class UnrepeatableError(Exception):
@@ -52,7 +52,7 @@ class Templates:
 
     def _of(self, value: Any) -> Any:
         if id(value) not in self._made:
-            if is_frozen(value) or issubclass(type(value), _CONSTANT):
+            if is_frozen(value) or _is_constant(value):
                 return value
             if (reference := self._refer(value)) is not ABSENT:
                 return reference
@@ -66,6 +66,10 @@ class Templates:
         kind = type(value)
         if kind in (tuple, torch.Size) or is_named_tuple(value):
             return Computed(_tuple, (kind, *map(self._of, value)))
+        if kind is TracedArray:
+            return Computed(_array, (self._of(value.tensor),))
+        if kind is BuiltinFunctionType:
+            return Computed(getattr, (self._of(value.__self__), value.__name__))
         if kind is MethodType:
             return Computed(MethodType, (self._of(value.__func__), self._of(value.__self__)))
         if kind is functools.partial:
@@ -106,6 +110,15 @@ class Templates:
         if type(self._of(key)) is Computed and not (is_by_identity or isinstance(key, int | float)):
             raise UnrepeatableError
         return self._of(key)
+
+
+def _is_constant(value: Any) -> bool:
+    is_builtin = type(value) is BuiltinFunctionType and module_of(value) is not None
+    return is_builtin or issubclass(type(value), type | ModuleType)
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    return tensor.cpu().numpy()
 
 
 def _base_of(kind: type) -> Any:

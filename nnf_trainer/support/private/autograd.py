@@ -12,6 +12,7 @@ from .lookup import lookup, require
 
 AccumulateGrad: Any = lookup("torch._C._functions.AccumulateGrad")
 running_node = lookup("torch._C._current_autograd_node")
+execution_order = lookup("torch._C._current_graph_task_execution_order")  # of the nodes of this pass
 clock = lookup("torch.autograd._get_sequence_nr")  # counts the nodes that this thread has made
 mark_written = lookup("torch._C._increment_version")
 is_profiling = lookup("torch.autograd._profiler_enabled")
@@ -29,6 +30,10 @@ require("torch.Tensor", "_base", "_version", *GRADIENT_HOOKS)
 require("torch.autograd.function.BackwardCFunction", "_input_metadata", "_sequence_nr")
 
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)  # a tensor's tables of hooks, each of which may be None
+
+
+def has_hooks_after_accumulating(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def is_in_custom_function() -> bool:

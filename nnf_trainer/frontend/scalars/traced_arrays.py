@@ -1,0 +1,103 @@
+"""What a step function gets in a trace for a NumPy array of its batch."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy
+import torch
+from torch import Tensor
+
+from ...errors import UnsupportedError
+from ..tracing import frames
+from .symbolic_numbers import is_symbolic
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv")
+_OTHER_OPERATORS = ("floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
+_OTHER_METHODS = (
+    "lt le gt ge eq ne abs invert bool int float index repr contains setitem array array_function"
+)
+
+
+class TracedArray:
+    """It can become a tensor, and do the little that means the same in NumPy and torch. All else refuses."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return numpy.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.dim()
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel()
+
+    @property
+    def dtype(self) -> numpy.dtype[Any]:
+        return numpy.dtype(str(self.tensor.dtype).removeprefix("torch."))
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def astype(self, dtype: Any) -> "TracedArray":
+        return TracedArray(self.tensor.to(getattr(torch, numpy.dtype(dtype).name), copy=True))
+
+    def copy(self) -> "TracedArray":
+        return TracedArray(self.tensor.clone(memory_format=torch.contiguous_format))
+
+    def reshape(self, *shape: Any) -> "TracedArray":
+        return TracedArray(self.tensor.reshape(*shape))
+
+    def __getitem__(self, key: Any) -> "TracedArray":
+        parts = key if type(key) is tuple else (key,)
+        is_basic = all(type(x) in (int, slice) or x is None or x is ... for x in parts)
+        picked = self.tensor[key] if is_basic else None
+        return TracedArray(picked) if picked is not None and picked.dim() else _refuse()
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(numpy.ndarray, name)
+        _refuse()
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"NumPy computes with an array of the batch, so make a tensor of it first ({frames.user_line()})"
+    )
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., TracedArray]:
+    def method(self: TracedArray, other: Any) -> TracedArray:
+        is_alike = type(other) is TracedArray and other.tensor.dtype == self.tensor.dtype
+        is_weak = (other.__class__ if is_symbolic(other) else type(other)) in (int, float)
+        if not ((is_alike or is_weak) and self.tensor.is_floating_point() and self.ndim):
+            _refuse()
+        operands = self.tensor, other.tensor if is_alike else other
+        return TracedArray(function(*operands[:: -1 if reflected else 1]))
+
+    return method
+
+
+for _name in (
+    *_OTHER_METHODS.split(),
+    *(prefix + x for x in (*_ARITHMETIC, *_OTHER_OPERATORS) for prefix in ("", "r", "i")),
+):
+    setattr(TracedArray, f"__{_name}__", _refuse)
+for _name in _ARITHMETIC:
+    setattr(TracedArray, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
+    setattr(TracedArray, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+
+
+@functools.wraps(_FROM_NUMPY := torch.from_numpy)
+def from_numpy(array: Any, /) -> Tensor:
+    """Replaces torch's for the time of a trace, since no function mode sees that."""
+    return array.tensor.detach() if type(array) is TracedArray else _FROM_NUMPY(array)

@@ -1,0 +1,171 @@
+"""`nnf_trainer.host`: Python that must really run at each call of a compiled function.
+
+The function may run many times for one call: in traces, in dry runs, and at last in eager PyTorch. So a host
+call that was made before the program is only played back, and any other is made by the last run alone.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType, MethodType
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
+
+from ..errors import UnsupportedError
+from ..support.process import is_compiling
+from ..support.profile_hooks import Unobserved
+from .python import origins
+from .python.expressions import instructions
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+_this_thread = threading.local()
+OUTCOMES = "the outcomes of host calls"  # a keyword argument in the batch of a step
+
+
+def host(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Marks Python that must really run, exactly once, wherever a compiled function calls it.
+
+    If its result is unused, it runs after the program, with real values: a logger. Otherwise it runs before
+    the program, and its results are inputs: a replay buffer's `sample`, or `next(loader)`. Its arguments must
+    then not depend on the step's tensors, or the step runs in eager PyTorch. Elsewhere it is `function`.
+    """
+    if not callable(function):
+        raise TypeError(f"host takes a function, not {type(function).__name__}")
+    unwatched = _Unwatched(function)
+
+    @functools.wraps(function, updated=())
+    def host_function(*args: Any, **kwargs: Any) -> Any:
+        playback = getattr(_this_thread, "playback", None)
+        if playback is None:
+            return unwatched.function(*args, **kwargs)
+        return playback.call(sys._getframe(1), unwatched, args, kwargs)
+
+    return host_function
+
+
+class _Unwatched:
+    """Guards do not follow the slots of our classes, and so know nothing of what the function reads."""
+
+    __slots__ = ("function", "run")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.run = getattr(_this_thread, "playback", None)  # of the compiled function in which it is made
+
+
+ANY_HOST_FUNCTION = host(print)  # all have the same code
+
+
+def is_host(value: Any) -> bool:
+    """Whether it is `host` or a function that `host` has made, in a place where that matters."""
+    value = value.__func__ if type(value) is MethodType else value
+    is_made = type(value) is type(host) and value.__code__ is ANY_HOST_FUNCTION.__code__
+    return (is_made or value is host) and getattr(_this_thread, "playback", None) is not None
+
+
+def plainly_called(frame: FrameType) -> Any:
+    """The function behind the host function that is starting, if that will simply call it."""
+    return None if is_host(host) else frame.f_locals["unwatched"].function
+
+
+class HostCall(NamedTuple):
+    """A host call that a watched run has come to."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    line: str
+    is_result_used: bool
+    is_marked_here: bool  # whether this run called `host` too, so that the function may be one that it made
+
+
+class HostOutcome(NamedTuple):
+    """What came of a host call that was made before the program. It is a part of the batch."""
+
+    line: str
+    result: Any
+    # With either of these, the step runs in eager PyTorch.
+    error: BaseException | None = None
+    # Makes the call's writes again, if they had to be taken back because the step uses those values earlier.
+    redo: Callable[[], object] | None = None
+
+
+class _Playback:
+    def __init__(self, outcomes: Sequence[HostOutcome]) -> None:
+        self.outcomes = list(reversed(outcomes))
+
+    def call(self, caller: FrameType, marked: _Unwatched, args: Any, kwargs: Any) -> Any:
+        line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        if self.outcomes and self.outcomes[-1].line == line:
+            return _played_back(self.outcomes.pop())
+        if (take := getattr(_this_thread, "take", None)) is not None:
+            with Unobserved():
+                take(
+                    HostCall(
+                        marked.function, args, kwargs, line, not _discards_result(caller), marked.run is self
+                    )
+                )
+        elif not is_compiling():
+            with playing_back(None):
+                return marked.function(*args, **kwargs)
+        return _NoResult()
+
+
+def results_to_come() -> list[Any]:
+    """Those that are yet to be played back in this run."""
+    return [outcome.result for outcome in _this_thread.playback.outcomes]
+
+
+def _played_back(outcome: HostOutcome) -> Any:
+    if outcome.redo is not None:
+        outcome.redo()
+    if outcome.error is not None:
+        raise outcome.error
+    return outcome.result
+
+
+@contextmanager
+def _setting(name: str, value: Any) -> Iterator[None]:
+    outer = getattr(_this_thread, name, None)
+    setattr(_this_thread, name, value)
+    try:
+        yield
+    finally:
+        setattr(_this_thread, name, outer)
+
+
+def playing_back(outcomes: Sequence[HostOutcome] | None) -> AbstractContextManager[None]:
+    """Surrounds one run of a compiled function, whose first host calls have had these outcomes."""
+    return _setting("playback", None if outcomes is None else _Playback(outcomes))
+
+
+def taken_by(take: Callable[[HostCall], None] | None) -> AbstractContextManager[None]:
+    """Inside, the host calls that are not played back go to `take`, and are not made."""
+    return _setting("take", take)
+
+
+def _discards_result(frame: FrameType | None) -> bool:
+    """Whether the call that the frame is making is a statement, or is returned to one."""
+    while frame is not None and not origins.is_library(frame.f_code.co_filename):
+        ops = instructions(frame.f_code)
+        following = next(op for op in ops if op.offset > frame.f_lasti)
+        while following.name == "JUMP_FORWARD":
+            following = next(op for op in ops if op.offset >= following.value)
+        if following.name != "RETURN_VALUE":
+            return following.name == "POP_TOP"
+        frame = frame.f_back
+    return False
+
+
+class _NoResult:
+    """What a call gives that is put off. Code in C may yet take it, as in `rows.extend(map(fetch, keys))`."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise UnsupportedError("it uses the result of a host function that it does not call directly")
+
+    __getattr__ = __bool__ = __eq__ = __hash__ = __repr__ = __iter__ = _refuse
+
+    def __del__(self) -> None:
+        """With this method, no template rebuilds it."""

@@ -1,0 +1,238 @@
+"""Each host call is made once for each call of a step, in eager's order, and sees what it would there."""
+
+import collections
+import copy
+import random
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from test_trust import trainer_of
+from torch import nn
+
+import nnf_trainer
+from nnf_trainer import FallbackWarning, UnsupportedError, host
+
+Sample = collections.namedtuple("Sample", "rows count")
+
+
+class World:
+    """A model, and host functions that note each of their calls."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model, self.random = nn.Linear(3, 1), np.random.default_rng(0)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.rows = np.zeros((1000, 3), np.float32)  # it has the name of a sample's field, and keeps changing
+        self.loader = iter(torch.randn(40, 4, 3))
+        self.calls, self.total, self.epoch, self.events, self.pending = 0, 0.0, 1, [], []
+
+    def _note(self, name, *values):
+        self.events.append(
+            (name, self.calls, *(x.detach().clone() if torch.is_tensor(x) else x for x in values))
+        )
+
+    @host
+    def sample(self, count):
+        self._note("sample", count)
+        self.rows[:count] = self.random.normal(size=(count, 3))
+        return Sample(torch.tensor(self.rows[:count]), len(self.events))
+
+    @host
+    def noise(self, *shape):
+        self._note("noise")
+        return self.random.normal(size=shape)
+
+    @host
+    def twice(self, array):
+        self._note("twice", type(array).__name__)
+        return 2 * array
+
+    @host
+    def log(self, *values, **named):
+        self._note("log", *map(copy.copy, values), *named.values())
+
+    @host
+    def flush(self):
+        self._note("flush", self.total, *self.pending)
+        self.total = 0.0
+        self.pending.clear()
+
+    @host
+    def next_epoch(self):
+        self.epoch += 1
+        return 1.0
+
+    def learn(self, x):
+        self.optimizer.zero_grad()
+        loss = self.model(x).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def state(self):
+        events = [[x for x in event if not isinstance(x, str)] for event in self.events]
+        return [events, self.calls, self.total, self.epoch, self.pending, self.model.state_dict()]
+
+
+def assert_like_eager(lines, calls=6, **options):
+    """The lines of a step have `w`, a world, and `x`, a batch."""
+    scopes, source = [{**globals(), "w": World()} for _ in range(2)], "\n    ".join(["def step(x):", *lines])
+    for scope in scopes:
+        exec(source, scope)
+    compiled, ours, theirs = nnf_trainer.compile(scopes[0]["step"], **options), *(x["w"] for x in scopes)
+    for x in torch.randn(calls, 4, 3, generator=torch.Generator().manual_seed(1)):
+        results = compiled(x), scopes[1]["step"](x)
+        assert [x[0] for x in ours.events] == [x[0] for x in theirs.events], source
+        torch.testing.assert_close(
+            *zip(results, (ours.state(), theirs.state())), rtol=1e-4, atol=1e-5, msg=f"{source}\n{{}}".format
+        )
+    return compiled
+
+
+BEFORE = [
+    "s = w.sample(4); x = x + s.rows * s.count / 50",
+    "x = x + torch.from_numpy(w.noise(*x.shape) * 0.1).float()",
+    "x = x + torch.as_tensor(w.twice(w.noise(3)), dtype=x.dtype)",
+    "x = x + host(next)(w.loader)",
+    "x = x + host(lambda: next(w.loader))()",
+    "x = x + (w.sample(1).rows if w.calls % 2 else torch.tensor(w.noise(3)).float())",
+    "w.calls += 1",
+    "w.log(w.calls)",
+]
+AFTER = [
+    "w.log(w.learn(x), weight=w.model.weight); w.learn(-x)",
+    "metrics = [w.learn(x).item()]; w.log(metrics); metrics.clear()",
+    "w.total += w.learn(x).item(); w.pending.append(x.sum().item())",
+    "w.pending.append(x.max().item()); w.flush() if w.calls % 2 else None",
+    "w.log(x.sum()) if x.sum() > 0 else w.learn(x)",
+    "w.calls += 1",
+]
+
+
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 80), marks=pytest.mark.slow)])
+def test_random_steps_with_host_calls_compile(seeds):
+    for seed in seeds:
+        rng = random.Random(seed)
+        lines = [BEFORE[seed % len(BEFORE)], rng.choice(BEFORE), AFTER[seed % len(AFTER)], rng.choice(AFTER)]
+        assert_like_eager([*"; ".join(lines).split("; "), "return w.learn(x)"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("x = w.twice(x * 2)", "arguments depend on the step's tensors"),
+        ("w.log(x.sum()); x = w.sample(4).rows", "arguments depend on the step's tensors"),
+        ("x = w.sample(4).rows if x.abs().sum() > 0 else x", "has to guess"),
+        ("x = w.sample(4).rows; w.log(w.learn(x)); random.random()", "random"),
+        ("x = x * w.epoch * w.next_epoch() / w.epoch", "changes w.epoch"),
+        ("w.pending.append(2.0); w.flush(); x = x + w.sample(4).rows", "has to wait"),
+        ("x = x / (1 + len(w.events)); x = x + w.sample(4).rows", "changes w.events"),
+        ("x = x + 1; both = []; both.extend(map(w.twice, [1.0, 2.0])); x = x * both[1]", ""),
+    ],
+)
+def test_a_step_that_falls_back_makes_each_call_once(line, cause):
+    with pytest.warns(FallbackWarning, match=cause):
+        assert_like_eager([*line.split("; "), "return w.learn(x)"])
+
+
+def test_a_host_function_may_change_what_the_step_reads_later():
+    compiled = assert_like_eager(["x = x * w.next_epoch()", "return w.learn(x / w.epoch)"], 8, strict=True)
+    assert len(compiled._record.compilations) <= 2
+
+
+def test_a_write_that_comes_too_late_for_the_step_is_reported():
+    world = World()
+
+    @nnf_trainer.compile
+    def step(x):
+        world.learn(x)
+        world.flush()
+        world.total += 1
+
+    step(x := torch.ones(4, 3))
+    with pytest.warns(UserWarning, match="has used an old value"):
+        step(x)
+    with pytest.warns(FallbackWarning, match="changes world.total"):
+        step(x)
+    assert world.total == 1 and len(world.events) == 3
+
+
+def test_an_error_of_a_host_function_is_raised_where_it_was_called():
+    state = types.SimpleNamespace(begun=0, failed=0)
+    fetch = host(iter(torch.ones(4, 2)).__next__)
+
+    @nnf_trainer.compile(strict=True)
+    def step():
+        state.begun += 1
+        try:
+            return fetch().sum()
+        except StopIteration:
+            state.failed += 1
+            raise
+
+    assert [step() for _ in range(4)] == [2] * 4
+    with pytest.raises(StopIteration):
+        step()
+    assert (state.begun, state.failed) == (5, 1)
+
+
+def test_an_error_in_the_step_comes_after_the_calls_before_it():
+    seen = []
+    fetch, log = host(iter(torch.tensor([0, 1, 9, 2])).__next__), host(seen.append)
+
+    @nnf_trainer.compile(strict=True)
+    def step(table):
+        index = fetch()
+        log(index + 0)
+        return table.index_select(0, index[None])
+
+    assert [step(torch.arange(3.0)) for _ in range(2)] == [0, 1]
+    with pytest.raises(IndexError):
+        step(torch.arange(3.0))
+    assert step(torch.arange(3.0)) == 2 and seen == [0, 1, 9, 2]
+
+
+def test_checking_makes_no_host_call():
+    world = World()
+
+    @nnf_trainer.compile(strict=True)
+    def step():
+        world.log(world.learn(world.sample(4).rows))
+
+    with pytest.raises(UnsupportedError, match="host"):
+        step.check()
+    step(), step()
+    assert step.check().ok and "is compiled" in str(step.explain())
+    assert [event[0] for event in world.events] == ["sample", "log"] * 2
+
+
+def test_elsewhere_it_is_the_plain_function():
+    options = {"scale": 2.0}
+    read = host(lambda table: table["scale"])
+    trainer = trainer_of(lambda: read(options), strict=True)
+    assert read(options) == trainer() == 2
+    options["scale"] = 3.0
+    assert trainer() == 3
+    with pytest.raises(TypeError, match="takes a function"):
+        host(3)
+
+
+@pytest.mark.parametrize(
+    ("read", "compiles"),
+    [
+        (lambda a: torch.from_numpy(a.astype(np.float32)[:, 1:] / 2), True),
+        (lambda a: torch.tensor(a) * a.size * isinstance(a, np.ndarray) * (a.dtype == np.float64), True),
+        (lambda a: torch.as_tensor(1 - a.reshape(-1) * a.copy().reshape(len(a) * a.shape[1])), True),
+        (lambda a: torch.tensor(a.std()), False),
+        (lambda a: torch.tensor(np.sin(a)), False),
+        (lambda a: torch.Tensor(a), False),
+    ],
+)
+def test_an_array_of_the_batch_stays_an_array(read, compiles):
+    compiled = nnf_trainer.compile(lambda batch: read(batch["a"]), strict=compiles)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        for array in np.random.default_rng(0).normal(size=(3, 2, 3)):
+            torch.testing.assert_close(compiled({"a": array}), read(array))
