@@ -6,8 +6,9 @@ import pytest
 import torch
 from test_docs import ROOT, samples
 
-from benchmarks import libraries
+from benchmarks import libraries, library_steps
 from nnf_trainer import FallbackWarning
+from nnf_trainer.frontend.eager_draws import program_draws
 
 QUICK = (libraries.with_accelerate, libraries.with_lightning, libraries.geometric)
 
@@ -27,6 +28,33 @@ def test_a_recipe_learns_what_the_library_does(job, way, caplog):
         ours, expected = (job(each, 12).state_dict() for each in (way, "eager"))
     assert any(record.msg.startswith("compiled") for record in caplog.records)
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=2e-5)
+
+
+def with_our_draws(function):
+    def drawing(*args, **kwargs):
+        with program_draws():
+            return function(*args, **kwargs)
+
+    return drawing
+
+
+QUICK_STEPS = (library_steps.gpytorch_svgp, library_steps.stable_baselines_td3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [pytest.param(x, marks=[] if x in QUICK_STEPS else pytest.mark.slow) for x in library_steps.STEPS],
+)
+def test_a_librarys_own_step_compiles_and_learns_the_same(build):
+    def trained(compile):
+        step, module = build(compile)
+        results = [step() for _ in range(10)]
+        return results, module.state_dict(), [x.grad for x in module.parameters()]
+
+    compiled = []
+    ours = trained(lambda step: compiled.append(library_steps.STRICTLY(step)) or compiled[0])
+    assert 1 <= len(compiled[0]._record.compilations) <= 3
+    torch.testing.assert_close(ours, trained(with_our_draws), rtol=2e-3, atol=2e-4)
 
 
 def after_running(source, *replacements):
