@@ -129,9 +129,9 @@ def test_every_edit_in_a_notebook_is_compiled_or_logged(caplog):
 
 def test_a_refusal_that_no_size_avoids_is_not_traced_for_each(caplog):
     model = mlp()
-    model[2].register_full_backward_hook(lambda *arguments: None)
+    model[2].register_forward_hook(lambda *arguments: print(end=""))
     trainer = Trainer(model, F.cross_entropy, **LENIENT)
-    with caplog.at_level(logging.INFO, "nnf_trainer"), pytest.warns(FallbackWarning, match="hook"):
+    with caplog.at_level(logging.INFO, "nnf_trainer"), pytest.warns(FallbackWarning, match="print"):
         for rows in range(50, 70):
             trainer(*labelled(rows))
     assert len(caplog.records) == 2

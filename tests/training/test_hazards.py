@@ -86,11 +86,10 @@ def test_custom_backwards_are_kept(twins):
 
 
 def test_a_tensor_hook_is_honoured_when_it_comes_and_goes(twins):
-    pair, batch = twins(mlp(), F.cross_entropy, strict=False), labelled()
+    pair, batch = twins(mlp(), F.cross_entropy), labelled()
     pair.step(*batch)
     handles = pair.both(lambda model, _: model[0].weight.register_hook(lambda gradient: gradient * 5))
-    with pytest.warns(FallbackWarning, match="hook"):
-        pair.train(*batch)
+    pair.train(*batch)
     for handle in handles:
         handle.remove()
     pair.train(*batch)

@@ -258,9 +258,12 @@ def hook_on_an_older_node(m, x):
     return y
 
 
-@pytest.mark.parametrize("function", [hook_on_a_saved_tensor, hook_on_an_older_node])
-def test_hooks_on_autograds_graph_fall_back(function):
-    assert_falls_back_and_follows_eager(Probe(function), "hook")
+def test_a_hook_on_a_saved_tensor_falls_back():
+    assert_falls_back_and_follows_eager(Probe(hook_on_a_saved_tensor), "hook")
+
+
+def test_a_hook_on_an_autograd_node_compiles():
+    Twins(Probe(hook_on_an_older_node), engine="reference").train(batch(), steps=2)
 
 
 def test_a_hook_on_a_weights_own_node_is_refused():
