@@ -40,7 +40,7 @@ from .support.fingerprint import FINGERPRINT
 from .support.process import compiling
 
 ENGINES = ("native", "reference", "onnxruntime")
-# The back end of the native engine for each type of device. tests/emulator.py points "cpu" at "cuda".
+# The back end of the native engine for each type of device.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda"}
 LOSS_SCALE = "loss_scale"
 _FEWEST_OPERATORS_TO_CACHE = 100  # a smaller model gets from ONNX to C++ in a fraction of a second

@@ -37,20 +37,15 @@ def unpatched():
     torch.distributions.Distribution.set_default_validate_args(True)
 
 
-@pytest.fixture(
-    params=["cpu", "cuda" if torch.cuda.is_available() else pytest.param("emulated", marks=pytest.mark.slow)]
-)
-def device(request):
-    """The CPU, and CUDA: on a GPU, or else as CUDA code on CPU tensors."""
-    if request.param != "emulated":
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            yield request.param
-        return
-    pytest.importorskip("triton")
-    import emulator
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or `python tests/pretend_gpu -m pytest`")
 
-    with emulator.cuda_back_end():
-        yield "cpu"
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.slow])])
+def device(request):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,11 @@
 """Runs the scenarios of ranks.py on loopback gloo. One launch serves them all, since starting is slow."""
 
-import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pretend_gpu
 import pytest
 import torch
 
@@ -13,7 +13,8 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="ne
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "GLOO_SOCKET_IFNAME": LOOPBACK}
+PATHS = filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(PATHS), "GLOO_SOCKET_IFNAME": LOOPBACK}
 SCENARIOS = [
     "parity",
     "accumulation",
@@ -34,7 +35,6 @@ SCENARIOS = [
     "changing_sizes_and_branches",
     "backend_under_ddp",
     "backend_under_fsdp2",
-    *(["as_on_cuda"] if importlib.util.find_spec("triton") else []),
     "dead_rank",
 ]
 
@@ -77,7 +77,14 @@ def test_three_ranks(tmp_path, scenarios):
     assert_passed(launch(tmp_path, 3, scenarios), scenarios[-1])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_two_ranks_on_cuda(tmp_path):
+    assert_passed(launch(tmp_path, 2, ["as_on_cuda"]), "as_on_cuda")
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(pretend_gpu.IS_ACTIVE, reason="the pretend GPU has no NCCL")
 def test_one_nccl_rank_trains_and_exits():
     assert accuracy_of_the_example(ranks=1) > 90
 

@@ -241,7 +241,7 @@ def faults(cases, precision, *, operands=OPERANDS, batches=BATCHES, ranges=False
     # Each case gets its gradients through zeros of its own, which it subtracts, as that keeps a zero's sign.
     largest = draw("ordinary", max(sizes))
     zeros = {
-        (case, name): torch.zeros_like(largest[name], requires_grad=True)
+        (case, name): torch.zeros_like(largest[name], device=options.get("device"), requires_grad=True)
         for case, function in cases.items()
         for name in _takes(function)
         if largest[name].is_floating_point()
@@ -265,10 +265,10 @@ def faults(cases, precision, *, operands=OPERANDS, batches=BATCHES, ranges=False
         with precision.autocast:
             values = trainer.backward(given, cotangents)["values"]
         for case, function in cases.items():
-            own, got = {name: given[name] for name in _takes(function)}, {"value": values[case]}
+            own, got = {name: given[name] for name in _takes(function)}, {"value": values[case].cpu()}
             for name, x in own.items():
                 if (case, name) in zeros and (gradient := zeros[case, name].grad) is not None:
-                    got[f"gradient of {name}"] = -gradient[tuple(map(slice, x.shape))]
+                    got[f"gradient of {name}"] = -gradient[tuple(map(slice, x.shape))].cpu()
             for what, problem in _judged(function, own, cotangents[case], got, batch, precision):
                 found[case, batch, what] = problem
     assert compilations(trainer) == (3 if ranges else 1), (

@@ -98,14 +98,11 @@ def test_both_sides_of_each_threshold(past, precision):
     assert_no_faults(functions, precision, operands=operands)
 
 
+@pytest.mark.cuda
 @pytest.mark.slow
 def test_cuda_code():
-    pytest.importorskip("triton")
-    import emulator
-
     batches = ["saturated", "far from zero", "huge", "equal", "masked"]
-    with emulator.cuda_back_end():
-        assert_no_faults(SINGLES["layers"] | SINGLES["losses"], "autocast_float16", batches=batches)
+    assert_no_faults(SINGLES["layers"] | SINGLES["losses"], "float16", batches=batches, device="cuda")
 
 
 WHOLE_NUMBERS = {

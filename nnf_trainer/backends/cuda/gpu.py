@@ -62,25 +62,22 @@ def _ready_to_capture() -> Iterator[None]:
 
 
 class Gpu:
-    """A device, as the steps that share memory on it see it. Work goes to the caller's current stream.
+    """A device, as the steps that share memory on it see it. Work goes to the caller's current stream."""
 
-    `cuda` is `torch.cuda`, or an emulator of it.
-    """
-
-    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
-        self.device, self._cuda = device, cuda
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.tenancy = Tenancy()
-        self._side = cuda.Stream(device)
-        self._latest = cuda.current_stream(device)
+        self._side = torch.cuda.Stream(device)
+        self._latest = torch.cuda.current_stream(device)
         self._pooled: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that share one pool
         self._staged: collections.deque[Any] = collections.deque()  # an event for each recent pinned copy
 
     @property
     def identity(self) -> str:
-        return repr((self._cuda.get_device_name(self.device), torch.__version__, triton.__version__))
+        return repr((torch.cuda.get_device_name(self.device), torch.__version__, triton.__version__))
 
     def compile(self, kernels: Sequence[Signature]) -> None:
-        with self._cuda.device(self.device):
+        with torch.cuda.device(self.device):
             for binary in compile_kernels(kernels):
                 binary[1, 1, 1]  # loads it without running it, and raises if it does not fit the chip
 
@@ -89,7 +86,7 @@ class Gpu:
 
     def follow(self) -> Any:
         """The current stream, ordered after our earlier work."""
-        current = self._cuda.current_stream(self.device)
+        current = torch.cuda.current_stream(self.device)
         if current != self._latest:
             current.wait_stream(self._latest)
             self._latest = current
@@ -102,8 +99,8 @@ class Gpu:
 
     def run(self, work: Thunk) -> None:
         """Runs uncaptured, on the stream that will capture, so that libraries set themselves up for it."""
-        current = self._cuda.current_stream(self.device)
-        with _side_streams, self._cuda.device(self.device), self._cuda.stream(self._side):
+        current = torch.cuda.current_stream(self.device)
+        with _side_streams, torch.cuda.device(self.device), torch.cuda.stream(self._side):
             self._side.wait_stream(current)
             try:
                 work()
@@ -115,11 +112,11 @@ class Gpu:
 
         What `pooled` graphs free, those that are captured later may use.
         """
-        graph = self._cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
         sibling = next(iter(self._pooled), None) if pooled else None  # a pool ends with its last graph
         pool = None if sibling is None else sibling.pool()
-        recording = self._cuda.graph(graph, pool, self._side, capture_error_mode="thread_local")
-        with _side_streams, _ready_to_capture(), self._cuda.device(self.device), recording:
+        recording = torch.cuda.graph(graph, pool, self._side, capture_error_mode="thread_local")
+        with _side_streams, _ready_to_capture(), torch.cuda.device(self.device), recording:
             work()
         if pooled:
             self._pooled.add(graph)
@@ -157,8 +154,8 @@ class Gpu:
 
     def seconds(self, work: Thunk, count: int) -> float:
         """The mean time of `count` runs."""
-        start, stop = self._cuda.Event(enable_timing=True), self._cuda.Event(enable_timing=True)
-        stream = self._cuda.current_stream(self.device)
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stream = torch.cuda.current_stream(self.device)
         start.record(stream)
         for _ in range(count):
             work()

@@ -1,4 +1,4 @@
-"""Attention whose dropout torch's own kernel draws. On the emulator, the CPU's plain route stands for it."""
+"""Attention whose dropout torch's own kernel draws."""
 
 import pytest
 import torch
@@ -6,21 +6,23 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-import emulator
+from cuda_helpers import CUDA, cuda_back_end
 from helpers import SeededTwins
 from torch import nn
+from torch.profiler import ProfilerActivity
 from torch.utils.checkpoint import checkpoint
 
 from nnf_trainer import Trainer
 from nnf_trainer.backends.cuda import attention
 from nnf_trainer.frontend import eager_draws
-from nnf_trainer.frontend.aten_rules import sequences
+
+pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture(autouse=True)
 def rates(monkeypatch):
     """The dropout of each call that a program makes of the kernel."""
-    found, export = [], sequences.attention
+    found = []
 
     class Functional:
         @staticmethod
@@ -30,11 +32,9 @@ def rates(monkeypatch):
             return F.scaled_dot_product_attention(q, k, v, bias, dropout, *rest, **options)
 
     monkeypatch.setattr(attention, "F", Functional)
-    monkeypatch.setattr(sequences, "attention", lambda *x, **options: export(*x, **options | {"fused": True}))
-    monkeypatch.setattr(eager_draws, "_fuses_dropout", lambda operand: True)
     for module in (attention, eager_draws):
         monkeypatch.setattr(module, "FEWEST_DRAWN_BY_LIBRARY", 50)
-    with emulator.cuda_back_end():
+    with cuda_back_end():
         yield found
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -57,7 +57,7 @@ def test_it_is_verified_without_dropout_and_trains_with_it(rates):
         return dropping(q, k, v) - dropping(q, k, v) / 2 + dropping(q[:, :, :1], k, v)
 
     model = Attending(twice_and_a_small_one)
-    trainer = Trainer(model, optimizer=torch.optim.SGD(model.parameters(), 0.1), strict=True)
+    trainer = Trainer(model, optimizer=torch.optim.SGD(model.parameters(), 0.1), device=CUDA, strict=True)
     trainer(torch.randn(7, 8))
     assert rates == [0, 0, 0.25, 0.25]
     assert not attention._recorded
@@ -78,17 +78,20 @@ def penalized(q, k, v):
     ids=["a gradient in the objective", "a checkpoint", "a trained bias"],
 )
 def test_draws_that_something_else_needs_stay_ours(attend, rates):
-    SeededTwins(Attending(attend)).step(torch.randn(7, 8))
+    SeededTwins(Attending(attend), device=CUDA).step(torch.randn(7, 8))
     assert not rates
 
 
 def test_a_step_that_waits_leaves_large_attention_whole_and_keeps_count_of_streams():
     def draws(length):
         torch.manual_seed(0)
-        with eager_draws.program_draws(), torch.profiler.profile() as profile:
-            dropping(*torch.ones(3, 1, 2, length, 8))
+        with (
+            eager_draws.program_draws(),
+            torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
+        ):
+            dropping(*torch.ones(3, 1, 2, length, 8, device=CUDA))
             later = torch.rand(5)
-        return later, any("attention_math" in event.name for event in profile.events())
+        return later, any("efficient_attention" in event.name for event in profile.events())
 
     (after_small, small_is_whole), (after_large, large_is_whole) = draws(3), draws(7)
     assert large_is_whole

@@ -11,15 +11,14 @@ from torch import nn
 
 pytest.importorskip("triton")
 
-import emulator
+from cuda_helpers import CUDA, SHARED_MEMORY, compile_for, cuda_back_end, graph_for_cuda
 from helpers import Twins
-from lowering_to_cuda import graph_for_cuda
 
 from benchmarks import field, varying
 from nnf_trainer import Trainer
 from nnf_trainer.backends.cuda.planning import Plan, lay_out
 
-pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
 
 def shrunk(model, config, **sizes):
@@ -102,8 +101,8 @@ SGD = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 
 
 def train(model, loss, batches):
-    with emulator.cuda_back_end() as built, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        pair = Twins(model, loss, SGD, device=emulator.DEVICE, verify=False, rtol=1e-3, atol=1e-4)
+    with cuda_back_end() as built, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        pair = Twins(model, loss, SGD, device=CUDA, verify=False, rtol=1e-3, atol=1e-4)
         for batch in batches:
             pair.step(*batch)
     return built
@@ -149,11 +148,10 @@ SMALL_JOBS = {
 
 @pytest.mark.parametrize("name", varying.JOBS)
 def test_a_smaller_job_matches_eager(name, monkeypatch):
-    if emulator.DEVICE == "cuda":  # these jobs are written for the CPU
-        monkeypatch.setattr(varying, "pack_padded_sequence", with_lengths_on_the_host)
+    monkeypatch.setattr(varying, "pack_padded_sequence", with_lengths_on_the_host)  # for the eager twin
     model, draw = SMALL_JOBS[name]
     batches = [draw(size) for size in (3, 6, 5, 4)]
-    with torch.device(emulator.DEVICE) if name == "decoder" else contextlib.nullcontext():
+    with torch.device(CUDA) if name == "decoder" else contextlib.nullcontext():
         assert len(train(model(), None, batches)) <= 3
 
 
@@ -165,15 +163,19 @@ def with_lengths_on_the_host(x, lengths, **options):
 def full_size(name):
     if name in field.FIELD:
         workload = field.FIELD[name]()
-        trainer = Trainer(workload.model, workload.loss, optimizer=workload.optimizer, strict=True)
+        trainer = Trainer(
+            workload.model, workload.loss, optimizer=workload.optimizer, device=CUDA, strict=True
+        )
         return graph_for_cuda(trainer, [workload.batch])
     model, optimizer, draw = varying.JOBS[name]()
-    return graph_for_cuda(Trainer(model, optimizer=optimizer, strict=True), [draw() for _ in range(3)])
+    return graph_for_cuda(
+        Trainer(model, optimizer=optimizer, device=CUDA, strict=True), [draw() for _ in range(3)]
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*field.FIELD, *varying.JOBS])
 def test_every_full_size_kernel_compiles_and_fits(name):
     layout = lay_out(*full_size(name), Plan())
-    for capability in emulator.SHARED_MEMORY:
-        assert emulator.compile_for(layout, capability)
+    for capability in SHARED_MEMORY:
+        assert compile_for(layout, capability)

@@ -1,4 +1,4 @@
-"""Generated Triton against the reference interpreter: on a GPU if there is one, else emulated."""
+"""Generated Triton against the reference interpreter."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-import emulator
+from cuda_helpers import CUDA, DEFAULT_PLAN, SHARED_MEMORY, build, compile_for
 from graphs import assert_agrees, random_graph
 
 from nnf_trainer.backends.base import Options
@@ -22,7 +22,8 @@ from nnf_trainer.graph.autodiff import gradients
 from nnf_trainer.graph.ir import Graph, apply
 from nnf_trainer.graph.op_table import FLOAT_MAPS
 
-OPTIONS = Options(torch.device("cpu"))
+pytestmark = pytest.mark.cuda
+OPTIONS = Options(CUDA)
 LIBRARY = Plan(largest_matmul=0)
 WAVEFRONT = Plan(persistent=False)
 EDGES = [0.0, -0.0, 1e-6, -1e-6, 0.5, 1.5, 2.5, -2.0, 3.0, 100.0, -100.0, math.inf, -math.inf, math.nan]
@@ -34,9 +35,8 @@ def full_precision():
         yield
 
 
-def agrees(graph, tensors, plan=emulator.DEFAULT_PLAN, **options):
-    build = functools.partial(emulator.build, plan=plan)
-    assert_agrees(build, graph, tensors, device=emulator.DEVICE, **options)
+def agrees(graph, tensors, plan=DEFAULT_PLAN, **options):
+    assert_agrees(functools.partial(build, plan=plan), graph, tensors, device=CUDA, **options)
 
 
 def graph_of(function, *tensors, differentiate=False):
@@ -91,7 +91,7 @@ def products(dtype):
         return [apply("tanh", ops.matmul(a, b) + bias), ops.matmul(c, ops.transpose(c))]
 
     shapes = ((33, 65), (65, 17), (17,), (3, 17, 40))
-    if dtype == torch.float64:  # summed without `tl.dot`, which takes long to emulate
+    if dtype == torch.float64:  # summed without `tl.dot`, which takes long to interpret
         shapes = ((7, 17), (17, 5), (5,), (3, 2, 7))
     return graph_of(function, *((torch.randn(x) / 4).to(dtype) for x in shapes), differentiate=True)
 
@@ -283,8 +283,8 @@ def test_tf32_rounds_its_operands_to_the_nearest(precision):
     near_a_step = 1 + 2.0**-10 - 2.0**-13
     x = torch.tensor([near_a_step, -near_a_step, 1 + 2.0**-13, math.inf, math.nan] + [0] * 11)
     graph, tensors = graph_of(lambda a, b: [ops.matmul(a, b)], x.diag(), torch.ones(16, 16))
-    step = emulator.build(graph, Options(torch.device(emulator.DEVICE)))
-    step.bind({name: x.to(emulator.DEVICE) for name, x in tensors.items()})
+    step = build(graph, Options(CUDA))
+    step.bind({name: x.to(CUDA) for name, x in tensors.items()})
     rounded = torch.tensor([1 + 2.0**-10, -1 - 2.0**-10, 1, math.inf, math.nan])
     torch.testing.assert_close(step([])[0][:5, 0].cpu(), rounded, rtol=0, atol=0, equal_nan=True)
 
@@ -306,11 +306,11 @@ COMPILED_SLOWLY = {
 
 @pytest.mark.parametrize(
     "capability",
-    [x if x in (80, 90) else pytest.param(x, marks=pytest.mark.slow) for x in emulator.SHARED_MEMORY],
+    [x if x in (80, 90) else pytest.param(x, marks=pytest.mark.slow) for x in SHARED_MEMORY],
 )
 @pytest.mark.parametrize(
     "name", [*COMPILED, *(pytest.param(x, marks=pytest.mark.slow) for x in COMPILED_SLOWLY)]
 )
 def test_kernels_compile_for_real_chips(name, capability):
     graph, _ = (COMPILED | COMPILED_SLOWLY)[name]()
-    assert emulator.compile_for(lay_out(graph, OPTIONS, Plan()), capability)
+    assert compile_for(lay_out(graph, OPTIONS, Plan()), capability)

@@ -1,18 +1,19 @@
 """How the CUDA back end runs a step: capture, late errors, the choice of a plan, and its race checks."""
 
+import contextlib
 import dataclasses
 import gc
 import time
 import weakref
 
+import pretend_gpu
 import pytest
 import torch
 import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-import emulator
-from emulator import DEVICE, cuda_back_end
+from cuda_helpers import CUDA, build, counts_calls, cuda_back_end, pretending
 from helpers import Twins, labelled, mlp, training_state
 from torch import nn
 
@@ -20,14 +21,13 @@ from benchmarks import gpu_check
 from nnf_trainer import Trainer
 from nnf_trainer.backends.base import Options
 from nnf_trainer.backends.cuda import gpu, hazards, persistent, planning, runner, sharing, tuning
-from nnf_trainer.backends.cuda.executable import CapturedStep
 from nnf_trainer.backends.cuda.launches import Launch, Persistent, launches_of
 from nnf_trainer.backends.cuda.planning import Plan, lay_out
 from nnf_trainer.graph import ops
 from nnf_trainer.graph.ir import Graph, Slot, apply
 
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-OPTIONS = Options(torch.device("cpu"))
+pytestmark = pytest.mark.cuda
+OPTIONS = Options(CUDA)
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def built():
 
 
 def twins(model=None, optimizer=torch.optim.Adam, **options):
-    return Twins(model or mlp(), F.cross_entropy, optimizer, device=DEVICE, **options)
+    return Twins(model or mlp(), F.cross_entropy, optimizer, device=CUDA, **options)
 
 
 @pytest.mark.parametrize("bad", [([0, 6, 2], [0, 1, 2]), ([0, 1, 2], [0, 3, 2]), ([0, 1, -7], [0, -2, 2])])
@@ -78,14 +78,14 @@ def test_results_are_fresh_and_new_addresses_are_followed(built):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_with_a_gradient_scaler(built, dtype):
     pair, batch = twins(optimizer=lambda p: torch.optim.SGD(p, 0.1), rtol=2e-2, atol=2e-3), labelled()
-    scaler = torch.amp.GradScaler(DEVICE, init_scale=256)
+    scaler = torch.amp.GradScaler("cuda", init_scale=256)
     for _ in range(3):
-        with torch.autocast(DEVICE, dtype):
-            pair.trainer.backward(*batch, loss_scale=scaler.scale(torch.ones((), device=DEVICE)))
+        with torch.autocast("cuda", dtype):
+            pair.trainer.backward(*batch, loss_scale=scaler.scale(torch.ones((), device=CUDA)))
         scaler.step(pair.optimizer)
         scaler.update()
         pair.optimizer.zero_grad()
-        with torch.autocast(DEVICE, dtype):
+        with torch.autocast("cuda", dtype):
             pair.eager_step(*batch)
         pair.assert_same_state()
     assert any(buffer.dtype == dtype for buffer in built[0].runner.layout.offsets)
@@ -120,8 +120,8 @@ def test_a_call_that_may_fail_stays_outside_the_graph_and_before_every_update():
     x, w = ops.placeholder("x", (4,), torch.float32), ops.placeholder("w", (4,), torch.float32)
     (doubled,) = ops.call(checked, [x + 1], [((4,), torch.float32)], (Slot(0),))
     graph = Graph({"x": x, "w": w}, {"y": doubled + w}, {"w": w + 1})
-    step = emulator.build(graph, Options(torch.device(DEVICE), fed=("x",)))
-    weight = torch.zeros(4, device=DEVICE)
+    step = build(graph, Options(CUDA, fed=("x",)))
+    weight = torch.zeros(4, device=CUDA)
     step.bind({"w": weight})
     assert [step([torch.ones(4) * i])[0][0].item() for i in range(3)] == [2, 5, 8]
     with pytest.raises(ValueError, match="too large"):
@@ -132,7 +132,7 @@ def test_a_call_that_may_fail_stays_outside_the_graph_and_before_every_update():
 def test_a_real_launch_finds_the_kernel_that_was_compiled_ahead(tmp_path):
     x, rate = ops.placeholder("x", (64,), torch.float32), ops.placeholder("rate", (), torch.float32)
     layout = lay_out(Graph({"x": x, "rate": rate}, {}, {"x": x * rate}), OPTIONS, Plan())
-    with emulator.pretending(90):
+    with pretending(90):
         ((kernel, _, warps),) = kernels = runner.signatures(layout, runner.load_kernels(layout, 1, tmp_path))
         (ahead,) = gpu.compile_kernels(kernels)
         arguments = (1, torch.zeros(64), torch.zeros(2)[1:])  # a hyperparameter need not be aligned
@@ -152,23 +152,32 @@ def recurrence():
     return Graph({"x": x, "w": w}, {"y": states}, {"w": w + 1})
 
 
-class Counting(emulator.Emulator):
-    """A device on which time is the number of launches."""
+@pytest.fixture
+def timed(monkeypatch):
+    """The time of each trial, which is its number of launches."""
+    found = []
 
-    def seconds(self, work, count):
-        before = self.launches
-        work()
-        return self.launches - before
+    def seconds(gpu, work, count):
+        with pretend_gpu.counting() as counts:
+            work()
+        found.append(counts["Triton kernels"])
+        return found[-1]
+
+    monkeypatch.setattr(gpu.Gpu, "seconds", seconds)
+    return found
 
 
 @pytest.fixture
-def choose(tmp_path, monkeypatch):
+def choose(tmp_path, monkeypatch, timed):
+    """A function that says whether the step ends up with a persistent kernel."""
+    if not pretend_gpu.IS_ACTIVE:
+        pytest.skip("only the pretend GPU counts launches")
     monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path))
 
-    def run(device):
-        step, weight = CapturedStep(recurrence(), OPTIONS, device), torch.zeros(3, 3)
-        step.bind({"x": torch.ones(4, 2, 3), "w": weight})
-        torch.testing.assert_close(step([])[0][-1], torch.ones(2, 3).tanh())
+    def run():
+        step, weight = build(recurrence(), OPTIONS, None), torch.zeros(3, 3, device=CUDA)
+        step.bind({"x": torch.ones(4, 2, 3, device=CUDA), "w": weight})
+        torch.testing.assert_close(step([])[0][-1].cpu(), torch.ones(2, 3).tanh())
         assert weight.eq(1).all(), "timing touched the real state"
         tasks = [task for launch in launches_of(step.runner.layout.stages) for task in launch.tasks]
         return any(isinstance(task, Persistent) for task in tasks)
@@ -176,38 +185,33 @@ def choose(tmp_path, monkeypatch):
     return run
 
 
-def test_the_fastest_plan_is_chosen_and_remembered(choose):
-    first, second = Counting(), Counting()
-    assert choose(first) and choose(second)
-    assert first.captures > 0 == second.captures
+def test_the_fastest_plan_is_chosen_and_remembered(choose, timed):
+    assert choose() and timed
+    timed.clear()
+    assert choose() and not timed
 
 
 def test_a_plan_is_chosen_even_if_it_cannot_be_remembered(choose, tmp_path):
     (tmp_path / "compiled").write_text("a file is in the way")
     with pytest.warns(UserWarning, match="NNF_TRAINER_CACHE") as caught:
-        assert choose(Counting()) and choose(Counting())
+        assert choose() and choose()
     assert len(caught) == 1
 
 
-def test_a_slower_plan_is_not_chosen(choose):
-    class Contrary(Counting):
-        def seconds(self, work, count):
-            return 1 / super().seconds(work, count)
-
-    assert not choose(Contrary())
+def test_a_slower_plan_is_not_chosen(choose, monkeypatch):
+    launches = gpu.Gpu.seconds
+    monkeypatch.setattr(gpu.Gpu, "seconds", lambda *arguments: 1 / launches(*arguments))
+    assert not choose()
 
 
-def test_a_plan_that_does_not_compile_gives_way(choose):
-    class Small(Counting):
-        def compile(self, kernels):
-            if any(
-                "tl.range" in str(getattr(x, "src", ""))
-                for k, *_ in kernels
-                for x in k.fn.__globals__.values()
-            ):
-                raise MemoryError
+def test_a_plan_that_does_not_compile_gives_way(choose, monkeypatch):
+    def compile_without_loops(gpu, kernels):
+        functions = [x for kernel, *_ in kernels for x in kernel.fn.__globals__.values()]
+        if any("tl.range" in str(getattr(x, "src", "")) for x in functions):
+            raise MemoryError
 
-    assert not choose(Small())
+    monkeypatch.setattr(gpu.Gpu, "compile", compile_without_loops)
+    assert not choose()
 
 
 def test_a_plan_that_is_wrong_gives_way(choose, monkeypatch):
@@ -217,19 +221,17 @@ def test_a_plan_that_is_wrong_gives_way(choose, monkeypatch):
 
     monkeypatch.setattr(planning, "persistent", halved)
     monkeypatch.setattr(hazards, "verify", lambda *_: None)
-    assert not choose(Counting())
+    assert not choose()
 
 
-def test_plans_are_timed_without_making_calls_that_are_not_ours(tmp_path, monkeypatch):
-    monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path))
+def test_plans_are_timed_without_making_calls_that_are_not_ours(choose, timed):
     graph, made = recurrence(), []
     y = graph.outputs["y"]
     (copy,) = ops.call(lambda x: made.append(x) or x.clone(), [y], [(y.shape, y.dtype)], (Slot(0),))
-    device = Counting()
-    step = CapturedStep(dataclasses.replace(graph, outputs={"y": copy}), OPTIONS, device)
-    step.bind({"x": torch.ones(4, 2, 3), "w": torch.zeros(3, 3)})
+    step = build(dataclasses.replace(graph, outputs={"y": copy}), OPTIONS, None)
+    step.bind({"x": torch.ones(4, 2, 3, device=CUDA), "w": torch.zeros(3, 3, device=CUDA)})
     step([])
-    assert device.captures > 1 == len(made)
+    assert timed and len(made) == 1
 
 
 def test_only_choices_that_matter_are_timed():
@@ -271,19 +273,19 @@ def test_the_verifier_rejects_a_persistent_loop_whose_rows_meet(monkeypatch):
         lay_out(graph, OPTIONS, Plan())
 
 
-def test_the_emulator_sees_the_same_race(chain, monkeypatch):
+@counts_calls
+def test_the_interpreter_sees_the_same_race(chain, monkeypatch):
     monkeypatch.setattr(sharing, "_must_follow", lambda *_: False)
     monkeypatch.setattr(hazards, "verify", lambda *_: None)
-    step = emulator.build(chain, OPTIONS)
-    step.bind({"x": torch.ones(3, 3)})
+    step = build(chain, OPTIONS)
+    step.bind({"x": torch.ones(3, 3, device=CUDA)})
     with pytest.raises(AssertionError, match="race"):
         step([])
 
 
-# What only a GPU can show
+# Streams and memory
 
 
-@needs_gpu
 def test_a_step_does_not_wait_for_the_gpu():
     pair, batch = twins().train(*labelled()), labelled()
     torch.cuda.set_sync_debug_mode("error")
@@ -295,7 +297,6 @@ def test_a_step_does_not_wait_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@needs_gpu
 def test_a_step_follows_the_current_stream():
     pair, stream = twins().train(*labelled()), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -305,7 +306,6 @@ def test_a_step_follows_the_current_stream():
     pair.train(*labelled())
 
 
-@needs_gpu
 def test_a_pinned_batch_may_be_refilled_at_once():
     pair, batches = twins().train(*labelled()), [labelled() for _ in range(20)]
     pinned = [x.pin_memory() for x in labelled()]
@@ -323,7 +323,6 @@ def test_a_device_that_is_not_the_current_one():
     assert torch.cuda.current_device() == 0
 
 
-@needs_gpu
 def test_gpu_memory_is_flat_and_returned():
     def train(steps):
         trainer = Trainer(mlp(5, 2048, 3), F.cross_entropy, device="cuda", strict=True)
@@ -333,7 +332,8 @@ def test_gpu_memory_is_flat_and_returned():
         gc.collect()
         return torch.cuda.memory_allocated()
 
-    assert train(3) >= train(300)
+    with pretend_gpu.skipping_values() if pretend_gpu.IS_ACTIVE else contextlib.nullcontext():
+        assert train(3) >= train(300)
 
 
 # make gpu-check

@@ -9,14 +9,15 @@ from torch import nn
 
 pytest.importorskip("triton")
 
-import emulator
+from cuda_helpers import CUDA, SHARED_MEMORY, compile_for, cuda_back_end, graph_for_cuda
 from helpers import Twins
-from lowering_to_cuda import graph_for_cuda
 
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS
 from nnf_trainer import Trainer
 from nnf_trainer.backends.cuda.planning import Plan, lay_out
+
+pytestmark = pytest.mark.cuda
 
 
 def small_mlp():
@@ -76,8 +77,8 @@ MOST_LAUNCHES = {"mlp_b5": 12, "tabular_adam": 12, "lstm_small": 30, "rnn": 100}
 def test_a_smaller_version_matches_eager(name):
     model, loss, optimizer, batch = SMALL[name]
     plan = Plan(persistent=name != "rnn")  # at full size its cells are too wide for that
-    with emulator.cuda_back_end(plan) as built, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        twins = Twins(model(), loss, optimizer, device=emulator.DEVICE, verify=False)
+    with cuda_back_end(plan) as built, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        twins = Twins(model(), loss, optimizer, device=CUDA, verify=False)
         for _ in range(3):
             twins.step(*batch())
     assert len(built) == 1
@@ -86,8 +87,8 @@ def test_a_smaller_version_matches_eager(name):
 @functools.cache
 def full_size(name, autocast=False):
     workload = WORKLOADS[name]()
-    trainer = Trainer(workload.model, workload.loss, optimizer=workload.optimizer, strict=True)
-    with torch.autocast("cpu", enabled=autocast):
+    trainer = Trainer(workload.model, workload.loss, optimizer=workload.optimizer, device=CUDA, strict=True)
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         return graph_for_cuda(trainer, [workload.batch])
 
 
@@ -97,22 +98,24 @@ def test_launches_per_step(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", emulator.SHARED_MEMORY)
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_full_size_kernel_compiles_and_fits(name, capability):
-    assert emulator.compile_for(lay_out(*full_size(name), Plan()), capability)
+    assert compile_for(lay_out(*full_size(name), Plan()), capability)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlp_b256", "lstm_small", "char_gpt"])
 def test_full_size_kernels_compile_under_autocast_with_the_largest_tiles(name):
     plan = Plan(largest_matmul=2**30, matmul_programs=24, fused_attention=False)
-    assert emulator.compile_for(lay_out(*full_size(name, autocast=True), plan), 80)
+    assert compile_for(lay_out(*full_size(name, autocast=True), plan), 80)
 
 
 @pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.slow)])
 def test_an_adam_epilogue_on_a_wide_layer_stays_in_registers(capability):
     model = nn.Linear(1024, 1024)
-    trainer = Trainer(model, F.mse_loss, optimizer=torch.optim.Adam(model.parameters()), strict=True)
+    trainer = Trainer(
+        model, F.mse_loss, optimizer=torch.optim.Adam(model.parameters()), device=CUDA, strict=True
+    )
     graph = graph_for_cuda(trainer, [(torch.randn(64, 1024), torch.randn(64, 1024))])
-    assert emulator.compile_for(lay_out(*graph, Plan()), capability)
+    assert compile_for(lay_out(*graph, Plan()), capability)
