@@ -152,6 +152,12 @@ class Attribute(Fact):
     test = "getattr({owner}, {key}, ABSENT) is {value}"
 
 
+class Setting(Fact):
+    """A container has the same `maxlen`, or the like."""
+
+    test = "getattr({owner}, {key}) == {value}"
+
+
 class Lacks(Fact):
     test = "{value} not in {owner}"
 

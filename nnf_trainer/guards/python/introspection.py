@@ -4,7 +4,7 @@ import gc
 import itertools
 import operator
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from enum import Enum
 from types import MethodType, NoneType
@@ -18,6 +18,7 @@ from ...graph.ir import exact_key
 ABSENT: Any = object()
 NO_NAMESPACE: Mapping[str, Any] = {}
 CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
+SETTINGS: dict[type, str] = {defaultdict: "default_factory", deque: "maxlen"}  # what these have but entries
 NUMBERS = frozenset({int, float, np.float64})  # the types of the values that can be inputs of a step
 ATOMS = (
     *(NoneType, int, float, complex, str, bytes, range, slice, Enum, np.generic, np.dtype),

@@ -1,5 +1,6 @@
 """Compares and searches values that are made of containers and simple objects."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -49,10 +50,13 @@ def metadata_of(value: Any, with_layouts: bool, depth: int = 0) -> Any:
 
 def counterparts(place: Place, old: Any, new: Any) -> Iterator[tuple[Place, Any, Any]]:
     """What two values of a place have at each place inside, down to where their containers differ."""
-    is_container = type(old) in (tuple, list, dict) or is_named_tuple(old)
+    is_dict = type(old) is dict or (
+        type(old) is type(new) is defaultdict and old.default_factory is new.default_factory
+    )
+    is_container = is_dict or type(old) in (tuple, list) or is_named_tuple(old)
     if is_container and type(old) is type(new) and len(place.keys) <= _DEEPEST:
-        keys = list(old) if type(old) is dict else range(len(old))
-        if len(old) == len(new) and (type(old) is not dict or (is_frozen(tuple(old)) and keys == list(new))):
+        keys = list(old) if is_dict else range(len(old))
+        if len(old) == len(new) and (not is_dict or (is_frozen(tuple(old)) and keys == list(new))):
             for key in keys:
                 yield from counterparts(place.entry(key), old[key], new[key])
             return

@@ -13,6 +13,7 @@ from ..python.introspection import (
     ABSENT,
     CONTAINERS,
     NUMBERS,
+    SETTINGS,
     are_atoms,
     flattened,
     has_attributes,
@@ -29,7 +30,7 @@ from ..writes.journal import Journal
 # A plain container with more entries is compared by `==`, which is far quicker than a fact for each.
 LONG = 256
 # Only the entries of these matter, so another container may take the place of one.
-_REPLACEABLE = (dict, list, tuple, deque, set)
+_REPLACEABLE = (dict, defaultdict, list, tuple, deque, set)
 # Those in which a constant subscript, or `get`, touches nothing but that entry.
 _SUBSCRIPTED = (dict, list, tuple, deque, OrderedDict, defaultdict)
 _HASHED = (dict, OrderedDict, defaultdict, set, frozenset)
@@ -115,6 +116,9 @@ class ValueFacts:
             self.containers[place] = value
             self.state(facts.Class, place, type(value))
             self._found(place.path, type(value), WHOLE)
+            if (name := SETTINGS.get(type(value))) is not None:
+                self.state(facts.Setting, place, getattr(value, name), key=name)
+                self._found(place.path, getattr(value, name), WHOLE)
             self.read_entries(place, value, use)
         else:
             self.state(facts.Holds, place, value, table=table)
