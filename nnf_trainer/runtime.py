@@ -26,7 +26,6 @@ from .guards.guard import layout_guard
 from .guards.settings import Settings
 from .onnx_io import collectives
 from .pipeline import Compiled, gradient_name, positions_name
-from .support import trees
 from .support.interrupts import Uninterrupted
 from .support.private.autograd import is_profiling, mark_written
 
@@ -106,7 +105,7 @@ class BoundProgram:
         written = {name: x for name, x in exported.updates.items() if name in exported.fed}
         self.written_leaves = {exported.fed[name]: positions[x] for name, x in written.items()}
         to_tensors = self.gradients or self.resized or self.written_leaves or self.state.grads
-        self._delivers = bool(to_tensors or self.effects)
+        self._delivers = bool(to_tensors or self.effects or self.variant.returns_objects)
         self._positions = positions
         self._evaluate, self._replay = self.variant.evaluators(positions)
         self._lone_result = exported.structure is None and isinstance(exported.leaves[0], Output)
@@ -227,8 +226,7 @@ class BoundProgram:
         with Uninterrupted():
             outputs = self._execute(fed)
             self._deliver(leaves, outputs)
-            results = self._replay(outputs, self._numbers.values, batch and batch.containers)
-        return trees.unflatten(self.exported.structure, results)
+            return self._replay(outputs, self._numbers.values, batch and batch.containers)
 
     def repeat(self, stacks: Sequence[torch.Tensor]) -> torch.Tensor:
         """One step for each entry along the first axis of the stacked leaves. Returns the losses."""
@@ -248,9 +246,7 @@ class BoundProgram:
         return outputs[self._positions[self.exported.loss or ""]].reshape(count)
 
     def result(self, outputs: Sequence[torch.Tensor]) -> Any:
-        if self._lone_result:
-            return outputs[0]
-        return trees.unflatten(self.exported.structure, self._evaluate(outputs, self._numbers.values))
+        return outputs[0] if self._lone_result else self._evaluate(outputs, self._numbers.values)
 
     def _feed(self, batch: Batch, scale: Any = 1.0) -> list[torch.Tensor]:
         """The fed inputs, but for the seed."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..frontend.exporter import Exported
-from ..frontend.results import Evaluate, Output, evaluator
+from ..frontend.results import Evaluate, Output, as_tree, evaluator
 from ..guards.guard import Guard
-from ..guards.python.introspection import are_identical
+from ..guards.python.introspection import ABSENT, are_identical
 from ..guards.retrace import Traced
 from .batches import Batch
 from .numbers import LatestNumbers
@@ -24,13 +24,15 @@ class Variant:
         self.captured = dict(traced.outcome.captured)  # `State` replaces tensors in here
         self.guard, self.number_inputs = Guard(traced.facts), number_inputs
         self.numbers = LatestNumbers(self.exported, traced.places, batch.leaves)
+        self.returns_objects = traced.result is not ABSENT
         self._evaluators: tuple[Evaluate, Evaluate] | None = None
 
     def evaluators(self, outputs: Mapping[str, int]) -> tuple[Evaluate, Evaluate]:
-        """Two functions from a run to the leaves of its result. The second has the side effects too."""
+        """Two functions from a run to its result. The second has all its objects, and the side effects."""
         if self._evaluators is None:
-            leaves, effects = self.exported.leaves, [effect.call for effect in self.traced.effects]
-            self._evaluators = evaluator(leaves, outputs), evaluator(leaves, outputs, effects)
+            tree, effects = as_tree(self.exported.structure, self.exported.leaves), self.traced.effects
+            whole = self.traced.result if self.returns_objects else tree
+            self._evaluators = evaluator(tree, outputs), evaluator(whole, outputs, [x.call for x in effects])
         return self._evaluators
 
     def has_the_program_of(self, other: "Variant") -> bool:

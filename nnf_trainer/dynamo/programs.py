@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import pipeline
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
-from ..frontend.results import Computed, cropped, evaluator, outputs_in
+from ..frontend.results import Computed, all_of, cropped, evaluator, outputs_in
 from ..frontend.tracing.batch import padded
 from ..frontend.tracing.fakes import memory_order
 from ..graph import autodiff, composites, ops
@@ -136,7 +136,7 @@ class Programs:
         self._recording, self._inputs, self._sparse = recording, graph.inputs, exported.sparse
         names = [outputs_in(x)[0].name for x in recording.outputs]
         padded = {i: x for i, x in enumerate(recording.outputs) if isinstance(x, Computed)}
-        self._real_sizes = {i: evaluator(x.operands[1:]) for i, x in padded.items()}
+        self._real_sizes = {i: evaluator(all_of(x.operands[1:])) for i, x in padded.items()}
         self.overwritten = [i for i in recording.written if i not in recording.tracked]
         self._differentiable = [graph.outputs[names[i]] for i in recording.differentiable]
         self.output_count = len(names)

@@ -28,7 +28,7 @@ from .objective import Objective
 from .padding.custom_functions import wrap_backward
 from .padding.mode import Padder
 from .padding.sizes import ShapeEnv
-from .results import Computed, HostNumber, Output, cropped, evaluator
+from .results import Computed, HostNumber, Output, as_tree, cropped, evaluator
 from .scalars import symbolic_numbers
 from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.equivalence import Equivalence
@@ -97,8 +97,7 @@ class Exported:
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
-        evaluate = evaluator(self.leaves, {name: name for name in outputs})
-        return trees.unflatten(self.structure, evaluate(outputs, given))
+        return evaluator(as_tree(self.structure, self.leaves), {x: x for x in outputs})(outputs, given)
 
 
 def export(

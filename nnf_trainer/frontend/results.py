@@ -2,16 +2,17 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..support import trees
 from ..support.memory import ALWAYS_MAPPED, in_huge_pages
-from ..support.python_source import PythonSource
+from ..support.python_source import PythonSource, as_tuple
 
-Evaluate = Callable[..., list[Any]]
+Evaluate = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,24 @@ def cropped(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
     return in_huge_pages(tensor.new_empty(shape)).copy_(real)
 
 
+def all_of(wanted: Iterable[Any]) -> Computed:
+    """The description of a tuple."""
+    return Computed(as_tuple, tuple(wanted))
+
+
+def as_tree(structure: trees.Structure, leaves: Sequence[Any]) -> Any:
+    """The description of a tree that has these descriptions as its leaves."""
+    if structure is None:
+        return leaves[0]
+    if structure.kind is tuple and not any(structure.children):  # as most are
+        return all_of(leaves)
+    return Computed(trees.unflatten, (structure, all_of(leaves)))
+
+
 def evaluator(
-    wanted: Sequence[Any], outputs: Mapping[str, Any] | None = None, effects: Sequence[Computed] = ()
+    wanted: Any, outputs: Mapping[str, Any] | None = None, effects: Sequence[Computed] = ()
 ) -> Evaluate:
-    """A function of a run's outputs and numbers that gives the values of these descriptions.
+    """A function of a run's outputs and numbers that gives the value of a description.
 
     `outputs` has each output's subscript. What is asked for twice is one object. The function then calls the
     `effects`, whose operands it has all evaluated first. Its third argument gives the batch's containers.
@@ -95,9 +110,10 @@ def evaluator(
             fillings.extend(part.fillings)
         return variables[id(part)]
 
-    results, statements = [*map(operand, wanted)], [*map(call, effects)]
+    result = operand(wanted)
+    statements = [*map(call, effects)]
     while fillings:
         source.add(call(fillings.popleft()))
     for statement in statements:
         source.add(statement)
-    return source.returning(f"[{', '.join(results)}]")
+    return source.returning(result)

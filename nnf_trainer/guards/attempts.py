@@ -18,8 +18,10 @@ from ..frontend.dynamism import RetraceError
 from ..frontend.exporter import Exported, export
 from ..frontend.objective import Objective
 from ..frontend.results import HostNumber, outputs_in
+from ..frontend.scalars import traced_arrays
 from ..frontend.scalars.formulas import Assumption, needed_exactly, with_formulas
 from ..frontend.scalars.symbolic_numbers import NumberInputs, is_symbolic
+from ..frontend.tracing.tracer import current_trace
 from ..support import trees
 from ..support.private.dispatch import FakeTensor, without_function_modes
 from .arguments import ArgumentGuard
@@ -36,7 +38,7 @@ from .writes.traced_values import traced_values_in
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # `(args, kwargs)`
 
-_SYMBOLIC_CLASSES = re.compile(r"SymbolicNumber|SymbolicInteger|SymbolicSize")
+_SYMBOLIC_CLASSES = re.compile(r"SymbolicNumber|SymbolicInteger|SymbolicSize|TracedArray")
 _NO_ERROR = "that nothing raises after a message"
 _HELD = "numbers held in places"  # the last keyword argument, which is not passed on to the objective
 
@@ -74,6 +76,8 @@ class Attempt:
         self._batch = BatchWrites((), {})
         self._places: dict[Any, list[Place]] = {}
         self._results: dict[int, Any] = {}  # the program's result for each of those, by `id`
+        self._returned: Any = ABSENT  # a step function's result, if it is more than a tree of new values
+        self.result: Any = ABSENT  # and its template
         self.outcome: Exported | Exception = UnsupportedError()  # stays if the watch stops the trace
         try:
             with self.watch:
@@ -89,7 +93,7 @@ class Attempt:
         elif self.host_calls.request:
             self.messages = [self.host_calls.request]
             self._results |= self.host_calls.leaf_templates()
-        self.replay = Replay(self.watch.walker, self.changes, self._results)
+        self.replay = Replay(self.watch.walker, self.changes, self._results | self._batch.templates())
         self.repeatable = set(filter(self._can_repeat, self.changes))  # the changes that a program can make
         self.effects = self._effects()
         self.facts = self.watch.facts()
@@ -116,6 +120,9 @@ class Attempt:
             for message in self.messages:
                 cause = f"it passes on an object that a step cannot make ({message.line})"
                 self.replay.logging(message)
+            cause = f"it returns an object that a step cannot make, in its {type(self._returned).__name__}"
+            if self._returned is not ABSENT and self._is_exported():
+                self.result = self.replay.template(self._returned)
             cause = "it puts an object that a step cannot make in a list, dict or dataclass of the batch"
             batch_writes = list(self.replay.batch_writes(self._batch)) if self._is_exported() else []
             cause = "it changes a Python value before a host call, in a way that cannot be repeated"
@@ -203,15 +210,19 @@ class Attempt:
                 args, kwargs = trees.unflatten(structure, leaves)
                 self._batch = BatchWrites(args, kwargs)
                 self.host_calls.start(leaves)
+                current_trace().text_for_message = watch.texts.placeholder
         with watch.paused():
             watch.arguments.note_batch([*args, *kwargs.values()])
         try:
-            result = self._objective.function(*args, **kwargs)
+            with traced_arrays.FROM_NUMPY.on(torch) if self._objective.is_step else contextlib.nullcontext():
+                result = self._objective.function(*args, **kwargs)
             if self._objective.needs_loss and not self._objective.standalone:
                 with watch.paused(), without_function_modes(), contextlib.suppress(ValueError):
                     loss = trees.find_loss(result)
                 if loss is not None:  # else the exporter says what is wrong
                     run_hooks(loss)
+            with watch.paused():
+                self.host_calls.end()
         except EndOfPrefix:
             result = None
         except StopObjective:
@@ -222,11 +233,14 @@ class Attempt:
                 if not equivalent(context.get(variable, ABSENT), variable.get(ABSENT)):
                     watch.refuse(f"it leaves the context variable {path} set")
             watch.arguments.compares_identities |= bool(self._batch.written())  # it has copies of them
+            if self._objective.is_step and not self._is_new_tree(result):
+                self._returned, result = result, _without_objects(result)
             messages = [] if self._objective.standalone else watch.capture.messages
+            messages[:] = [x._replace(arguments=watch.texts.opened(x.arguments)) for x in messages]
             messages = [self.host_calls.request] if self.host_calls.request else messages
             if watch.arguments.compares_arrays:
                 watch.refuse("it asks which object an array of the batch is")
-            passed_on = [self._batch.new_items(), *(x.arguments for x in messages)]
+            passed_on = [self._returned, self._batch.new_items(), *(x.arguments for x in messages)]
             changes = [*watch.changes(), *(x for message in messages for x in message.earlier_writes or ())]
             replay = Replay(watch.walker, changes, {})
             scratch = [x for x in changes if replay.replaced_home(x.holder)]
@@ -241,6 +255,14 @@ class Attempt:
             return result
         loss = trees.find_loss(result) if self._objective.needs_loss else None
         return {"loss": loss, "result": result, "kept": list(results.values())}
+
+    def _is_new_tree(self, result: Any) -> bool:
+        """Whether the caller could not tell the result from new containers of tensors and plain values."""
+        is_known, given = self.watch.walker.is_known, self._batch.templates()
+        mutable = [x for x in trees.containers_in(result) if not isinstance(x, tuple)]
+        leaves = [x for x in trees.flatten(result)[0] if not is_atom(x)]
+        are_new = not any(is_known(x) or id(x) in given for x in (*mutable, *leaves))
+        return are_new and all(map(_can_be_output, leaves)) and defaultdict not in map(type, mutable)
 
     def _look_at_caught_errors(self) -> None:
         """Raises any caught error that tracing itself caused, since eager would not have run its handler."""
@@ -307,6 +329,15 @@ class Attempt:
             return set(self._numbers.baked or self._numbers.positions)
         kept = self.left_behind([change for change in self.changes if change not in self.repeatable])
         return {position for x in filter(is_symbolic, kept) for position in x.sources} & inputs.positions()
+
+
+def _can_be_output(leaf: Any) -> bool:
+    return is_atom(leaf) or is_symbolic(leaf) or issubclass(type(leaf), torch.Tensor)
+
+
+def _without_objects(result: Any) -> Any:
+    leaves, structure = trees.flatten(result)
+    return trees.unflatten(structure, [x if _can_be_output(x) else None for x in leaves])
 
 
 def _but_for_unused_draws(exported: Exported) -> tuple[list[onnx.NodeProto], list[Any]]:

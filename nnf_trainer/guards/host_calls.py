@@ -7,20 +7,24 @@ call that was made before the program is only played back, and any other is made
 import functools
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from ..errors import UnsupportedError
+from ..support.private import interception
 from ..support.process import is_compiling
 from ..support.profile_hooks import Unobserved
+from .host_effects import EffectsByLine, HostEffects
 from .python import origins
 from .python.expressions import instructions
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _this_thread = threading.local()
+_MOST_RESULTS = 4  # of earlier calls, that are watched for being overwritten
 OUTCOMES = "the outcomes of host calls"  # a keyword argument in the batch of a step
 
 
@@ -79,6 +83,7 @@ class HostCall(NamedTuple):
     line: str
     is_result_used: bool
     is_marked_here: bool  # whether this run called `host` too, so that the function may be one that it made
+    host_effects: EffectsByLine
 
 
 class HostOutcome(NamedTuple):
@@ -93,24 +98,37 @@ class HostOutcome(NamedTuple):
 
 
 class _Playback:
-    def __init__(self, outcomes: Sequence[HostOutcome]) -> None:
-        self.outcomes = list(reversed(outcomes))
+    def __init__(self, outcomes: Sequence[HostOutcome], host_effects: EffectsByLine) -> None:
+        self.outcomes, self._host_effects = list(reversed(outcomes)), host_effects
+        self._results = deque[Any](maxlen=_MOST_RESULTS)
+        self._observed: set[str] = set()  # the lines that this run is the first to call
 
     def call(self, caller: FrameType, marked: _Unwatched, args: Any, kwargs: Any) -> Any:
         line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         if self.outcomes and self.outcomes[-1].line == line:
-            return _played_back(self.outcomes.pop())
-        if (take := getattr(_this_thread, "take", None)) is not None:
+            result = _played_back(self.outcomes.pop())
+        elif (take := getattr(_this_thread, "take", None)) is not None:
             with Unobserved():
+                is_used, is_marked_here = not _discards_result(caller), marked.run is self
                 take(
-                    HostCall(
-                        marked.function, args, kwargs, line, not _discards_result(caller), marked.run is self
-                    )
+                    HostCall(marked.function, args, kwargs, line, is_used, is_marked_here, self._host_effects)
                 )
-        elif not is_compiling():
-            with playing_back(None):
-                return marked.function(*args, **kwargs)
-        return _NoResult()
+            return _NoResult()
+        elif is_compiling():
+            return _NoResult()
+        else:
+            result = self._make(marked.function, args, kwargs, line)
+        self._results.append(result)
+        return result
+
+    def _make(self, function: Callable[..., Any], args: Any, kwargs: Any, line: str) -> Any:
+        """The function gets torch's own random draws, as it does beside a program."""
+        effects = self._host_effects.get(line) or self._host_effects.setdefault(line, HostEffects())
+        with _setting("playback", None), interception.suspended():
+            if effects.is_observed and line not in self._observed:
+                return function(*args, **kwargs)
+            self._observed.add(line)
+            return effects.observe(function, args, kwargs, self._results)
 
 
 def results_to_come() -> list[Any]:
@@ -136,9 +154,11 @@ def _setting(name: str, value: Any) -> Iterator[None]:
         setattr(_this_thread, name, outer)
 
 
-def playing_back(outcomes: Sequence[HostOutcome] | None) -> AbstractContextManager[None]:
+def playing_back(
+    outcomes: Sequence[HostOutcome], host_effects: EffectsByLine
+) -> AbstractContextManager[None]:
     """Surrounds one run of a compiled function, whose first host calls have had these outcomes."""
-    return _setting("playback", None if outcomes is None else _Playback(outcomes))
+    return _setting("playback", _Playback(outcomes, host_effects))
 
 
 def taken_by(take: Callable[[HostCall], None] | None) -> AbstractContextManager[None]:

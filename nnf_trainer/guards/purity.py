@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..frontend.scalars.traced_arrays import LegacyType
 from .python.bytecode import READS_NOTHING, Use, UseKind
 from .python.introspection import ATOMS, CONTAINERS
 from .reads.arrays import ARRAYS
@@ -89,6 +90,7 @@ _KNOWN_TYPES = {
     *{kind for kind in vars(types).values() if isinstance(kind, type)} - _FRAMES - {types.CellType},
     *(*torch.Tensor.__mro__, *torch.autograd.function.BackwardCFunction.__mro__),
 }
+_LEGACY_TYPES = (type(torch.FloatTensor), LegacyType)
 _SCRATCH_TYPES = ("_io.StringIO", "_io.BytesIO", "_random.Random")  # which the objective may make for itself
 
 _HEAP_TYPE = 1 << 9  # in `__flags__`
@@ -217,7 +219,8 @@ def _can_be_made(kind: type) -> bool:
     package = _package(kind.__module__)
     is_builtin = package == "builtins" and not kind.__flags__ & _HEAP_TYPE  # PyO3 claims that module too
     is_scratch = f"{kind.__module__}.{kind.__name__}" in _SCRATCH_TYPES
-    return is_builtin or is_scratch or package in _PURE_PACKAGES or _is_known(kind)
+    makes_tensors = type(kind) in _LEGACY_TYPES
+    return is_builtin or is_scratch or makes_tensors or package in _PURE_PACKAGES or _is_known(kind)
 
 
 def _is_known(kind: type) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..frontend.dynamism import Dynamism, RetraceError
 from ..frontend.exporter import Exported, export
@@ -14,7 +14,7 @@ from .arguments import ArgumentGuard
 from .attempts import Arguments, Attempt, SymbolicInputs
 from .facts import Fact
 from .host_calls import OUTCOMES
-from .python.introspection import NUMBERS, is_frozen
+from .python.introspection import ABSENT, NUMBERS, is_frozen
 from .python.places import Place
 from .reads.reachability import OnModule
 from .refusals import refusal_of
@@ -38,6 +38,7 @@ class Traced:
     keeps_results: bool = False  # whether the side effects keep any tensor or number of the program's
     settled: Sequence[Place] = ()  # the places, other than of numbers, to which it wrote once and for all
     created: Sequence[str] = ()  # the paths at which it left a tensor where there had been nothing
+    result: Any = ABSENT  # its template, if the result has objects that the outcome leaves out
 
 
 class HostCallNeeded(BaseException):
@@ -97,7 +98,10 @@ def trace(
 
 def _program(attempt: Attempt, facts: Sequence[Fact]) -> Traced:
     places, guard = attempt.inputs.places, attempt.argument_guard()
-    return Traced(attempt.outcome, facts, attempt.effects, (), places, guard, bool(attempt.traced_values))
+    keeps_results = bool(attempt.traced_values)
+    return Traced(
+        attempt.outcome, facts, attempt.effects, (), places, guard, keeps_results, result=attempt.result
+    )
 
 
 def trace_and_build(

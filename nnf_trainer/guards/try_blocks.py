@@ -49,6 +49,15 @@ class TryBlocks:
             frames = [frame for frame in self._frames() if frame.f_code.co_exceptiontable]
             return max([Catching.NO, *map(_in_frame, frames), *map(_by_manager, self._managers)])
 
+    def has_handler(self) -> bool:
+        """Whether an error of some class, raised here, might be caught."""
+        is_suppressed = any(type(x) is contextlib.suppress for x in self._managers)
+        return (
+            is_suppressed
+            or bool(self.catching())
+            or any(_clauses(x.f_code, x.f_lasti) for x in self._frames())
+        )
+
 
 def _covers_value_errors(kinds: Any) -> bool:
     if type(kinds) is tuple:

@@ -41,6 +41,7 @@ from .try_blocks import TryBlocks
 from .writes.journal import Change
 from .writes.messages import REPLACED_FUNCTIONS, MessageCapture
 from .writes.substitutions import Substitutions
+from .writes.texts import Texts
 from .writes.traced_values import has_traced_values
 
 Frame = types.FrameType
@@ -77,6 +78,7 @@ class Watch:
         self.walker = Walker(roots, on_module, symbolic)
         self.journal, self._scopes = self.walker.journal, Scopes(self.walker)
         self.substitutions, self.arguments = Substitutions(), ArgumentUses()
+        self.texts = Texts(self.walker.is_known)
         self.errors: list[BaseException] = []  # that have passed through the user's code
         self._user_codes: dict[int, types.CodeType] = {}
         self._calls = Calls(self._user_codes)

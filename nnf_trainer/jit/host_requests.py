@@ -12,12 +12,12 @@ from ..binding.batches import Batch
 from ..binding.numbers import Numbers
 from ..errors import UnsupportedError
 from ..frontend.exporter import Exported
-from ..frontend.results import evaluator
+from ..frontend.results import all_of, evaluator
 from ..guards.facts import Holds, Length
 from ..guards.guard import Guard
 from ..guards.host_calls import HostOutcome
 from ..guards.python.introspection import are_identical, equivalent
-from ..guards.python.places import Place, place_in, reader_of
+from ..guards.python.places import Place, reader_of
 from ..guards.retrace import HostCallNeeded
 from ..guards.writes.effects import Logging, Write
 from ..guards.writes.journal import Journal
@@ -40,10 +40,9 @@ class HostRequest:
         self._guard, self._numbers = Guard(traced.facts), Numbers(traced.outcome, traced.places, batch.leaves)
         self._early_guesses, self._captured = traced.outcome.early_guesses, traced.outcome.captured
         leaves = {str(position): position for position in range(len(batch.leaves))}
-        self._write = evaluator([], leaves, [write.call for write in writes])
-        self._operands = evaluator(call.call.operands, leaves)
-        self._written = [place_in(x.holder, x.key, str(x.key)) for x in writes if isinstance(x, Write)]
-        self._places = [*self._written, *traced.places]
+        self._write = evaluator(None, leaves, [write.call for write in writes])
+        self._operands = evaluator(all_of(call.call.operands), leaves)
+        self._places = [*(x.place() for x in writes if isinstance(x, Write)), *traced.places]
         self._read = reader_of(self._places)
         self._journal: Journal | None = needed.journal  # which is up to date only at the first call
         for fact in (x for x in traced.facts if type(x) is Length and type(x.owner) is Place):
@@ -68,7 +67,7 @@ class HostRequest:
         journal, self._journal = self._journal, None
         operands, before = self._operands(batch.leaves, numbers, batch.containers), self._read()
         try:
-            self._write(batch.leaves, numbers)
+            self._write(batch.leaves, numbers, batch.containers)
             shown = self._read()
             try:
                 outcome = HostOutcome(self.line, self._emit(*operands))

@@ -11,6 +11,10 @@ _SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _INFIX = {id(getattr(operator, name)): sign for name, sign in _SIGNS.items()}
 
 
+def as_tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
 @functools.lru_cache(maxsize=256)
 def _compiled(text: str) -> CodeType:
     return compile(text, "<nnf_trainer generated>", "exec")
@@ -34,6 +38,10 @@ class PythonSource:
         """An expression that calls `function`. Each operand is a name or a subscript."""
         if id(function) in _INFIX:
             return f" {_INFIX[id(function)]} ".join(operands)
+        if function is as_tuple:
+            return f"({''.join(f'{x}, ' for x in operands)})"
+        if function is operator.getitem:
+            return f"{operands[0]}[{operands[1]}]"
         return f"{self.name(function)}({', '.join(operands)})"
 
     def add(self, statement: str) -> None:

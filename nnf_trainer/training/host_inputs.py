@@ -10,12 +10,11 @@ import torch
 from ..binding.batches import Batch
 from ..frontend.scalars import traced_arrays
 from ..guards.host_calls import OUTCOMES, HostOutcome, playing_back
+from ..guards.host_effects import EffectsByLine
 from ..support import trees
-from ..support.patches import Patch
 from ..support.private.dispatch import FakeTensor
 
 _ARRAYS = "the positions of NumPy arrays"  # as text, so that it is a part of the batch's signature
-_FROM_NUMPY = Patch("from_numpy", traced_arrays.from_numpy)
 
 
 def with_host_inputs(given: Batch, outcomes: Sequence[HostOutcome]) -> Batch:
@@ -28,13 +27,15 @@ def with_host_inputs(given: Batch, outcomes: Sequence[HostOutcome]) -> Batch:
     return Batch(args, {**batch.given[1], _ARRAYS: arrays})
 
 
-def call_step(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_step(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], host_effects: EffectsByLine
+) -> Any:
     """Calls the user's function with the arguments that such a batch stands for."""
     with contextlib.ExitStack() as stack:
         if positions := kwargs.pop(_ARRAYS, ""):
             args, kwargs = _with_arrays(stack, (args, kwargs), map(int, positions.split()))
         own = {name: x for name, x in kwargs.items() if name != OUTCOMES}
-        with playing_back(kwargs.get(OUTCOMES, ())):
+        with playing_back(kwargs.get(OUTCOMES, ()), host_effects):
             return function(*args, **own)
 
 
@@ -48,6 +49,7 @@ def _with_arrays(stack: contextlib.ExitStack, arguments: Any, positions: Any) ->
         for x in tensors.values()
     }
     copy = trees.unflatten(structure, [arrays[id(x)] if i in tensors else x for i, x in enumerate(leaves)])
-    stack.enter_context(_FROM_NUMPY.on(torch))
+    for patch in traced_arrays.LEGACY_TYPES if FakeTensor in map(type, tensors.values()) else ():
+        stack.enter_context(patch.on(torch))
     stack.enter_context(trees.written_back(copy, arguments))
     return copy

@@ -8,6 +8,7 @@ from ..binding.batches import Batch
 from ..binding.target import JitOptions
 from ..errors import UnsupportedError
 from ..guards.host_calls import HostOutcome
+from ..guards.host_tracing import HostCallUnobserved
 from ..guards.retrace import HostCallNeeded
 from ..jit.fallback import Fallback, Record
 from ..jit.host_requests import HostRequests
@@ -38,6 +39,8 @@ class HostedStep(WholeStep):
                 continue
             try:
                 return super().run(batch, scale)
+            except HostCallUnobserved:
+                return self._run_in_eager(batch, None)
             except HostCallNeeded as needed:
                 cause = self._requests.add(needed, batch)
             if cause:
@@ -55,6 +58,7 @@ class HostedStep(WholeStep):
 
     @contextlib.contextmanager
     def settled(self, batch: Batch) -> Iterator[WholeStep]:
+        self._function.host_effects.can_wait = False
         try:
             with super().settled(batch) as step:
                 yield step
@@ -62,3 +66,5 @@ class HostedStep(WholeStep):
             raise UnsupportedError(
                 "it needs the result of a host call, which only a real call may make. Call it twice first"
             ) from None
+        finally:
+            self._function.host_effects.can_wait = True

@@ -12,6 +12,7 @@ from torch import nn
 from ..binding.batches import Batch
 from ..binding.target import JitOptions, JitTarget, PythonFunction
 from ..errors import UnsupportedError
+from ..guards.host_effects import EffectsByLine
 from ..guards.python.introspection import namespace_of
 from ..guards.python.places import Place
 from ..guards.watch import StopObjective
@@ -33,10 +34,10 @@ class StepFunction(PythonFunction):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
-        self.device = torch.device("cpu")
+        self.device, self.host_effects = torch.device("cpu"), EffectsByLine()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call_step(self.function, args, kwargs)
+        return call_step(self.function, args, kwargs, self.host_effects)
 
     @property
     def roots(self) -> dict[str, Any]:

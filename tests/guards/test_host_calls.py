@@ -1,7 +1,9 @@
 """Each host call is made once for each call of a step, in eager's order, and sees what it would there."""
 
 import collections
+import contextlib  # noqa: F401  for the steps' source
 import copy
+import logging
 import random
 import types
 import warnings
@@ -59,6 +61,29 @@ class World:
         self._note("flush", self.total, *self.pending)
         self.total = 0.0
         self.pending.clear()
+
+    @host
+    def start_a_page(self):
+        self._note("page", *self.pending)
+        self.pending = []
+
+    @host
+    def refill(self):
+        self.rows[:4] = self.random.normal(size=(4, 3))
+        return torch.from_numpy(self.rows[:4])
+
+    @host
+    def act(self):
+        self._note("act", torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
+        return self.model(torch.ones(4, 3)).detach().float()
+
+    @host
+    def watch(self):
+        self._note("watch", *(x for weight in self.model.parameters() for x in (weight, weight.grad)))
+
+    @host
+    def project(self):
+        self.model.weight.data.clamp_(-0.1, 0.1)
 
     @host
     def next_epoch(self):
@@ -130,12 +155,72 @@ def test_random_steps_with_host_calls_compile(seeds):
         ("x = x * w.epoch * w.next_epoch() / w.epoch", "changes w.epoch"),
         ("w.pending.append(2.0); w.flush(); x = x + w.sample(4).rows", "has to wait"),
         ("x = x / (1 + len(w.events)); x = x + w.sample(4).rows", "changes w.events"),
+        ("w.learn(w.refill()); x = w.refill()", "overwrites the result of an earlier call"),
+        ("w.learn(x); x = x + w.act()", "reaches a tensor by itself"),
+        ("w.learn(x); w.watch()", "reaches a tensor by itself"),
+        ("w.learn(x); w.project()", "reaches a tensor by itself"),
+        ("x = x + 1; host(lambda y: y.numpy().fill(2))(x)", "changes its argument 0"),
+        ("rows = [1.0]; host(list.append)(rows, 2.0); x = x * sum(rows)", "changes its argument 0"),
+        ("with contextlib.suppress(OSError): w.log(w.learn(x))", "may catch an error"),
+        ("w.log(len(f'{w.learn(x):.1f}'))", "printed"),
+        ("w.log(len(f'{w.learn(x).item()!r:>30}'))", "read in Python"),
         ("x = x + 1; both = []; both.extend(map(w.twice, [1.0, 2.0])); x = x * both[1]", ""),
     ],
 )
 def test_a_step_that_falls_back_makes_each_call_once(line, cause):
     with pytest.warns(FallbackWarning, match=cause):
         assert_like_eager([*line.split("; "), "return w.learn(x)"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "w.learn(x + w.act()); w.watch(); w.project()",
+        "w.learn(w.refill()); w.start_a_page(); w.pending.append(total)",
+        "with torch.no_grad(), torch.autocast('cpu'): y = w.act(); w.learn(x + y)",
+    ],
+)
+def test_a_host_function_may_use_what_the_step_does_not_meet_on_the_way(line):
+    assert_like_eager(["total = x.sum().item()", *line.split("; "), "return total"], strict=True)
+
+
+def test_a_host_function_draws_the_same_beside_a_program():
+    step = nnf_trainer.compile(lambda: host(torch.randn)(3) + 0, strict=True)
+    torch.manual_seed(0)
+    drawn = torch.stack([step() for _ in range(3)])
+    torch.manual_seed(0)
+    assert torch.equal(drawn, torch.stack([torch.randn(3) for _ in range(3)]))
+
+
+def test_what_is_only_passed_to_a_host_function_may_be_replaced():
+    state = types.SimpleNamespace()
+    step = nnf_trainer.compile(lambda: 2 * host(next)(state.rows), strict=True)
+    for epoch in range(20):
+        state.rows = iter(torch.tensor([epoch, 1]))
+        assert [step(), step()] == [2 * epoch, 2]
+
+
+def test_numbers_are_formatted_for_messages(caplog):
+    def build():
+        lines, state, logger = [], types.SimpleNamespace(calls=0), logging.getLogger("formatted")
+        say = host(lambda *parts, **named: lines.append((parts, named)))
+
+        def step(x):
+            state.calls += 1
+            n, total = state.calls, x.sum()
+            say(f"{n:>4} {total:.2f}" + " of " + str(n), {f"k{n}": [f"{[n]}"]}, best=f"{n!r}{x.argmax()}")
+            host(lines.append)("{} {:+.1e}".format(n, total.item()))  # noqa: UP032
+            logger.warning(f"{total.item() / n:.3f} at %d", n)
+            logger.debug(f"{total}")
+
+        return step, lines
+
+    (plain, expected), (step, lines) = build(), build()
+    compiled = nnf_trainer.compile(step, strict=True)
+    for x in torch.arange(15.0).cos().mul(9).round().view(5, 3):
+        compiled(x), plain(x)
+    assert lines == expected and caplog.messages[::2] == caplog.messages[1::2] and len(caplog.messages) == 10
+    assert len(compiled._record.compilations) == 1
 
 
 def test_a_host_function_may_change_what_the_step_reads_later():
@@ -226,6 +311,10 @@ def test_elsewhere_it_is_the_plain_function():
         (lambda a: torch.from_numpy(a.astype(np.float32)[:, 1:] / 2), True),
         (lambda a: torch.tensor(a) * a.size * isinstance(a, np.ndarray) * (a.dtype == np.float64), True),
         (lambda a: torch.as_tensor(1 - a.reshape(-1) * a.copy().reshape(len(a) * a.shape[1])), True),
+        (lambda a: torch.FloatTensor(a).type(torch.DoubleTensor) * torch.FloatTensor([1, 2, 3]), True),
+        (lambda a: torch.arange(8.0).view(2, 4)[:, a.astype(int).flatten()], True),
+        (lambda a: [torch.tensor(a).sin().numpy(), torch.tensor(a).tolist(), a[:1, :1].item()], True),
+        (lambda a: torch.tensor(torch.tensor(a).numpy().mean()), False),
         (lambda a: torch.tensor(a.std()), False),
         (lambda a: torch.tensor(np.sin(a)), False),
         (lambda a: torch.Tensor(a), False),

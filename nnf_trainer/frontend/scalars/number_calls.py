@@ -161,10 +161,17 @@ class NumberCall:
         return torch.where(condition, *(self._tensor(x, dtype, condition.device) for x in choices))
 
     def fill(self, *args: Any, **options: Any) -> Any:
-        """A function that makes a tensor of one number, which is its last argument."""
+        """A function that makes a tensor of one number or a list of them, which is its last argument."""
         *others, number = [*args, options.pop("fill_value")] if "fill_value" in options else args
-        if not self._is_symbolic(number) or options.get("requires_grad") or "out" in options:
+        numbers = number if type(number) in (list, tuple) else [number]
+        are_numbers = all(self._is_symbolic(x) or type(x) in (int, float) for x in numbers)
+        if not (are_numbers and any(map(self._is_symbolic, numbers))):
             return NotImplemented
+        if options.get("requires_grad") or "out" in options:
+            return NotImplemented
+        if numbers is number:
+            blank = self._function(*others, [x.__class__(0) for x in numbers], **options)
+            return torch.stack([self._tensor(x, blank.dtype, blank.device) for x in numbers])
         blank = self._function(*others, type(number.number)(0), **options)
         return blank.copy_(self._tensor(number, blank.dtype, blank.device))
 

@@ -11,16 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...support import trees
-from ...support.private.dispatch import assert_now, without_dispatch_modes
+from ...support.private.dispatch import FakeTensor, assert_now, without_dispatch_modes
 from ..padding.sizes import ShapeEnv
 from ..padding.symbolic import SymbolicSize
 from ..tracing import frames
+from ..tracing.batch import real_class
 from ..tracing.trace import Handlers, Trace
 from . import reads_in_torch
 from .symbolic_numbers import ask_for_conversions, baked, is_symbolic
-from .traced_arrays import TracedArray
+from .traced_arrays import TracedArray, array_of
 
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_MOST_ITEMS = 64  # in a list of symbolic numbers, each of which is an output of the program
 
 
 class ValueReads:
@@ -93,6 +95,11 @@ class ValueReads:
     def _read_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if function is Tensor.tolist and not tensor.dim():
             return self._item(Tensor.item, tensor)
+        if self._trace.captures.trains_all and not self._trace.is_known_early(tensor):  # a step function's
+            if function is Tensor.numpy:
+                return array_of(tensor, *args, **kwargs)
+            if function is Tensor.tolist and tensor.is_floating_point() and self._is_short(tensor):
+                return [self._read_memory(function, x) for x in tensor.unbind()]
         with self._trace.recording():
             real = self._trace.real(tensor, "a tensor's values are read in Python")
         with without_dispatch_modes():
@@ -100,8 +107,18 @@ class ValueReads:
                 self._trace.numpy_copies.append((real, real.clone()))
             return function(real, *args, **kwargs)
 
+    def _is_short(self, tensor: Tensor) -> bool:
+        self._trace.require_exact(tensor, "Python reads a whole tensor")
+        return tensor.numel() <= _MOST_ITEMS
+
     def _format(self, function: Any, tensor: Tensor, specification: str) -> str:
-        """Formats an integer, which may be part of a name, as in `layers[f"expert_{i}"]`."""
+        """Formats a number for a message, or an integer, which may be part of a name: `f"expert_{i}"`."""
+        if not tensor.dim() and type(tensor) in (Tensor, FakeTensor) and real_class(tensor) is Tensor:
+            text = self._trace.text_for_message(
+                format, lambda: self._item(Tensor.item, tensor), specification
+            )
+            if text is not None:
+                return text
         if tensor.dim() or tensor.is_floating_point() or tensor.is_complex():
             return self._print(function, tensor)
         return format(baked(self._item(Tensor.item, tensor)), specification)

@@ -41,6 +41,7 @@ _IN_GRAPH = {
     operator.truediv: "Div",
     operator.neg: "Neg",
 }
+_OF_LISTS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 _NUMPY_SCHEDULES = (numpy.clip, numpy.interp)  # not ufuncs, but as common in a schedule
 
 
@@ -360,6 +361,9 @@ class SymbolicNumber:
             ask_for_conversions(self.recorder.trace, "int")
         return baked(self.recorder.derive(int, self))
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)
+
     def __index__(self) -> int:
         operator.index(self.number)  # a float must raise, and bake nothing in
         return self.plain()
@@ -388,7 +392,8 @@ def baked(tree: Any, keep: type | None = None) -> Any:
 
 def call_with_inputs(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """Calls a torch function so that its symbolic numbers stay inputs, or returns `NotImplemented`."""
-    for argument in (*args, *kwargs.values()):
+    listed = args[-1] if function in _OF_LISTS and args and type(args[-1]) in (list, tuple) else ()
+    for argument in (*args, *kwargs.values(), *listed):
         if is_symbolic(argument) and argument.recorder.is_recording():
             recorder = argument.recorder
             call = number_calls.NumberCall(function, is_symbolic, recorder.trace, recorder.standalone)
@@ -408,8 +413,17 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
     return method
 
 
-def _baking(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.plain(), name)(*args)
+def _formatting(function: Callable[..., str]) -> Callable[..., str]:
+    def method(self: SymbolicNumber, *more: Any) -> str:
+        recorder = self.recorder
+        text = (
+            recorder.trace.text_for_message(function, lambda: self, *more)
+            if recorder.is_recording()
+            else None
+        )
+        return function(self.plain(), *more) if text is None else text
+
+    return method
 
 
 for _name in host_ops.OPERATORS:
@@ -419,8 +433,8 @@ for _name in host_ops.REFLECTED:
 for _function in (bool, round, divmod, math.floor, math.ceil, math.trunc):
     setattr(SymbolicNumber, f"__{_function.__name__}__", _operator(_function))
 setattr(SymbolicNumber, "__rdivmod__", _operator(divmod, reflected=True))  # noqa: B010
-for _name in ("repr", "str", "format", "reduce_ex"):
-    setattr(SymbolicNumber, f"__{_name}__", _baking(f"__{_name}__"))
+for _formatter in (repr, str, format):
+    setattr(SymbolicNumber, f"__{_formatter.__name__}__", _formatting(_formatter))
 
 
 def _accepting_symbolic(function: Callable[..., Any]) -> Callable[..., Any]:

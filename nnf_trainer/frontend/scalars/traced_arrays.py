@@ -1,4 +1,4 @@
-"""What a step function gets in a trace for a NumPy array of its batch."""
+"""What a step function gets in a trace for a NumPy array of its batch, or from `tensor.numpy()`."""
 
 import functools
 import operator
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
+from ...support.patches import Patch
 from ..tracing import frames
 from .symbolic_numbers import is_symbolic
 
@@ -58,6 +59,15 @@ class TracedArray:
     def reshape(self, *shape: Any) -> "TracedArray":
         return TracedArray(self.tensor.reshape(*shape))
 
+    def squeeze(self) -> "TracedArray":
+        return TracedArray(self.tensor.squeeze())
+
+    def flatten(self) -> "TracedArray":
+        return self.copy().reshape(-1)
+
+    def item(self) -> Any:
+        return self.tensor.item() if self.size == 1 else _refuse()
+
     def __getitem__(self, key: Any) -> "TracedArray":
         parts = key if type(key) is tuple else (key,)
         is_basic = all(type(x) in (int, slice) or x is None or x is ... for x in parts)
@@ -71,7 +81,7 @@ class TracedArray:
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise UnsupportedError(
-        f"NumPy computes with an array of the batch, so make a tensor of it first ({frames.user_line()})"
+        f"a tensor's values are read in Python, by NumPy. Compute with tensors instead ({frames.user_line()})"
     )
 
 
@@ -97,7 +107,54 @@ for _name in _ARITHMETIC:
     setattr(TracedArray, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
 
 
+def array_of(tensor: Tensor, *, force: bool = False) -> TracedArray:
+    """For `tensor.numpy()`. Where torch would raise or copy, it refuses."""
+    is_shared = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    has_type = hasattr(numpy, str(tensor.dtype).removeprefix("torch."))
+    if not (is_shared and has_type) or (tensor.requires_grad and torch.is_grad_enabled() and not force):
+        _refuse()
+    return TracedArray(tensor.detach())
+
+
+def as_index(key: Any) -> Any:
+    """A tensor's subscript, with tensors for arrays."""
+    if type(key) is tuple:
+        return tuple(map(as_index, key))
+    return key.tensor if type(key) is TracedArray else key
+
+
+# No function mode sees the following, so they replace torch's for the time of a trace.
+
+
 @functools.wraps(_FROM_NUMPY := torch.from_numpy)
-def from_numpy(array: Any, /) -> Tensor:
-    """Replaces torch's for the time of a trace, since no function mode sees that."""
+def _from_numpy(array: Any, /) -> Tensor:
     return array.tensor.detach() if type(array) is TracedArray else _FROM_NUMPY(array)
+
+
+class LegacyType(type):
+    """The metaclass of a replacement for `torch.FloatTensor` and its like. Torch knows those by name."""
+
+    original: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_of_array = len(args) == 1 and not kwargs and type(args[0]) is TracedArray and args[0].ndim
+        return args[0].tensor.detach().to(cls.dtype) if is_of_array else cls.original(*args, **kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.original, name)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.original)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.original
+
+    def __hash__(cls) -> int:
+        return hash(cls.original)
+
+
+FROM_NUMPY = Patch("from_numpy", _from_numpy)
+LEGACY_TYPES = [
+    Patch(name, LegacyType(f"torch.{name}", (), {"original": getattr(torch, name)}))
+    for name in ("FloatTensor", "DoubleTensor", "LongTensor", "IntTensor", "BoolTensor")
+]

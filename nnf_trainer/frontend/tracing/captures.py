@@ -140,6 +140,8 @@ class Captures:
         if id(tensor) in self.trained:
             return tensor
         base = None if self._passes_gradient_on(tensor) else base_of(tensor)
+        if base is not None and not base.requires_grad and _contains(tensor, base):
+            base = None  # guards can follow an input that is replaced, but not a view of one
         candidates = [*self._owners[storage_id(tensor)], base]
         return next((x for x in candidates if x is not None and _contains(x, tensor)), tensor)
 

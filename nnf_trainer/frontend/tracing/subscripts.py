@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...onnx_io import values
 from ...support.private.dispatch import without_function_modes
+from ..scalars.traced_arrays import as_index
 from .fakes import Layout
 from .trace import Handlers, Trace
 
@@ -17,7 +18,12 @@ class Subscripts:
         self._trace = trace
 
     def handlers(self) -> Handlers:
-        return {Tensor.__getitem__: self._get_item, Tensor.__setitem__: self._set_item}
+        return {
+            Tensor.__getitem__: lambda function, x, key: self._get_item(function, x, as_index(key)),
+            Tensor.__setitem__: lambda function, x, key, value: self._set_item(
+                function, x, as_index(key), value
+            ),
+        }
 
     def _is_position(self, item: Any) -> bool:
         """Whether this part of a subscript is an integer that is known only at run time."""

@@ -72,6 +72,8 @@ class Trace:
         self.captures_gradients = False
         self.decomposing: list[object] = []  # the operators whose decompositions are running
         self.catching: Callable[[], Catching] = lambda: Catching.NO
+        # May give a placeholder for `format(number(), ...)` or the like, if that text is only for a message.
+        self.text_for_message: Callable[..., str | None] = lambda *formatting: None
         self.borrowed: dict[int, Storage] = {}  # the constants that share memory with an array, by address
         self.numpy_copies: list[tuple[Tensor, Tensor]] = []  # what `numpy()` gave out, and its first numbers
         self.exits = contextlib.ExitStack()  # which is closed when the trace ends

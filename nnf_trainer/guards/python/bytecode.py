@@ -25,6 +25,7 @@ from .expressions import (
     instructions,
     is_settled,
 )
+from .stack import start_of_values
 
 
 class UseKind(Enum):
@@ -205,6 +206,7 @@ class _Reader:
         self._callees = {
             at: callee for at, (callee, _) in calls.items() if callee and self._is_settled(callee)
         }
+        self._extending = {end for at in range(len(ops)) for end in self._ends_of_extension(at)}
         self._passed_to = {end: callee for at, callee in self._callees.items() for end in calls[at][1]}
 
     def summary(self) -> Summary:
@@ -252,8 +254,19 @@ class _Reader:
         )
         return reference.within(None) if has_key_elsewhere else reference
 
+    def _ends_of_extension(self, at: int) -> tuple[int, ...]:
+        """The load and the store of `log += [entry]`, if `at` is its operator."""
+        ops = self._ops
+        if (ops[at - 1].name, ops[at].name, ops[at].value) != ("BUILD_LIST", "BINARY_OP", "+="):
+            return ()
+        start, store = start_of_values(ops, at, 1), at + 1 + (ops[at + 1].name == "SWAP")
+        is_named = start and _scope_of(ops[store]) and ops[start - 1].value == ops[store].value
+        return (start - 1, store) if start and is_named else ()
+
     def _use_at(self, at: int) -> Use:
         op = self._ops[at]
+        if at in self._extending:
+            return (UseKind.APPEND,)
         if op.name.startswith(("STORE", "DELETE")):
             return (UseKind.UPDATE if self._stores_in_place(at) else UseKind.STORE,)
         if op.starts_call and op.name in _ATTRIBUTE_LOADS:

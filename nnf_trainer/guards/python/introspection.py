@@ -33,6 +33,11 @@ def is_atom(value: Any) -> bool:
     return issubclass(type(value), ATOMS)
 
 
+def is_held_by_place(value: Any) -> bool:
+    """Whether guards may let a like one take its place, as they do for tensors and containers."""
+    return issubclass(type(value), (torch.Tensor, *CONTAINERS))
+
+
 def has_attributes(atom: Any) -> bool:
     """Whether there is more to an atom than its value, as there is to an enum member."""
     return bool(type(atom).__dictoffset__) or hasattr(type(atom), "__slots__")

@@ -100,7 +100,7 @@ class Walker:
     def facts(self) -> list[Fact]:
         """All facts. Ask after the trace, during which we replace some of torch's functions."""
         unpatched = [Holds(x.path, x, value=x.held(), table=_table_of(x.owner)) for x in self._patchable]
-        return [*self.value_facts.facts(), *self._facts, *self.arrays.facts, *unpatched]
+        return [*self.value_facts.facts(self.has_visited), *self._facts, *self.arrays.facts, *unpatched]
 
     def state(self, fact: Fact) -> None:
         self._facts.append(fact)

@@ -1,6 +1,6 @@
 """States the facts that a use of a place calls for, down through the containers that it holds."""
 
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType
 from typing import Any
@@ -20,6 +20,7 @@ from ..python.introspection import (
     is_atom,
     is_customized,
     is_frozen,
+    is_held_by_place,
     is_named_tuple,
     is_plain,
     stored,
@@ -56,6 +57,7 @@ class ValueFacts:
         self.origins: dict[int, Place] = {}  # by `id`, the first place from which each value was read
         self._used: set[int] = set()  # the `id` of each container that code has used
         self._clearable: dict[int, tuple[Place, Any]] = {}  # those whose only use so far is `clear()`
+        self._identified: dict[Place, Any] = {}  # the objects into which code has not looked from there
         self._read_whole: set[tuple[Place, Use]] = set()
         self.containers: dict[Place, Any] = {}  # the replaceable ones, as they were first found
         self.builtins: dict[Place, Any] = {}  # the functions written in C that it has found
@@ -65,7 +67,14 @@ class ValueFacts:
         for place in symbolic:
             self._claim(place)
 
-    def facts(self) -> list[Fact]:
+    def facts(self, has_visited: Callable[[Any], bool]) -> list[Fact]:
+        """An object that is only tested for `None`, or passed to a host function, may give way to another."""
+        counts = Counter(map(id, self._identified.values()))
+        for place, value in self._identified.items():
+            is_replaceable = counts[id(value)] == 1 and not has_visited(value)
+            self.state(
+                *((facts.Class, place, type(value)) if is_replaceable else (facts.Holds, place, value))
+            )
         return list(self._facts.values())
 
     def home_of(self, container: Any) -> Place | None:
@@ -120,6 +129,8 @@ class ValueFacts:
                 self.state(facts.Setting, place, getattr(value, name), key=name)
                 self._found(place.path, getattr(value, name), WHOLE)
             self.read_entries(place, value, use)
+        elif use == (UseKind.IDENTIFY,) and place.keys and not (is_atom(value) or is_held_by_place(value)):
+            self._identified[place] = value
         else:
             self.state(facts.Holds, place, value, table=table)
             if use == _STORE:

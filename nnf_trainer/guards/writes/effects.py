@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...frontend.results import Computed, evaluator
+from ...frontend.results import Computed
 from ..python.introspection import ABSENT, are_identical, is_atom, is_frozen
-from ..python.places import place_in
+from ..python.places import Place, place_in
 from .journal import Change, Journal
 
 
@@ -26,14 +26,23 @@ class Message(NamedTuple):
 @dataclass(frozen=True)
 class Write:
     call: Computed
-    holder: Any  # the template of the object that is written to. None for a container of the batch
+    home: Place | None  # of the object that is written to. None for a container of the batch
     key: Any = ABSENT  # the one entry or attribute that is written, if there is one
+
+    def place(self) -> Place:
+        """Of its one entry or attribute."""
+        assert self.home is not None
+        return (
+            self.home.entry(self.key)
+            if self.home.keys
+            else place_in(self.home.owner, self.key, str(self.key))
+        )
 
     def keep_in(self, journal: Journal) -> None:
         """Has the journal take a snapshot of what would be written now."""
-        if self.holder is None:  # a dry run has copies of those
+        if self.home is None:  # a dry run has copies of those
             return
-        (holder,) = evaluator([self.holder])() if type(self.holder) is Computed else [self.holder]
+        holder = self.home.held()
         if self.key is not ABSENT and is_frozen(self.key):
             journal.keep_place(place_in(holder, self.key))
         else:

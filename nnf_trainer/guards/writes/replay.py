@@ -1,5 +1,7 @@
 """Turns what a trace wrote, and the messages that it issued, into the side effects of its program."""
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +10,8 @@ import torch
 
 from ...frontend.results import BatchContainer, Computed
 from ...support import trees
-from ..python.introspection import ABSENT, CONTAINERS, builtin_of, is_copy, is_customized
-from ..python.places import Place, set_attribute
+from ..python.introspection import ABSENT, builtin_of, is_copy, is_customized, is_held_by_place
+from ..python.places import Accessor, Place, set_attribute
 from ..reads.reachability import Walker
 from .effects import Effect, Logging, Message, Write, appended
 from .journal import Change, refill
@@ -29,6 +31,10 @@ class BatchWrites:
         """The entries of each container that has changed, by its position."""
         now = dict(enumerate(map(trees.entries, self._containers)))
         return {i: new for i, new in now.items() if not is_copy(self._before[i], new)}
+
+    def templates(self) -> dict[int, BatchContainer]:
+        """Of the containers themselves, by `id`. An empty tuple is also any other."""
+        return {id(x): BatchContainer(i) for i, x in enumerate(self._containers) if type(x) is not tuple}
 
     def originals(self) -> dict[int, Any]:
         """By `id`, a template that finds each entry among the caller's containers."""
@@ -51,6 +57,10 @@ def _refill_batch(container: Any, keys: Sequence[Any], *items: Any) -> None:
     trees.refill(container, dict(zip(keys, items)))
 
 
+def _store_at(home: Place, store: Any, *operands: Any) -> None:
+    store(home.held(), *operands)
+
+
 class Replay:
     """Each method raises `UnrepeatableError` if no side effect can do what the trace did."""
 
@@ -59,15 +69,17 @@ class Replay:
         self._walker = walker
         self._written = {change.location() for change in changes}
         self._templates = Templates(results, self._reference)
+        self.template = self._templates.of
+        self._places: dict[Place, Computed] = {}
 
     def _reference(self, value: Any) -> Any:
-        """Guards let a tensor or a container give way to a like one, so those are found by their places."""
+        """What guards may let another object replace is found by its place."""
         origin = self._walker.value_facts.origins.get(id(value))
-        if origin is not None and issubclass(type(value), (torch.Tensor, *CONTAINERS)):
-            return Computed(origin.held, ())
+        if origin is not None and (is_held_by_place(value) or not self._walker.has_visited(value)):
+            return self._held(origin)
         if not self._walker.is_known(value):
             return ABSENT
-        if issubclass(type(value), torch.Tensor) or not (origin or self._walker.has_visited(value)):
+        if issubclass(type(value), torch.Tensor) or not self._walker.has_visited(value):
             raise UnrepeatableError
         return value
 
@@ -77,22 +89,36 @@ class Replay:
         is_replaced = home is not None and any(x.location() in self._written for x in home.prefixes())
         return home if is_replaced else None
 
-    def write(self, change: Change) -> Write:
-        home, template = self.replaced_home(change.holder), self._templates.of
-        holder = change.holder if home is None else Computed(home.held, ())
+    def write(self, change: Change, follows_host_call: bool = False) -> Write:
+        """It goes to whichever container then has the place of the trace's, even from a host call."""
+        home = self._walker.value_facts.home_of(change.holder) or Place("", change.holder)
+        store, *operands = self._storing(change)
+        if follows_host_call and home.keys and not self.replaced_home(change.holder):
+            return Write(Computed(_store_at, (home, store, *operands)), home, change.key)
+        return Write(Computed(store, (self._held(home), *operands)), home, change.key)
+
+    def _held(self, place: Place) -> Any:
+        """A template for what the place holds before any write. Guards have seen that it is there."""
+        if place.keys and place not in self._places:
+            is_entry = len(place.keys) > 1 or place.accessor is Accessor.ITEM
+            entry = Computed(operator.getitem, (self._held(place.parent()), place.keys[-1]))
+            self._places[place] = entry if is_entry else Computed(place.held, ())
+        return self._places.get(place, place.owner)
+
+    def _storing(self, change: Change) -> tuple[Any, ...]:
+        """A function that makes the change, and its operands after the holder."""
+        template = self.template
         if change.is_refill:
-            return Write(Computed(refill, (holder, template(change.new))), holder)
+            return refill, template(change.new)
         if (items := appended(change)) is not None:
-            return Write(Computed(type(change.holder).extend, (holder, template(tuple(items)))), holder)
+            return type(change.holder).extend, template(tuple(items))
         if change.key is ABSENT or change.new is ABSENT or is_customized(change.holder):
             raise UnrepeatableError
         is_entry = isinstance(change.holder, dict) or (
             type(change.holder) is list and type(change.key) is int
         )
         store = builtin_of(change.holder).__setitem__ if is_entry else set_attribute
-        return Write(
-            Computed(store, (holder, template(change.key), template(change.new))), holder, change.key
-        )
+        return store, template(change.key), template(change.new)
 
     def batch_writes(self, batch: BatchWrites) -> Iterator[Write]:
         originals = batch.originals()
@@ -109,13 +135,15 @@ class Replay:
         """All writes and messages. A message that needs them comes after exactly the writes that it did."""
         made: Sequence[Change] = ()
         waiting: list[Message] = []
+        write = self.write
         for message in messages:
             waiting.append(message)
             if message.earlier_writes is not None:
-                yield from map(self.write, _since(made, message.earlier_writes))
+                yield from map(write, _since(made, message.earlier_writes))
                 yield from map(self.logging, waiting)
                 made, waiting = message.earlier_writes, []
-        yield from map(self.write, _since(made, changes))
+                write = functools.partial(self.write, follows_host_call=True)
+        yield from map(write, _since(made, changes))
         yield from map(self.logging, waiting)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...frontend.exporter import Exported
-from ...frontend.results import evaluator
+from ...frontend.results import all_of, evaluator
 from ...frontend.scalars.symbolic_numbers import is_symbolic
 from ..attempts import Attempt
 from ..facts import Contents, Fact, Has, Holds, Length, Metadata
@@ -50,7 +50,7 @@ def materialize(attempt: Attempt) -> list[Placeholder] | None:
     templates = Templates(reals, lambda x: ABSENT if has_traced_values(x, is_old) else x)
     try:
         written = [(None if change.key is ABSENT else change.key, change.new) for change in changes]
-        rebuilt = evaluator([*map(templates.of, written)])()
+        rebuilt = evaluator(all_of(map(templates.of, written)))()
     except UnrepeatableError:
         return None
     for change, (key, new) in zip(changes, rebuilt):
@@ -239,21 +239,18 @@ def _is_repeatable(attempt: Attempt, change: Change) -> bool:
 
 
 def facts_for_repeating(attempt: Attempt) -> list[Fact]:
-    holders = {id(x.holder): x.holder for x in attempt.changes}
-    logs = {id(x.holder) for x in attempt.changes if _is_only(UseKind.APPEND, attempt, x)}
+    holders = {id(x.holder) for x in attempt.changes}
+    logs = {id(x.holder) for x in attempt.changes if appended(x) and _is_only(UseKind.APPEND, attempt, x)}
 
     def untabled(fact: Fact) -> Fact:
         is_in_written_table = fact.table is not None and id(fact.table.held()) in holders
         return replace(fact, table=None) if is_in_written_table else fact
 
-    # Side effects write to these very containers, so an equal one cannot take the place of any.
-    kept = [x for x in holders.values() if not attempt.replay.replaced_home(x)]
     home_of = attempt.watch.walker.value_facts.home_of
-    pins = [Holds(x.path, x, value=x.held()) for x in filter(None, map(home_of, kept)) if x.keys]
     # Which entry of a list an index means, and whether there is one, depends on the length.
     lists = {id(x.holder): x.holder for x in attempt.changes if type(x.key) is int and type(x.holder) is list}
     lengths = [Length(x.path, x, value=len(x.held())) for x in filter(None, map(home_of, lists.values()))]
-    return [*pins, *lengths, *map(untabled, _lasting_facts(attempt, logs))]
+    return [*lengths, *map(untabled, _lasting_facts(attempt, logs))]
 
 
 def _lasting_facts(attempt: Attempt, logs: set[int]) -> Iterator[Fact]:

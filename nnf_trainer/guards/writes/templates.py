@@ -15,6 +15,7 @@ from ...frontend.scalars.traced_arrays import TracedArray
 from ..purity import is_written_in_c, module_of
 from ..python.hidden_fields import slots_of
 from ..python.introspection import ABSENT, is_frozen, is_named_tuple, namespace_of, stored
+from .texts import Text
 
 _MOST_OBJECTS = 2000  # in one trace's templates. With more, replaying would take longer than it saves
 _FILLED = (object, dict, OrderedDict, defaultdict, list, set)  # these are made empty, and then filled
@@ -66,6 +67,8 @@ class Templates:
         kind = type(value)
         if kind in (tuple, torch.Size) or is_named_tuple(value):
             return Computed(_tuple, (kind, *map(self._of, value)))
+        if kind is Text:
+            return Computed(value.function, tuple(map(self._of, value.operands)))
         if kind is TracedArray:
             return Computed(_array, (self._of(value.tensor),))
         if kind is BuiltinFunctionType:

@@ -35,8 +35,12 @@ if torch.backends.cuda.is_built():
     clear_cublas_workspaces = lookup("torch._C._cuda_clearCublasWorkspaces")
 
 
+class LookingMode(torch.overrides.TorchFunctionMode):
+    """A mode that changes no call, and so does not count as active."""
+
+
 def active_modes() -> list[Any]:
-    return [*_function_modes(), *dispatch_modes()]
+    return [x for x in (*_function_modes(), *dispatch_modes()) if not isinstance(x, LookingMode)]
 
 
 def storage_users(tensor: torch.Tensor) -> int:
