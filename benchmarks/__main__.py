@@ -6,7 +6,19 @@ from pathlib import Path
 
 import torch
 
-from . import arithmetic, costs, jobs, libraries, peak_memory, speed, startup, text, threads, whole_jobs
+from . import (
+    arithmetic,
+    costs,
+    jobs,
+    libraries,
+    peak_memory,
+    speed,
+    startup,
+    steps,
+    text,
+    threads,
+    whole_jobs,
+)
 from .field import FIELD, MODELS
 from .workloads import WORKLOADS
 
@@ -26,6 +38,9 @@ def main() -> None:
         ),
         "without-mkl": lambda: arithmetic.without_mkl(
             args.only or arithmetic.MOSTLY_MATMULS, args.rounds // 6 + 1
+        ),
+        "steps": lambda: steps.against_eager(
+            args.only or list(steps.STEPS), args.rounds // 3 + 1, not args.no_peers
         ),
         "text": lambda: text.real_against_full(
             args.only or list(text.TEXT), args.rounds // 6 + 1, not args.no_peers
@@ -49,7 +64,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    workloads = [*MODELS, *jobs.JOBS, *whole_jobs.JOBS, *text.TEXT]
+    workloads = [*MODELS, *jobs.JOBS, *whole_jobs.JOBS, *text.TEXT, *steps.STEPS]
     parser.add_argument("--only", nargs="+", choices=workloads, help="the workloads to run")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--chart", type=Path, default=Path("speed.png"), help="where to draw the race")

@@ -17,6 +17,7 @@ from .backends import cache
 from .backends.base import Executable, Options
 from .codegen_flags import Flags
 from .errors import UnsupportedError
+from .frontend.autograd.grads import gradient_name
 from .frontend.exporter import Exported, Output
 from .frontend.tracing.captures import in_memory_order
 from .graph import autodiff, ops, optimizers, training_ops
@@ -55,6 +56,7 @@ class Goal:
     """What to make of an objective. Gradients that no optimizer in the graph consumes become outputs."""
 
     differentiate: bool = False
+    accumulates: bool = False  # whether it may add those to `.grad` itself, as updated inputs
     scaled: bool = False  # whether gradients are multiplied by the input LOSS_SCALE
     planner: Callable[[Captured], UpdatePlan | None] | None = None  # says how the graph is to update weights
     averager: Averager | None = None
@@ -89,10 +91,6 @@ class Compiled:
     options: Options
     staged: Sequence[str]  # captured tensors that it cannot point at, which are copied and fed on each call
     plan: UpdatePlan | None  # the update that it carries out
-
-
-def gradient_name(weight: str) -> str:
-    return f"{weight}.grad"
 
 
 def positions_name(weight: str) -> str:
@@ -172,6 +170,8 @@ def _step_graph(
         graph, gradients = _differentiate(graph, exported, goal.scaled, checkpoints)
         record("differentiated", _with_gradients(graph, gradients, exported.sparse))
         graph, plan = _optimize(graph, gradients, plan, goal.averager, exported)
+        if plan is None and goal.accumulates and not exported.autograd_inputs:
+            graph = _accumulating(graph, [x for x in exported.trained if x not in exported.sparse])
     return record("step", graph), plan
 
 
@@ -226,6 +226,7 @@ def _cache_key(
         backward,
         padding,
         goal.differentiate,
+        goal.accumulates,
         goal.scaled,
         plan,
         replace(options, background=False),
@@ -368,6 +369,16 @@ def _differentiated(exported: Exported) -> list[str]:
 
 def _with_gradients(graph: Graph, gradients: Mapping[str, Node], sparse: Collection[str]) -> Graph:
     return replace(graph, outputs={**graph.outputs, **gradient_outputs(gradients, sparse)})
+
+
+def _accumulating(graph: Graph, weights: Sequence[str]) -> Graph:
+    """The gradients of these weights are added to their `.grad`, and are no longer outputs."""
+    inputs, outputs, updates = dict(graph.inputs), dict(graph.outputs), dict(graph.updates)
+    for name in filter(graph.outputs.__contains__, map(gradient_name, weights)):
+        gradient = outputs.pop(name)
+        inputs[name] = ops.placeholder(name, gradient.shape, gradient.dtype)
+        updates[name] = inputs[name] + gradient
+    return replace(graph, inputs=inputs, outputs=outputs, updates=updates)
 
 
 def gradient_outputs(gradients: Mapping[str, Node], sparse: Collection[str]) -> dict[str, Node]:

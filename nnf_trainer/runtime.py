@@ -1,5 +1,6 @@
 """A program at run time: the guards that say which calls it serves, and the work around each run."""
 
+import functools
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,7 @@ from .binding.optimizers import Optimizers
 from .binding.state import State, address
 from .binding.target import JitTarget
 from .binding.variants import Variant
+from .frontend.autograd.grads import gradient_name
 from .frontend.dynamism import WRONG_GUESS
 from .frontend.results import Output, cropped
 from .frontend.tracing.batch import padded
@@ -25,7 +27,7 @@ from .graph.ops import inverse
 from .guards.guard import layout_guard
 from .guards.settings import Settings
 from .onnx_io import collectives
-from .pipeline import Compiled, gradient_name, positions_name
+from .pipeline import Compiled, positions_name
 from .support.interrupts import Uninterrupted
 from .support.private.autograd import is_profiling, mark_written
 
@@ -77,11 +79,15 @@ class BoundProgram:
         self._capacities = {i: inputs[name].shape for name, i in self.exported.fed.items() if i in ranged}
         self._settings = Settings(self.device)
         self._seed = torch.zeros_like(DRY_RUN_SEED) if self.exported.seed else None
+        with torch.inference_mode(False):
+            self._scale = torch.ones((), dtype=torch.float64, device="cpu") if target.scales_loss else None
         plan, optimizers = self.plan, self._grads.optimizers
         self._counts = PlainCounts(optimizers, plan) if plan and plainly_counted(plan) else None
         self._needs_shield = self.executable.interruptible or self._settings.autocasts or bool(self._counts)
         # Eager PyTorch would have done a part of a step function's work. On a GPU its error ends the process.
-        self._leaves_errors_to_eager = target.function.is_step and self.device.type == "cpu"
+        # Nor may a rank send anything twice.
+        may_repeat = self.device.type == "cpu" and not self.exported.communicates
+        self._leaves_errors_to_eager = target.function.is_step and may_repeat
         self.runs = 0
 
     def _use(self, variant: Variant) -> None:
@@ -105,7 +111,8 @@ class BoundProgram:
         written = {name: x for name, x in exported.updates.items() if name in exported.fed}
         self.written_leaves = {exported.fed[name]: positions[x] for name, x in written.items()}
         to_tensors = self.gradients or self.resized or self.written_leaves or self.state.grads
-        self._delivers = bool(to_tensors or self.effects or self.variant.returns_objects)
+        has_objects = self.variant.returns_objects or exported.returns_inputs
+        self._delivers = bool(to_tensors or self.effects or has_objects)
         self._positions = positions
         self._evaluate, self._replay = self.variant.evaluators(positions)
         self._lone_result = exported.structure is None and isinstance(exported.leaves[0], Output)
@@ -118,7 +125,7 @@ class BoundProgram:
 
     @property
     def trains_nothing(self) -> bool:
-        trained = self.gradients or self.outline.updates.keys() & self.exported.trained
+        trained = self.gradients or self.state.grads or self.outline.updates.keys() & self.exported.trained
         return self.target.differentiates and not trained
 
     # Whether it applies
@@ -208,14 +215,16 @@ class BoundProgram:
     def run(self, args: Sequence[torch.Tensor]) -> Any:
         """Runs on arguments that it `takes_again`."""
         fed = [*args, *self._numbers.inputs.values()] if self._numbers.exist else args
+        if self._scale is not None:
+            fed = [*fed, self._scale_as_fed(self._grads.scale)]
         if self._delivers:
             return self._delivering(fed, args)
         outputs = self._execute(fed)
         return outputs[0] if self._lone_result else self.result(outputs)
 
-    def apply(self, batch: Batch, scale: Any = 1.0) -> Any:
+    def apply(self, batch: Batch) -> Any:
         """Runs on any batch to which there is no mismatch."""
-        fed = self._feed(batch, scale)
+        fed = self._feed(batch, self._grads.scale)
         return (
             self._delivering(fed, batch.leaves, batch) if self._delivers else self.result(self._execute(fed))
         )
@@ -226,7 +235,11 @@ class BoundProgram:
         with Uninterrupted():
             outputs = self._execute(fed)
             self._deliver(leaves, outputs)
-            return self._replay(outputs, self._numbers.values, batch and batch.containers)
+            inputs = functools.partial(self._input, leaves)
+            return self._replay(outputs, self._numbers.values, batch and batch.containers, inputs)
+
+    def _input(self, leaves: Sequence[Any], key: int | str) -> torch.Tensor:
+        return leaves[key] if isinstance(key, int) else self.state.captured[key]
 
     def repeat(self, stacks: Sequence[torch.Tensor]) -> torch.Tensor:
         """One step for each entry along the first axis of the stacked leaves. Returns the losses."""
@@ -245,17 +258,25 @@ class BoundProgram:
                     self._publish()
         return outputs[self._positions[self.exported.loss or ""]].reshape(count)
 
-    def result(self, outputs: Sequence[torch.Tensor]) -> Any:
-        return outputs[0] if self._lone_result else self._evaluate(outputs, self._numbers.values)
+    def result(self, outputs: Sequence[torch.Tensor], inputs: Any = None) -> Any:
+        """`inputs` gives the tensor for the key of an `InputTensor`."""
+        return (
+            outputs[0] if self._lone_result else self._evaluate(outputs, self._numbers.values, None, inputs)
+        )
 
-    def _feed(self, batch: Batch, scale: Any = 1.0) -> list[torch.Tensor]:
+    def _feed(self, batch: Batch, scale: Any = None) -> list[torch.Tensor]:
         """The fed inputs, but for the seed."""
         ours = self._numbers.inputs | {i: padded(batch.leaves[i], x) for i, x in self._capacities.items()}
         fed = [ours[i] if i in ours else batch.leaves[i] for i in self.exported.fed.values()]
         fed += [in_memory_order(self.state.captured[name]) for name in self.state.staged]
-        if self.target.scales_loss:
-            fed.append(torch.as_tensor(scale, dtype=torch.float64, device=_device_of(scale)).reshape(()))
-        return [self._apart(self._as_fed(tensor)) for tensor in fed]
+        fed = [self._apart(self._as_fed(tensor)) for tensor in fed]
+        return fed if self._scale is None else [*fed, self._scale_as_fed(scale)]
+
+    def _scale_as_fed(self, scale: Any) -> torch.Tensor:
+        if isinstance(scale, torch.Tensor):
+            return self._as_fed(scale.detach().to(torch.float64, copy=True).reshape(()))
+        assert self._scale is not None
+        return self._scale.fill_(1.0 if scale is None else float(scale))
 
     def _apart(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy, if the program would overwrite its own input."""
@@ -307,6 +328,8 @@ class BoundProgram:
         for parameter in state.cleared:
             if parameter.grad is not None:
                 self._grads.discard()
+        if state.grads:
+            state.grads.prepare_run()
         if state.rebound:
             state.unshare_rebound()
         if not self.autograd_inputs:
@@ -326,7 +349,7 @@ class BoundProgram:
         return outputs
 
     def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
-        if self.resized or self.effects or self.autograd_inputs:
+        if self.resized:
             self.executable.wait()  # a step that failed on the device must leave these alone
         if self.written_leaves or self.resized or self.gradients:
             self._deliver_tensors(leaves, outputs)
@@ -392,7 +415,3 @@ class BoundProgram:
         """Inside, neither this program nor the function in eager PyTorch needs another rank."""
         communicates = self.exported.communicates or self.target.averager is not None
         return collectives.alone() if communicates else nullcontext()
-
-
-def _device_of(scale: Any) -> torch.device:
-    return scale.device if isinstance(scale, torch.Tensor) else torch.device("cpu")

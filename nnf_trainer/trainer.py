@@ -29,12 +29,12 @@ from .jit.verification.restoring import Rollback
 from .pipeline import ENGINES, backend
 from .support.process import Turn
 from .training.model import ModelAndLoss
-from .training.optimizer_step import needs_closure
 from .training.steps import Accumulation, Evaluation, TrainingStep
+from .training.update import WeightUpdate, needs_closure
 
 # The attributes that a copy makes anew. Any others are a subclass's, or the user's.
 _OWN = {"_optimizers", "_model", "_options", "_gradients", "_record", "_turn"}
-_OWN |= {"_train", "_backward", "_evaluate", "_predict", "_main"}
+_OWN |= {"_train", "_backward", "_update", "_evaluate", "_predict", "_main"}
 
 
 class Trainer:
@@ -118,8 +118,10 @@ class Trainer:
         self._predict = JitFunction(
             JitTarget("predict", replace(model, applies_loss=False), self._options), record
         )
-        self._backward = (ReplicatedAccumulation if model.is_replicated else Accumulation)(backward, record)
-        self._train = (ReplicatedStep if model.is_replicated else TrainingStep)(train, record)
+        self._update = WeightUpdate(self._gradients, self._options)
+        accumulation = ReplicatedAccumulation if model.is_replicated else Accumulation
+        self._backward = accumulation(backward, record, self._update)
+        self._train = (ReplicatedStep if model.is_replicated else TrainingStep)(train, record, self._update)
         self._main = self._train if self._options.flags.autodiff else self._evaluate
 
     def close(self) -> None:
@@ -129,14 +131,7 @@ class Trainer:
         """
         with self._turn.lock, ExitStack() as closing:
             closing.callback(self._forget_programs)
-            functions = (
-                self._train,
-                self._backward,
-                self._evaluate,
-                self._predict,
-                self._train.updater.compiled,
-            )
-            for function in filter(None, functions):
+            for function in (self._train, self._backward, self._update, self._evaluate, self._predict):
                 closing.callback(function.close)
 
     def __enter__(self) -> "Trainer":
@@ -225,13 +220,12 @@ class Trainer:
         """Adds `loss_scale` times the gradient to each `.grad`, and returns the unscaled result."""
         self._require_autodiff("backward")
         with self._turn.lock:
-            with self._backward.preparing():
-                if not _is_one_number(loss_scale):
+            if not _is_one_number(loss_scale):
+                with self._backward.preparing():
                     raise ValueError(
                         f"loss_scale must be a number or a tensor with one element, not {loss_scale!r}"
                     )
-                arguments = Batch(batch, kwargs)
-            result = self._backward.run(arguments, loss_scale)
+            result = self._backward.scaled(batch, kwargs, loss_scale)
             self._gradients.accumulated = True
         return result
 

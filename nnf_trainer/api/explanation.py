@@ -77,7 +77,7 @@ def _summary(program: BoundProgram, report: Report, function: JitFunction) -> st
         f"Memory: {_bytes(report.arena_bytes)} for temporaries, {_bytes(state)} of weights and state.",
     ]
     if isinstance(function, TrainingStep):
-        where = "is part of the compiled step" if program.plan else function.updater.describe()
+        where = "is part of the compiled step" if program.plan else function.update.describe()
         lines.append(f"{function.optimizers} {where}.")
     if calls := dict.fromkeys(x.summary for x in report.steps if x.kind == "call"):
         lines.append(f"It calls PyTorch for {', '.join(calls)}.")

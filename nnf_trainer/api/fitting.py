@@ -76,9 +76,9 @@ class TensorsInMemory:
             raise ValueError(f"the tensors must have the same, positive number of rows, but have {lengths}")
         self._tensors, self._structure = whole.leaves, whole.structure
         self._size, self._shuffle, self._rows = batch_size, shuffle, lengths[0]
-        self.longest_burst = max(
-            1, BURST_BYTES * self._rows // max(1, sum(x.nbytes for x in whole.leaves) * batch_size)
-        )
+        fitting = BURST_BYTES * self._rows // max(1, sum(x.nbytes for x in whole.leaves) * batch_size)
+        # The batches of one stack would share a history, which can be run backward only once.
+        self.longest_burst = 1 if whole.requiring_grad() else max(1, fitting)
 
     def __len__(self) -> int:
         return -(-self._rows // self._size)

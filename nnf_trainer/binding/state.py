@@ -45,8 +45,7 @@ class State:
         self._sharers: list[int] | None = None
         names = [*compiled.exported.trained, *self.captured.keys() & compiled.exported.autograd_inputs]
         self._hooks = {name: hooks_of(self.captured[name]) for name in names}
-        uses_grads = compiled.exported.grads or compiled.exported.requires_grad
-        self.grads = BoundGrads(compiled.exported, compiled.outline) if uses_grads else None
+        self.grads = BoundGrads(compiled.exported, compiled.outline) or None
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
         self._training = self._current_training()
         self.held: dict[str, torch.Tensor] = {}  # the user's tensors, by input

@@ -1,7 +1,7 @@
 """What the engine is asked to compile: a Python function, what is wanted of it, and the user's options."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 from ..codegen_flags import Flags
 from ..frontend.dynamism import Dynamism
 from ..frontend.objective import Objective
+from ..guards.python.places import Place
 from ..guards.retrace import Arguments
 from ..pipeline import Averager
 from ..support import private
@@ -40,6 +41,10 @@ class PythonFunction(abc.ABC):
     def unsupported_torch(self) -> str | None:
         """Why nothing can be compiled, if this torch lacks a private name that we need."""
         return private.complaint()
+
+    def changing_numbers(self) -> Iterable[Place]:
+        """Those that are likely to change between calls, and so should be inputs from the start."""
+        return ()
 
     def run_eagerly(self, arguments: Arguments) -> Any:
         torch.clear_autocast_cache()  # it may hold weights from before an update

@@ -23,6 +23,7 @@ from ..pipeline import Captured
 from ..support.private.distributed import broadcast_buffers, calls_made, has_builtin_hook, options_in_use
 from ..training.model import ModelAndLoss
 from ..training.steps import Accumulation, TrainingStep
+from ..training.update import WeightUpdate
 from .averaging import Averaging, Buckets
 from .outcomes import UpdateKind, reconcile
 
@@ -49,7 +50,7 @@ def _refuse_options(module: Any) -> None:
 class ReplicatedAccumulation(Accumulation):
     """Averages the gradients over the ranks. The wrapper's own forward and reducer never run."""
 
-    def __init__(self, target: JitTarget, record: Record) -> None:
+    def __init__(self, target: JitTarget, record: Record, update: WeightUpdate) -> None:
         assert isinstance(target.function, ModelAndLoss) and target.gradients is not None
         self._wrapper = target.function.model
         _refuse_options(self._wrapper)
@@ -57,7 +58,8 @@ class ReplicatedAccumulation(Accumulation):
             raise UnsupportedError("DistributedDataParallel with a communication hook is not supported")
         self._averaging = Averaging(self._wrapper)
         averager = functools.partial(_average_in_graph, target.gradients.optimizers, self._averaging)
-        super().__init__(replace(target, averager=averager), record)
+        super().__init__(replace(target, averager=averager), record, update)
+        update.veto = "every rank has to round alike"
         self._last_update, self._is_overdue = UpdateKind.COMPILED, False
         self._awaits_step = False  # whether all ranks have called `backward` together since the last `step`
         # The last program whose objective calls collectives, those calls, and each group's count before them.
@@ -81,9 +83,9 @@ class ReplicatedAccumulation(Accumulation):
             with self._lockstep():
                 raise
 
-    def run(self, batch: Batch, scale: Any = None) -> Any:
+    def run(self, batch: Batch) -> Any:
         with self._lockstep():
-            result = super().run(batch, scale)
+            result = super().run(batch)
             self.wait()  # so that every rank raises in the same call
         return result
 
@@ -193,9 +195,9 @@ class ReplicatedAccumulation(Accumulation):
     def _buckets(self) -> Buckets:
         return self._averaging.buckets(self.optimizers.trained())
 
-    def _differentiate(self, program: Specialization | None, batch: Batch, scale: Any = None) -> Any:
+    def _differentiate(self, program: Specialization | None, batch: Batch) -> Any:
         if program is not None and program.plan is not None:
-            result = super()._differentiate(program, batch, scale)
+            result = super()._differentiate(program, batch)
             self._averaging.owed = False
             return result
         # Earlier gradients are set aside, so that a failure on any rank leaves them as they were.
@@ -203,7 +205,7 @@ class ReplicatedAccumulation(Accumulation):
         earlier = [weight.grad for weight in weights]
         try:
             _set_gradients(weights, [None] * len(weights))
-            result = super()._differentiate(program, batch, scale)
+            result = super()._differentiate(program, batch)
             self.wait()
             with torch.no_grad():
                 _set_gradients(weights, list(map(_sum, [weight.grad for weight in weights], earlier)))
@@ -218,20 +220,19 @@ class ReplicatedAccumulation(Accumulation):
 class ReplicatedStep(ReplicatedAccumulation, TrainingStep):
     """A whole step, whose update rounds alike on every rank."""
 
-    def __init__(self, target: JitTarget, record: Record) -> None:
-        super().__init__(target, record)
-        self._unsynchronized = TrainingStep(replace(target, name="backward", updates=False), record)
-        self.updater.veto = self._unsynchronized.updater.veto = "every rank has to round alike"
+    def __init__(self, target: JitTarget, record: Record, update: WeightUpdate) -> None:
+        super().__init__(target, record, update)
+        self._unsynchronized = TrainingStep(replace(target, name="backward", updates=False), record, update)
         # A step whose gradients are given. Its program is nothing but the compiled update.
         self._weights: list[torch.Tensor] = []
         function = ModelAndLoss(functools.partial(_paired, self._weights), None, None, self.optimizers)
         options = replace(target.options, strict=True, verify=False, workdir=None)
-        update = JitTarget("update", function, options, Gradients(self.optimizers), updates=True)
-        self._update_alone = TrainingStep(update, Record())
+        alone = JitTarget("update", function, options, Gradients(self.optimizers), updates=True)
+        self._update_alone = TrainingStep(alone, Record(), update)
 
-    def run(self, batch: Batch, scale: Any = None) -> Any:
+    def run(self, batch: Batch) -> Any:
         if self._wrapper.require_backward_grad_sync:
-            return super().run(batch, scale)
+            return super().run(batch)
         with self._lockstep():
             return self._unsynchronized.run(batch)
 

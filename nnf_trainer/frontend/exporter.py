@@ -14,9 +14,11 @@ import torch
 
 from ..errors import UnsupportedError
 from ..onnx_io import serialize
+from ..onnx_io.data_parallel import wrappers_bypassed
 from ..onnx_io.values import Value
 from ..support import trees
 from ..support.private.dispatch import without_dispatch_modes
+from .aliased_results import alias_of_input
 from .autograd import hooks
 from .autograd.backward import BackwardPasses
 from .autograd.checkpoints import Checkpoints
@@ -24,11 +26,12 @@ from .autograd.custom_gradients import reached_from, sparse_receivers
 from .autograd.gradient_hooks import run_hooks
 from .autograd.grads import GradUse, next_name
 from .dynamism import Catching, Dynamism, RetraceError
+from .layers import optimizers
 from .objective import Objective
 from .padding.custom_functions import wrap_backward
 from .padding.mode import Padder
 from .padding.sizes import ShapeEnv
-from .results import Computed, HostNumber, Output, as_tree, cropped, evaluator
+from .results import Computed, HostNumber, InputTensor, Output, as_tree, cropped, evaluator
 from .scalars import symbolic_numbers
 from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.equivalence import Equivalence
@@ -90,6 +93,7 @@ class Exported:
     masked_outputs: Sequence[str] = ()  # those that have zeros for padding, and are cropped after each run
     zero_offsets: Sequence[int] = ()  # the positions of the leaves whose storage offset it took to be zero
     written_arrays: Sequence[int] = ()  # an address in each array to which it wrote through a tensor
+    returns_inputs: bool = False  # whether any result is made from an `InputTensor`
     runs_hooks: bool = False  # whether it has the hooks of the loss's backward pass, which must not be scaled
     # What a step function does with the `.grad` of these inputs, and the flags that it leaves changed.
     grads: Mapping[str, GradUse] = field(default_factory=dict)
@@ -134,6 +138,7 @@ class _Returned:
     structure: trees.Structure
     leaves: Sequence[Any]
     masked: Sequence[str]  # the outputs that have padding
+    has_inputs: bool
 
 
 class _Exporter:
@@ -210,7 +215,10 @@ class _Exporter:
         trace, grad_enabled = self.trace, torch.is_grad_enabled()
         given = [self._traced_leaf(position) for position in range(len(self.leaves))]
         args, kwargs = trees.unflatten(batch, given)
-        with self.tracer, self.padder or nullcontext(), self.functions.following(self.objective):
+        following = self.functions.following(self.objective)
+        updates = optimizers.recorded_whole(trace) if self.objective.is_step else nullcontext()
+        wrappers = wrappers_bypassed(self.passes.wrappers.forward)
+        with updates, wrappers, self.tracer, self.padder or nullcontext(), following:
             result = self.objective.function(*args, **kwargs)
             trace.copied_views.refresh(result)
             if not trees.is_made_of((args, kwargs), batch, given):
@@ -238,9 +246,11 @@ class _Exporter:
 
     def _returned(self, result: Any) -> _Returned:
         leaves, structure = trees.flatten(result)
+        results: dict[int, Any] = self._aliases_among(leaves) if self.objective.is_step else {}
         with self.trace.recording():
             loss = trees.find_loss(result) if self.objective.needs_loss else None
-            distinct = {id(x): x for x in (loss, *leaves) if isinstance(x, torch.Tensor)}.values()
+            own = (x for x in (loss, *leaves) if id(x) not in results)
+            distinct = {id(x): x for x in own if isinstance(x, torch.Tensor)}.values()
             if any(x.is_complex() for x in distinct):
                 raise UnsupportedError("a result is complex: return torch.view_as_real of it")
             tensors = {"loss" if x is loss else f"output_{i}": x for i, x in enumerate(distinct)}
@@ -249,14 +259,21 @@ class _Exporter:
             }
             self.trace.edges.settle()
             outputs = {name: self.trace.edges.read(x) for name, (x, _) in padded.items()}
-            results: dict[int, Any] = {}
             for name, (_, shape) in padded.items():
                 sizes = [self._plain_result(size, outputs) for size in shape or ()]
                 results[id(tensors[name])] = (
                     Computed(cropped, (Output(name), *sizes)) if shape else Output(name)
                 )
             leaves = [results.get(id(x)) or self._plain_result(x, outputs) for x in leaves]
-        return _Returned(tensors, outputs, structure, leaves, [name for name in padded if padded[name][1]])
+        masked = [name for name in padded if padded[name][1]]
+        return _Returned(tensors, outputs, structure, leaves, masked, len(results) > len(tensors))
+
+    def _aliases_among(self, leaves: Sequence[Any]) -> dict[int, Any]:
+        """By `id`. A view with a history is left to be an output, which has to have used its history up."""
+        tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
+        aliases = {key: alias for key, x in tensors.items() if (alias := alias_of_input(self.trace, x))}
+        is_plain = {key: not x.requires_grad for key, x in tensors.items()}
+        return {key: x for key, x in aliases.items() if type(x) is InputTensor or is_plain[key]}
 
     def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
         """Describes a result that is no tensor. A data-dependent number adds its scalars to `outputs`."""
@@ -278,6 +295,8 @@ class _Exporter:
         """A step function's caller must not be able to tell our results and gradients from eager's."""
         trace, results = self.trace, list(returned.tensors.values())
         yield from self.passes.conflicts(results)
+        if any(x.fake.grad_fn and x.storage.writes for x in trace.fed.inputs.values()):
+            yield "it writes to an argument that has a history"
         outliving = dict.fromkeys(trace.captures.names_by_storage(), "a weight or a buffer")
         outliving |= {x.storage: "an argument" for x in trace.fed.inputs.values()}
         outliving |= {trace.memory.storage(trace.captures.fake(x)): "returned or kept" for x in results}
@@ -351,6 +370,7 @@ class _Exporter:
             used_ids=frozenset(self.functions.touched),
             written_arrays=[address for address, storage in trace.borrowed.items() if storage.writes],
             zero_offsets=sorted(trace.strides.offsets_shown),
+            returns_inputs=returned.has_inputs,
             grads=grads.uses,
             runs_hooks=self.passes.hooks_assume_a_seed_of_one,
             requires_grad=grads.requires_grad,

@@ -30,6 +30,13 @@ class HostNumber:
 
 
 @dataclass(frozen=True)
+class InputTensor:
+    """The user's own tensor behind an input: a leaf of the batch by position, or a captured one by name."""
+
+    key: int | str
+
+
+@dataclass(frozen=True)
 class BatchContainer:
     """One of the caller's own lists, dicts and the like, in which the batch came."""
 
@@ -87,9 +94,10 @@ def evaluator(
     """A function of a run's outputs and numbers that gives the value of a description.
 
     `outputs` has each output's subscript. What is asked for twice is one object. The function then calls the
-    `effects`, whose operands it has all evaluated first. Its third argument gives the batch's containers.
+    `effects`, whose operands it has all evaluated first. Its third argument gives the batch's containers,
+    and its fourth the tensor for the key of an input.
     """
-    source = PythonSource("outputs=()", "numbers=()", "containers=None")
+    source = PythonSource("outputs=()", "numbers=()", "containers=None", "inputs=None")
     variables: dict[int, str] = {}
     fillings = deque[Computed]()
 
@@ -101,6 +109,8 @@ def evaluator(
             return f"outputs[{source.name((outputs or {})[part.name])}]"
         if type(part) is HostNumber:
             return f"numbers[{part.position}]"
+        if type(part) is InputTensor:
+            return f"inputs({source.name(part.key)})"
         if type(part) is BatchContainer:
             return f"containers()[{part.position}]"
         if type(part) is not Computed:

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import nn
 
 from . import purity
 from .facts import Fact, Returns
@@ -27,9 +26,6 @@ _CAUSES: dict[Any, str] = {
     torch.manual_seed: "it sets torch's random state",
     torch.seed: "it sets torch's random state",
     torch.set_rng_state: "it sets torch's random state",
-    nn.parallel.DistributedDataParallel.forward: (
-        "it calls a DistributedDataParallel module that is not the Trainer's model"
-    ),
 }
 _REFUSED = {inspect.unwrap(function).__code__: cause for function, cause in _CAUSES.items()}
 _FAST_PATHS = torch.backends.mha.get_fastpath_enabled  # which torch's own layers ask

@@ -32,7 +32,9 @@ def refusal_of(writes: Writes) -> Exception:
         return first.outcome
     causes = causes or _described(first, writes.unrepeatable() or first.changes)
     refusal = UnsupportedError("\n".join(dict.fromkeys(causes)))
-    refusal.__cause__ = first.outcome.__cause__ if isinstance(first.outcome, UnsupportedError) else None
+    if isinstance(first.outcome, Exception):  # which may be the objective's own error
+        is_ours = isinstance(first.outcome, UnsupportedError)
+        refusal.__cause__ = first.outcome.__cause__ if is_ours else first.outcome
     return refusal
 
 

@@ -37,7 +37,7 @@ class Traced:
     argument_guard: ArgumentGuard | None = None
     keeps_results: bool = False  # whether the side effects keep any tensor or number of the program's
     settled: Sequence[Place] = ()  # the places, other than of numbers, to which it wrote once and for all
-    created: Sequence[str] = ()  # the paths at which it left a tensor where there had been nothing
+    created: Sequence[Place] = ()  # those in which it left a tensor where there had been nothing
     result: Any = ABSENT  # its template, if the result has objects that the outcome leaves out
 
 

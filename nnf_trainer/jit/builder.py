@@ -57,6 +57,7 @@ class ProgramBuilder:
     ) -> tuple[Traced, Any]:
         """A trace, and what `then` makes of it. If that is an exception, it tries again with no ranges."""
         self._toolchain().prepare(self._target.function.current_device())
+        self.expect_to_change(self._target.function.changing_numbers())
         objective = self._target.objective(batch.objects(), dynamism)
         traced, built = trace_and_build(
             objective, batch.arguments(), self.modules.add, self._number_inputs(batch), then
@@ -114,7 +115,8 @@ class ProgramBuilder:
         if target.gradients and target.updates:
             optimizers = target.gradients.optimizers
             planner = functools.partial(plan_update, optimizers, keeps_norm=not target.standalone)
-        return pipeline.Goal(target.differentiates, target.scales_loss, planner, target.averager)
+        accumulates = target.averager is None and target.options.engine != "onnxruntime"
+        return pipeline.Goal(target.differentiates, accumulates, target.scales_loss, planner, target.averager)
 
     def _toolchain(self) -> pipeline.Toolchain:
         options, earlier = self._target.options, len(self._record.compilations)

@@ -45,11 +45,11 @@ class JitFunction:
         self._note_wrong_guess(wrong_guess, batch := Batch(args, kwargs))
         return self.run(batch)
 
-    def run(self, batch: Batch, scale: Any = None) -> Any:
-        """Tries programs until one guesses right. `scale` multiplies the gradients."""
+    def run(self, batch: Batch) -> Any:
+        """Tries programs until one guesses right."""
         while True:
             try:
-                result = self._execute(program := self._find(batch), batch, scale)
+                result = self._execute(program := self._find(batch), batch)
             except WrongGuessError as error:
                 wrong_guess = error
             else:
@@ -64,31 +64,31 @@ class JitFunction:
     def _find(self, batch: Batch) -> Specialization | None:
         self._recent = None
         program, args = self.specializer.find(batch), batch.plain_arguments()
-        if program is None or args is None or not self._may_go_directly():
+        if program is None or args is None or not self._may_go_directly(program):
             return program
         if program.takes_directly(args):
             self._recent = program
         return program
 
-    def _may_go_directly(self) -> bool:
+    def _may_go_directly(self, program: Specialization) -> bool:
         """Whether the next call could be given to the same program with nothing but its arguments."""
         return True
 
     def _execute_directly(self, program: Specialization, args: Sequence[Any]) -> Any:
         return program.run(args)
 
-    def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
+    def _execute(self, program: Specialization | None, batch: Batch) -> Any:
         if (program is None) != self._was_eager:
             self._change_over()
         if program is not None:
-            return program.apply(batch, 1.0 if scale is None else scale)
+            return program.apply(batch)
         with self._drawing():
-            return self._fall_back(batch, scale)
+            return self._fall_back(batch)
 
-    def _fall_back(self, batch: Batch, scale: Any) -> Any:
+    def _fall_back(self, batch: Batch) -> Any:
         """The result of a run in eager PyTorch, as a program would give it."""
         with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
-            return eager.detached(self._run_eagerly(batch, scale))
+            return eager.detached(self._run_eagerly(batch))
 
     def _change_over(self) -> None:
         """Between eager and compiled steps. With a large model, the job must not hold the memory of both."""
@@ -103,7 +103,7 @@ class JitFunction:
     def _is_always_eager(self) -> bool:
         return self.specializer.is_refused and not self.programs()
 
-    def _run_eagerly(self, batch: Batch, scale: Any) -> Any:
+    def _run_eagerly(self, batch: Batch) -> Any:
         function = self.target.function
         return batch.call(function.run_eagerly, function.current_device())
 

@@ -40,7 +40,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         self.latest: Specialization | None = None  # the last that was found for a call
         self._times_stale = 0
         self._last_refused: Any = None
-        self._created, self._settling_calls = set[str](), 0
+        self._created, self._settling_calls = set[Any](), 0
         if complaint := target.function.unsupported_torch():
             self.final_fallback = Fallback(complaint)
 
@@ -122,12 +122,15 @@ class Specializer(Dispatcher[Batch, Specialization]):
 
     def _settling(self, traced: Traced) -> Fallback | None:
         """A call that makes a step function's state, as an optimizer's first step does, comes only once."""
-        is_new = self._target.function.is_step and not self._created.issuperset(traced.created)
+        created = {place.location() for place in traced.created}
+        is_new = self._target.function.is_step and not created <= self._created
         if not is_new or self._settling_calls >= _MOST_SETTLING_CALLS:
             return None
-        self._created.update(traced.created)
+        self._created |= created
         self._settling_calls += 1
-        return Fallback(f"it makes {traced.created[0]}, and compiles once that is there", is_passing=True)
+        return Fallback(
+            f"it makes {traced.created[0].path}, and compiles once that is there", is_passing=True
+        )
 
     def _dynamism(self, batch: Batch, miss: Miss) -> Dynamism:
         return self.cache.history(batch).with_ranges(self.builder.dynamism(), miss.bounds)
@@ -179,7 +182,8 @@ class Specializer(Dispatcher[Batch, Specialization]):
         if isinstance(error, OSError | ImportError):
             raise error
         function_may_have_raised = not isinstance(error, UnsupportedError) or error.__cause__ is not None
-        if function_may_have_raised:
+        # What a step function is refused for, such as an overwritten weight, may be an error in eager too.
+        if function_may_have_raised or (self.strict and self._target.function.is_step):
             dry_runs.raise_users_error(self._target, batch)
         refusal = self._remember(Fallback.of_error(error), traced.facts, batch)
         if refusal not in miss.near:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .data_parallel import wrappers_bypassed
 from .exchange import Exchange, is_alone, without_other_ranks
 
 __all__ = ["Exchange", "alone", "is_alone", "is_collective", "run"]
@@ -86,5 +87,5 @@ class _Alone(TorchFunctionMode):
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
     """Inside, eager and compiled collectives need no other rank: each gets back what it sent."""
-    with without_other_ranks(), _Alone():
+    with without_other_ranks(), wrappers_bypassed(), _Alone():
         yield

@@ -9,6 +9,7 @@
 | `Update` | A step of one of torch's optimizers, as `training_ops.update`. |
 | `Call` | A torch operator with no rule of ours, as `torch_calls.describe` writes it. |
 | `Collective` | An exchange between ranks. Its second result orders it before the next. |
+| `DataParallel` | A stage of a `DistributedDataParallel` wrapper, ordered likewise: see `WrapperCall`. |
 | `Check` | Unless its input is true, the program raises `error(message)` and writes nothing. |
 | `Uniform` | Draws from [0, 1), given by an int32[2] seed, which is an input, and a stream number. |
 | `Attention` | Scaled dot-product attention, which joined the standard after opset 21, with dropout's mask. |
@@ -27,7 +28,7 @@ import torch
 
 from ..graph import attention, ops, randomness, tables, training_ops
 from ..graph.ir import Body, Node, Slot
-from . import collectives, torch_calls
+from . import collectives, data_parallel, torch_calls
 from .rules import pointwise
 from .rules.context import Context, ints, torch_dtype
 
@@ -87,6 +88,14 @@ def Collective(ctx: Context, x: Node, *after: Node, kind: str, group: str, sourc
     return ops.call(exchange, [x, *after], types, (Slot(0),))
 
 
+def DataParallel(
+    ctx: Context, after: Node, *tensors: Node, wrapper: int, is_backward: int, has_grad: int, averages: int
+) -> list[Node]:
+    call = data_parallel.WrapperCall(wrapper, bool(is_backward), bool(has_grad), bool(averages))
+    types = [(x.shape, x.dtype) for x in (*tensors, after)]
+    return ops.call(call, [after, *tensors], types, tuple(map(Slot, range(len(types)))))
+
+
 def Check(ctx: Context, holds: Node, *, error: str, message: str) -> list[Node]:
     ctx.check(holds, _ERRORS[error], message)
     return []
@@ -120,5 +129,5 @@ def SparseGather(ctx: Context, table: Node, index: Node, counted: Node) -> Node:
 
 _OPERATORS = StopGradient, CustomGradient, Call, Collective, Check, Uniform, Attention, SparseGather
 RULES: dict[str, Callable[..., Any]] = {rule.__name__: rule for rule in _OPERATORS}
-RULES |= {rule.__name__: rule for rule in (Gradient, Leaf, Update)}
+RULES |= {rule.__name__: rule for rule in (Gradient, Leaf, Update, DataParallel)}
 RULES |= {"Log1p": pointwise.Log1p, "Expm1": pointwise.Expm1}  # standard only after our opset

@@ -24,7 +24,7 @@ class HostedStep(WholeStep):
         self._requests = HostRequests(self.specializer.builder.expect_to_change)
         self._last_outcomes: list[HostOutcome] = []
 
-    def run(self, given: Batch, scale: Any = None) -> Any:
+    def run(self, given: Batch) -> Any:
         outcomes = self._last_outcomes = []
         batch = with_host_inputs(given, outcomes)
         while True:
@@ -38,7 +38,7 @@ class HostedStep(WholeStep):
                     return self._run_in_eager(batch, performed.cause)
                 continue
             try:
-                return super().run(batch, scale)
+                return super().run(batch)
             except HostCallUnobserved:
                 return self._run_in_eager(batch, None)
             except HostCallNeeded as needed:
@@ -50,7 +50,7 @@ class HostedStep(WholeStep):
     def _run_in_eager(self, batch: Batch, cause: str | None) -> Any:
         if cause:
             self.specializer.report(Fallback(cause))
-        return self._execute(None, batch, None)
+        return self._execute(None, batch)
 
     def like_the_last(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
         """A batch for a run that may make no host call. It has the outcomes that the last call had."""

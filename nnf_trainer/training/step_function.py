@@ -49,7 +49,7 @@ class StepFunction(PythonFunction):
     def named_roots(self) -> dict[str, nn.Module]:
         return {name: x for name, x in _within_reach(self.function) if isinstance(x, nn.Module)}
 
-    def learning_rates(self) -> Iterator[Place]:
+    def changing_numbers(self) -> Iterator[Place]:
         for name, optimizer in _within_reach(self.function):
             for i, group in enumerate(
                 optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else ()
@@ -89,11 +89,10 @@ class WholeStep(JitFunction):
         self._error: Exception | None = None  # that the present call is expected to raise
 
     def prepare(self, batch: Batch) -> None:
-        """Notes what can be told of the function without tracing it."""
+        """Finds the function's device, which must be known before it is traced."""
         modules = self._function.named_roots().values()
         tensors = [*trees.tensors_in(batch.leaves), *(x for module in modules for x in module.parameters())]
         self._function.device = next((x.device for x in tensors if not x.is_cpu), self._function.device)
-        self.specializer.builder.expect_to_change(self._function.learning_rates())
 
     @contextlib.contextmanager
     def settled(self, batch: Batch) -> Iterator["WholeStep"]:
@@ -125,16 +124,19 @@ class WholeStep(JitFunction):
     def _expecting_errors(self) -> Iterator[None]:
         try:
             yield
-        except (UnsupportedError, Warning):
+        except (UnsupportedError, WrongGuessError, Warning):
             raise
         except Exception as error:
             self._error = error
 
-    def _fall_back(self, batch: Batch, scale: Any) -> Any:
+    def _fall_back(self, batch: Batch) -> Any:
         error, self._error = self._error, None
-        result = batch.call_as_given(self._function)
+        result = self._run_eagerly(batch)
         self._has_run = True
         if error is not None:  # it was not the function's own
             self.specializer.final_fallback = Fallback.of_error(error)
             self.specializer.report(self.specializer.final_fallback)
         return eager.without_used_history(result)
+
+    def _run_eagerly(self, batch: Batch) -> Any:
+        return batch.call_as_given(self._function)

@@ -1,6 +1,6 @@
 """A Trainer's two calls that differentiate, as users of the engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..support import trees
 from ..support.interrupts import Uninterrupted
 from .backward import EagerBackward
 from .double_steps import DoubleStepCheck
-from .optimizer_step import Updater, needs_closure, update_eagerly
+from .update import WeightUpdate, needs_closure
 
 
 class Evaluation(JitFunction):
@@ -48,36 +48,47 @@ class Evaluation(JitFunction):
 class Accumulation(Evaluation):
     """`Trainer.backward`: adds the loss's gradient to each `.grad`."""
 
-    def __init__(self, target: JitTarget, record: Record) -> None:
+    def __init__(self, target: JitTarget, record: Record, update: WeightUpdate) -> None:
         super().__init__(target, record)
         assert target.gradients is not None
+        self.update = update
         self.gradients, self.optimizers = target.gradients, target.gradients.optimizers
         self._refusing_double_steps = DoubleStepCheck(self.optimizers)
         self._backward = EagerBackward(self.optimizers, has_clock=target.function.unsupported_torch() is None)
 
-    def _may_go_directly(self) -> bool:
-        return False  # each call has a loss scale of its own
+    def scaled(self, args: Sequence[Any], kwargs: Mapping[str, Any], scale: Any) -> Any:
+        """A call whose gradients are multiplied by `scale`."""
+        outer, self.gradients.scale = self.gradients.scale, scale
+        try:
+            return self.call(args, kwargs)
+        finally:
+            self.gradients.scale = outer
 
-    def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
+    def _may_go_directly(self, program: Specialization) -> bool:
+        return not program.exported.runs_hooks
+
+    def _execute(self, program: Specialization | None, batch: Batch) -> Any:
+        scale = self.gradients.scale
         is_scaled = isinstance(scale, torch.Tensor) or scale not in (None, 1)
         if is_scaled and program is not None and program.exported.runs_hooks:
             self.specializer.report(
                 Fallback("gradient hooks would see a loss_scale. Use nnf_trainer.compile")
             )
             program = None
-        return self._differentiate(program, batch, scale)
+        return self._differentiate(program, batch)
 
-    def _differentiate(self, program: Specialization | None, batch: Batch, scale: Any = None) -> Any:
+    def _differentiate(self, program: Specialization | None, batch: Batch) -> Any:
         if program is not None:
             self._loss_position = program.loss_position
-        return super()._execute(program, batch, scale)
+        return super()._execute(program, batch)
 
-    def _run_eagerly(self, batch: Batch, scale: Any) -> Any:
+    def _run_eagerly(self, batch: Batch) -> Any:
         start, forward = self._backward.now(), super()._run_eagerly
-        result = self._refusing_double_steps(lambda: forward(batch, scale))
+        result = self._refusing_double_steps(lambda: forward(batch))
         loss = eager.loss_of(result)
         if loss is not result:
             self._loss_position = [leaf is loss for leaf in trees.flatten(result)[0]].index(True)
+        scale = self.gradients.scale
         self._backward(loss if scale is None else loss * scale, batch, start)
         return result
 
@@ -85,18 +96,14 @@ class Accumulation(Evaluation):
         """`Trainer.step`: clips, updates the weights from `.grad`, and clears it."""
         self.wait()
         with Uninterrupted():
-            update_eagerly(self.gradients)
+            self.update()
             self.gradients.after_step()
 
 
 class TrainingStep(Accumulation):
     """A whole step. Where its program has no update, or there is no program, the optimizers then step."""
 
-    def __init__(self, target: JitTarget, record: Record) -> None:
-        super().__init__(target, record)
-        self.updater = Updater(self.gradients, target.options)
-
-    def _may_go_directly(self) -> bool:
+    def _may_go_directly(self, program: Specialization) -> bool:
         return self.target.updates and not any(map(needs_closure, self.optimizers))
 
     def _execute_directly(self, program: Specialization, args: Sequence[Any]) -> Any:
@@ -105,10 +112,10 @@ class TrainingStep(Accumulation):
         with self._stepping():
             result = program.run(args)
             self.wait()
-            self.updater()
+            self.update()
         return result
 
-    def _execute(self, program: Specialization | None, batch: Batch, scale: Any) -> Any:
+    def _execute(self, program: Specialization | None, batch: Batch) -> Any:
         if program is not None and program.plan is not None:
             return self._differentiate(program, batch)
         with self._stepping():
@@ -163,7 +170,8 @@ class TrainingStep(Accumulation):
         return results[0]
 
     def _update(self, program: Specialization | None) -> None:
-        if program is None and self._is_always_eager():
-            update_eagerly(self.gradients)
-        else:
-            self.updater(may_compile=program is not None)
+        if program is not None:
+            self.update()
+            return
+        with self._drawing():
+            self.update.in_eager()

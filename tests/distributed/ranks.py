@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import Twins, compilations, labelled, mlp, training_state
+from step_twins import StepTwins
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -190,7 +191,7 @@ def a_backward_fails():
     failures = [
         (IndexError, lambda: trainer.backward(x, y + 3 * is_bad)),
         (ValueError, lambda: trainer.backward(x, y, loss_scale="half" if is_bad else 1.0)),
-        (TypeError, lambda: trainer.backward(numpy.array([None]) if is_bad else x, y)),
+        (UnsupportedError, lambda: trainer.backward(numpy.array([None]) if is_bad else x, y)),
     ]
     for (error, call), before in itertools.product(failures, ("nothing", "averaged", "local", "own step")):
         if before != "nothing":
@@ -387,6 +388,53 @@ def wrapper_inside_a_callable():
         trainer.backward(x, y)
     F.cross_entropy(twin(x), y).backward()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (wrapped, twin)))
+
+
+def _replicated_steps(build, wrapping=None, **options):
+    def wrapped(w):
+        w.model = DistributedDataParallel(normed(), bucket_cap_mb=1e-4, **(wrapping or {}))
+        w.optimizer = adam(w.model.parameters())
+        return build(w)
+
+    twins = StepTwins(wrapped, **options)
+    torch.manual_seed(dist.get_rank())
+    return twins
+
+
+def _in_two_parts(w):
+    def step(x, y):
+        w.optimizer.zero_grad()
+        with w.model.no_sync():
+            F.cross_entropy(w.model(x), y).backward()
+        (F.cross_entropy(w.model(-x), y) + w.model(2 * x).square().mean()).backward()
+        norm = nn.utils.clip_grad_norm_(w.model.parameters(), 0.5)
+        w.optimizer.step()
+        with torch.no_grad():
+            return norm.item(), w.model(x)
+
+    return step
+
+
+def step_functions():
+    options = [{}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}]
+    for wrapping, engine in zip(options, ("native", "reference", "reference")):
+        twins = _replicated_steps(_in_two_parts, wrapping, engine=engine).train(labelled, calls=4)
+        assert (twins.runs, len(twins.compilations)) == (3, 1)
+        assert_identical_across_ranks(twins.ours)
+
+    twins = _replicated_steps(lambda w: lambda x, y: F.cross_entropy(w.model(x), y).backward())
+    for _ in range(3):
+        with twins.ours.model.no_sync(), twins.theirs.model.no_sync():
+            twins.train(labelled, calls=2)
+        twins.call(*labelled())
+    assert twins.runs == 8
+
+    twins = _replicated_steps(_in_two_parts)
+    if dist.get_rank() == 0:  # it compiles nothing, and checks cost the others no message
+        twins.compiled = twins.compiled.__wrapped__
+    else:
+        assert twins.compiled.check(*labelled()).ok
+    twins.train(labelled, calls=4)
 
 
 class Decomposing(nn.Linear):

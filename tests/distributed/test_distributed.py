@@ -32,6 +32,7 @@ SCENARIOS = [
     "one_rank_alone",
     "refusals",
     "wrapper_inside_a_callable",
+    "step_functions",
     "changing_sizes_and_branches",
     "backend_under_ddp",
     "backend_under_fsdp2",

@@ -25,7 +25,7 @@ STEP_FILES = (
     "executable.py",
     "jit/function.py",
     "training/steps.py",
-    "optimizer_step.py",
+    "update.py",
     "gradients.py",
     "eager.py",
     "adadelta.py",

@@ -109,7 +109,8 @@ def test_the_fallback_lets_it_out_too_and_spares_other_leaves(held):
     torch.testing.assert_close(ours, run(encoded, loss, with_trainer=False, held=held)[1])
 
 
-def test_fit_trains_data_that_requires_grad():
+def test_fit_trains_data_that_requires_grad(monkeypatch):
+    monkeypatch.setattr("nnf_trainer.api.fitting.BURST_SECONDS", 1e6)
     model, (x, y) = mlp(), labelled(8)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     (expected,) = torch.autograd.grad(F.cross_entropy(model(x.requires_grad_()), y), x)

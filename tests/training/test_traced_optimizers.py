@@ -51,7 +51,7 @@ def scheduled(pair, steps):
 
 
 def compiled_updates(trainer):
-    steps = trainer._main.updater.compiled.programs()
+    steps = trainer._update.programs()
     return len(steps), sum(step.runs for step in steps)
 
 
@@ -72,7 +72,7 @@ def test_it_resumes_from_an_eager_checkpoint(name):
     pair.model.load_state_dict(pair.twin.state_dict())
     pair.optimizer.load_state_dict(copy.deepcopy(pair.twin_optimizer.state_dict()))
     pair.train(*labelled())
-    assert compiled_updates(pair.trainer)[1] == 2 and pair.trainer.grad_norm > 0
+    assert compiled_updates(pair.trainer)[1] == 5 and pair.trainer.grad_norm > 0
 
 
 class Talkative(optim.SGD):

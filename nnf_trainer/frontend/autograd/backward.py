@@ -15,6 +15,7 @@ from ...onnx_io import values
 from ...onnx_io.values import OnnxNode, Value
 from ...support import trees
 from ...support.private.autograd import AccumulateGrad, has_hooks_after_accumulating, is_freed
+from ..exchanges import Wrappers
 from ..scalars.equivalence import Equivalence
 from ..tracing.fakes import Layout
 from ..tracing.trace import Handlers, Trace
@@ -34,6 +35,7 @@ class BackwardPasses:
         self, trace: Trace, autograd: AutogradUses, checkpoints: Checkpoints, equivalence: Equivalence
     ) -> None:
         self.grads = Grads(trace)
+        self.wrappers = Wrappers(trace, self.grads)
         # Brings back the function mode that called a handler, for any Python of the user's that a pass runs.
         self.function_mode: AbstractContextManager[Any] = nullcontext()
         self._trace, self._autograd, self._checkpoints = trace, autograd, checkpoints
@@ -135,8 +137,11 @@ class BackwardPasses:
             outputs = list(map(trace.edges.read_differentiable, roots))
             receivers, nodes = self._receivers(roots, inputs)
         with torch.set_grad_enabled(create_graph):
+            reached = []
             for receiver, gradient in self._gradients(roots, outputs, seeds, receivers, nodes):
                 self._accumulate(receiver, gradient)
+                reached.append(receiver)
+        self.wrappers.after_backward(reached)
         if not (create_graph if retain_graph is None else retain_graph):
             self._used_up.update(x for x in nodes if not isinstance(x, AccumulateGrad))
 

@@ -43,20 +43,21 @@ class After(enum.Enum):
     SAME = enum.auto()  # though its numbers may have changed
     NONE = enum.auto()
     NEW = enum.auto()
+    ADDED = enum.auto()  # what was there, if anything, plus a gradient. The function never looked at it
 
 
 @dataclass(frozen=True)
 class GradUse:
-    """What a step function does with the `.grad` of one input.
-
-    That of a tensor of the batch is traced as if it were None at first, and a new one is added to it.
-    """
+    """What a step function does with the `.grad` of one input."""
 
     before: Before
     after: After
 
 
-def grad_name(leaf: str) -> str:
+ONLY_ADDS = GradUse(Before.ANYTHING, After.ADDED)
+
+
+def gradient_name(leaf: str) -> str:
     """The input for the `.grad` of a captured tensor."""
     return f"{leaf}.grad"
 
@@ -80,6 +81,7 @@ def is_laid_out_like(grad: Tensor, leaf: Tensor) -> bool:
 @dataclass
 class _Slot:
     leaf: Tensor
+    is_open: bool = False  # until it is, `current` is only what is to be added to the real `.grad`
     before: Before = Before.ANYTHING
     first: Tensor | None = None  # the fake for what `.grad` held when the call began
     given: Value | None = None  # and its input
@@ -124,7 +126,7 @@ class Grads:
 
     def accumulate(self, leaf: Tensor, gradient: Tensor) -> None:
         """Adds to `.grad` as autograd does. `gradient` is the caller's own, and has the leaf's strides."""
-        slot = self._slots.get(id(leaf)) or self._open(leaf)
+        slot = self._open(leaf) if torch.is_grad_enabled() else self._slots.setdefault(id(leaf), _Slot(leaf))
         if slot.current is None:
             slot.current = gradient
         elif torch.is_grad_enabled():
@@ -132,16 +134,16 @@ class Grads:
         else:
             slot.current.add_(gradient)
 
+    def of(self, leaf: Tensor) -> Tensor | None:
+        return self._open(leaf).current
+
     def _read(self, function: Any, leaf: Tensor) -> Tensor | None:
         caller = frames.caller()
         if reads_in_torch.is_clearing_gradients(caller):
             self._assign(function, leaf, None)
         elif reads_in_torch.is_converting_module(caller):
             return None
-        slot = self._slots.get(id(leaf)) or self._open(leaf)
-        if self._is_fed(leaf):
-            slot.before = Before.NONE
-        return slot.current
+        return self.of(leaf)
 
     def _assign(self, function: Any, leaf: Tensor, grad: Tensor | None) -> None:
         if grad is not None and _kind(grad) != _kind(leaf):
@@ -149,23 +151,36 @@ class Grads:
         self._trace.require_exact((leaf, grad), "a .grad is assigned")
         with self._trace.recording():
             self._trace.captures.fake(leaf)
-        slot = self._slots.setdefault(id(leaf), _Slot(leaf))
-        slot.current = grad
-        if self._is_fed(leaf):
-            slot.before = Before.NONE
+        if id(leaf) in self._slots or self._is_fed(leaf):
+            self._open(leaf)  # whoever holds the old one sees what has been added to it
+        self._slots.setdefault(id(leaf), _Slot(leaf, is_open=True)).current = grad
 
     def _open(self, leaf: Tensor) -> _Slot:
-        """The slot of a leaf whose `.grad` is needed before it is set."""
-        trace, slot = self._trace, self._slots.setdefault(id(leaf), _Slot(leaf))
-        if isinstance(leaf, FakeTensor):
+        """The slot of a leaf whose whole `.grad` is needed."""
+        slot = self._slots.setdefault(id(leaf), _Slot(leaf))
+        if slot.is_open:
             return slot
+        slot.is_open = True
+        if self._is_fed(leaf):
+            slot.before = Before.NONE
+        elif not isinstance(leaf, FakeTensor):
+            added, slot.current = slot.current, None
+            self._load(slot)
+            if added is not None:
+                with torch.no_grad():
+                    self.accumulate(leaf, added)
+        return slot
+
+    def _load(self, slot: _Slot) -> None:
+        """Makes the real `.grad` an input, if there is one."""
+        trace, leaf = self._trace, slot.leaf
         with trace.recording():
             capture = self._capture(leaf)
             with without_dispatch_modes():
                 real = leaf.grad if leaf.is_leaf else None
             slot.before = Before.NONE if real is None else Before.TENSOR
             if real is None:
-                return slot
+                return
             if not is_laid_out_like(real, leaf):
                 raise UnsupportedError(
                     f"{capture.name}.grad is sparse, or has a history or strides of its own"
@@ -174,7 +189,6 @@ class Grads:
             trace.preview.give(slot.given, lambda: in_memory_order(real))
             initial = values.permute(slot.given, inverse(capture.order))
             slot.first = slot.current = trace.memory.new(initial, leaf.device, leaf.stride())
-        return slot
 
     def _set_flag(self, function: Any, leaf: Tensor, *args: Any, **kwargs: Any) -> Any:
         if leaf.is_leaf and (self._is_fed(leaf) or not isinstance(leaf, FakeTensor)):
@@ -226,9 +240,9 @@ class Grads:
         for key, slot in self._slots.items():
             if key in fed_names:
                 name = fed_names[key]
-                traced.uses[name] = GradUse(slot.before, After.SAME if slot.current is None else After.NEW)
+                traced.uses[name] = GradUse(slot.before, After.SAME if slot.current is None else After.ADDED)
                 if slot.current is not None:
-                    traced.outputs[next_name(grad_name(name))] = trace.value_of(slot.current)
+                    traced.outputs[next_name(gradient_name(name))] = trace.value_of(slot.current)
             elif not isinstance(slot.leaf, FakeTensor):
                 self._add_captured(traced, self._capture(slot.leaf), slot)
         return traced
@@ -237,9 +251,15 @@ class Grads:
         def last_value(grad: Tensor) -> Value:
             return values.permute(values.stopped(self._trace.value_of(grad)), capture.order)
 
+        name = gradient_name(capture.name)
+        if slot.current is not None and not slot.is_open:
+            traced.uses[capture.name] = ONLY_ADDS
+            traced.inputs[name] = values.placeholder(*capture.input.type)
+            traced.updates[name] = values.apply("Add", traced.inputs[name], last_value(slot.current))
+            return
         is_same = slot.current is slot.first and slot.before is not Before.ANYTHING
         after = After.SAME if is_same else After.NONE if slot.current is None else After.NEW
-        name, traced.uses[capture.name] = grad_name(capture.name), GradUse(slot.before, after)
+        traced.uses[capture.name] = GradUse(slot.before, after)
         if slot.given is not None or after is After.NEW:
             traced.inputs[name] = slot.given or values.placeholder(*capture.input.type)
         if slot.first is not None and self._trace.memory.storage(slot.first).writes:

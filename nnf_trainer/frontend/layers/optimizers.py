@@ -47,7 +47,7 @@ _FUNCTIONALS = (
     _Functional(torch.optim.Adagrad, "adagrad", "grads", _COUNTS | {"sum": "state_sums"}),
 )
 # With any of these, torch's own code is traced.
-_BEYOND_RULES = ("differentiable", "has_complex", "has_sparse_grad", "grad_scale", "found_inf")
+_BEYOND_RULES = ("differentiable", "has_complex", "has_sparse_grad")
 
 _trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 
@@ -87,10 +87,17 @@ def _record(trace: Trace, functional: _Functional, arguments: Mapping[str, Any])
     options = [key for key in rule.options if _is_on(arguments.get(key))]
     state = {key: arguments[name] for key, name in functional.state.items() if arguments[name]}
     written = [x for column in (weights, *state.values()) for x in column]
+    gradients, skips = arguments[functional.gradients], None
     with trace.recording():
         if any(_is_on(arguments.get(key)) for key in _BEYOND_RULES) or not _fits(weights, state, written):
             return False
-        read = [*arguments[functional.gradients], *written]
+    if arguments.get("found_inf") is not None:  # a fused optimizer does a part of `GradScaler`'s work
+        skips = arguments["found_inf"].reshape(()) == 1
+    if (scale := arguments.get("grad_scale")) is not None:
+        for gradient in gradients:
+            gradient.div_(scale.reshape(()) if skips is None else scale.reshape(()).masked_fill(skips, 1))
+    with trace.recording():
+        read = [*gradients, *written]
         operands = [*(_scalar(trace, arguments[key]) for key in rule.scalars), *map(trace.edges.read, read)]
         node = OnnxNode(
             "Update",
@@ -101,7 +108,8 @@ def _record(trace: Trace, functional: _Functional, arguments: Mapping[str, Any])
             state=" ".join(state),
             on_cpu=int(weights[0].is_cpu),
         )
-        for tensor, value in zip(written, node.outputs):
+        for tensor, old, new in zip(written, operands[-len(written) :], node.outputs):
+            value = new if skips is None else values.where(trace.edges.read(skips), old, new)
             trace.edges.write(tensor, value, tracked=False)
     return True
 

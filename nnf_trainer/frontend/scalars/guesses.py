@@ -99,7 +99,8 @@ class Guesses:
         untrained = {c.input.node: c for c in captures.inputs.values() if id(c.real) not in captures.trained}
         inputs = [node for node in nodes if node.op == "Input"]
         needs_program = any(
-            node.op in ("CustomGradient", "Collective", "Gradient", "Update") for node in nodes
+            node.op in ("CustomGradient", "Collective", "DataParallel", "Gradient", "Update")
+            for node in nodes
         )
         if needs_program or value.dtype.is_complex or any(node not in untrained for node in inputs):
             return None

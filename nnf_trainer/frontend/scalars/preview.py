@@ -9,6 +9,7 @@ from ...graph import training_ops
 from ...graph.interpreter import evaluate
 from ...graph.traversal import postorder
 from ...onnx_io import serialize
+from ...onnx_io.exchange import without_other_ranks
 from ...onnx_io.importer import to_graph
 from ...onnx_io.values import OnnxNode, Value
 from ...support.private.dispatch import without_dispatch_modes
@@ -36,7 +37,9 @@ class Preview:
         if passes := [node for node in nodes if node.op == "Gradient"]:  # each needs its forward pass too
             forward = reached_from([x for node in passes for x in node.inputs if x is not None])
             nodes = self._unknown_before(value, again={x.node for x in forward})
-        with without_dispatch_modes(), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        uncast = torch.autocast(self._device.type, enabled=False)
+        # Gradients are left unaveraged. That misleads no guess, as a model with exchanges may make none.
+        with without_dispatch_modes(), torch.no_grad(), uncast, without_other_ranks():
             if not all(map(self._admit, nodes)):
                 return None
             if value in self._known:

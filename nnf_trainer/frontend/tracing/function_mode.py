@@ -1,6 +1,7 @@
 """The tracer's function mode, for torch functions that must be seen whole or that bypass the dispatcher."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import UnsupportedError
 from ...graph import as_torch
 from ...onnx_io import collectives
-from ...onnx_io.values import OnnxNode
 from ...support import trees
 from ...support.private.dispatch import PACK_SEQUENCES, UNPACK_SEQUENCES, FakeTensor
+from .. import exchanges
 from ..autograd.hooks import AutogradUses
-from ..layers import causal_bias, cells, ctc, fast_paths, foreach, lazy, optimizers
+from ..layers import causal_bias, cells, ctc, fast_paths, foreach, lazy, loss_scaling
 from ..layers.fused import FusedLayers
 from ..objective import Objective
 from ..padding import packing
@@ -42,6 +42,7 @@ class FunctionMode(FusedLayers):
         self._handlers: Handlers = {
             **self._fast_paths.handlers(),
             **autograd.handlers(),
+            **loss_scaling.handlers(),
             **ValueReads(trace, padder.sizes if padder else None).handlers(),
             **Replacements(trace).handlers(),
             **Subscripts(trace).handlers(),
@@ -60,8 +61,7 @@ class FunctionMode(FusedLayers):
     def following(self, objective: Objective) -> Iterator[None]:
         """Enters the mode, and patches the places where torch decides without calling a torch function."""
         stopping = lazy.stopping_at_lazy_modules(self.trace, objective.modules.values())
-        updates = optimizers.recorded_whole(self.trace) if objective.is_step else contextlib.nullcontext()
-        with stopping, updates, fast_paths.allowed(), causal_bias.constructible(), self:
+        with stopping, fast_paths.allowed(), causal_bias.constructible(), self:
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,7 +88,9 @@ class FunctionMode(FusedLayers):
         if function in self._handlers:
             return self._handlers[function](function, *args, **kwargs)
         if collectives.is_collective(function):
-            return collectives.run(function, args, kwargs, self._exchange)
+            return collectives.run(
+                function, args, kwargs, functools.partial(exchanges.collective, self.trace)
+            )
         result = super().__torch_function__(function, types, args, kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
         if name in SHOWS_STRIDES:
@@ -97,18 +99,3 @@ class FunctionMode(FusedLayers):
             result = self.trace.copied_views.viewed_or_copied(result, args[0], name == "contiguous")
         self.trace.strides.note_call(name, args, kwargs, result)
         return result
-
-    def _exchange(self, exchange: collectives.Exchange, tensor: Tensor) -> Tensor:
-        """Records a collective. Each takes the one before as an input, so that all ranks keep one order."""
-        trace = self.trace
-        trace.require_exact(tensor, "a collective takes it")
-        with trace.recording():
-            if trace.gradients.backward_of:
-                raise UnsupportedError("a custom backward calls a collective")
-            sent = trace.edges.read(tensor)
-            types = [(exchange.shape(sent.shape), sent.dtype), ((), torch.bool)]
-            inputs = [sent] if trace.exchanged is None else [sent, trace.exchanged]
-            received, trace.exchanged = OnnxNode("Collective", inputs, types, **vars(exchange)).outputs
-            done = trace.memory.new(trace.exchanged, tensor.device)
-        trace.check(done, RuntimeError, "a collective failed")  # so that it runs though its result is unused
-        return trace.memory.new(received, tensor.device)

@@ -75,6 +75,9 @@ class StrideUses:
                     _Side(positions, x, x.writes) for x in self._memory.storages_in((operand, result))
                 ]
 
+    def note_shown(self, tensor: Tensor) -> None:
+        self._shown |= self._origins_of(tensor)
+
     def depended_on(self) -> set[int]:
         """The leaves that must have the same strides again for the trace to hold."""
         positions = set(self._shown)

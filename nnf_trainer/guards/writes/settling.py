@@ -103,10 +103,13 @@ class Writes:
         lasting = {message.line for message in (self.second or self.first).messages}
         return [message for message in self.first.messages if message.line not in lasting]
 
-    def created(self) -> list[str]:
-        """The paths at which the first attempt put a tensor where there had been nothing."""
-        filled = {x.path for x in self.first.changes if x.old is ABSENT or x.old is None}
-        return [x.path for x in self.placeholders if x.path in filled]
+    def created(self) -> list[Place]:
+        """The places in which the first attempt put a tensor where there had been nothing."""
+        paths = {x.path for x in self.placeholders}
+        filled = [x for x in self.first.changes if x.old is ABSENT or x.old is None]
+        return [
+            x.place() for x in filled if x.path in paths and not self.first.replay.replaced_home(x.holder)
+        ]
 
     def counters(self) -> list[Place]:
         """The places whose numbers the objective reads and keeps changing, which should be inputs."""

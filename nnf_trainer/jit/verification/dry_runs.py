@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ...backends.cpu import workspace
 from ...binding.batches import Batch
 from ...binding.target import JitTarget
-from ...frontend.autograd.grads import After, Before, grad_name
+from ...frontend.autograd.grads import After, Before, gradient_name
 from ...frontend.eager_draws import same_draws
 from ...frontend.tracing.captures import in_memory_order
 from ...graph import optimizers
@@ -46,7 +46,8 @@ def compiled(program: BoundProgram, batch: Batch, differentiate: bool) -> Outcom
     give_memory_back(program.outline.census)
     scalars, rates = _plain_descent(program) if differentiate else ({}, {})
     with on_scratch(program, scalars) as scratch:
-        for name in _moments(program) if rates else ():
+        grads = program.state.grads
+        for name in _moments(program) if rates else map(gradient_name, grads.added_to if grads else ()):
             scratch[name].zero_()
         try:
             outputs = program.executable(program.dry_run_inputs(batch))
@@ -55,13 +56,12 @@ def compiled(program: BoundProgram, batch: Batch, differentiate: bool) -> Outcom
             if program.guesses:
                 raise WrongGuessError(program) from error
             raise
-        outcome = Outcome(trees.flatten(program.result(outputs))[0])
+        inputs = functools.partial(_input_afterwards, program, batch, scratch, outputs)
+        outcome = Outcome(trees.flatten(program.result(outputs, inputs))[0])
         outcome.written = {x: sketch(scratch[x]) for x in _written(program) if not _is_moved(program, x)}
         outcome.descended = {name: (sketch(scratch[name]), rate) for name, rate in rates.items()}
-        grads = program.state.grads
-        outcome.gradients = {
-            name: sketch(scratch[grad_name(name)]) for name in (grads.left() if grads else ())
-        }
+        left = grads.left() if grads and (differentiate or program.target.function.is_step) else ()
+        outcome.gradients = {name: sketch(scratch[gradient_name(name)]) for name in left}
     outcome.gradients |= (
         {name: sketch(x) for name, x in grads.of_batch(batch.leaves, outputs).items()} if grads else {}
     )
@@ -73,6 +73,25 @@ def compiled(program: BoundProgram, batch: Batch, differentiate: bool) -> Outcom
         )
         outcome.gradients[name] = sketch(gradient)
     return outcome
+
+
+def _input_afterwards(
+    program: BoundProgram,
+    batch: Batch,
+    scratch: Mapping[str, torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    key: int | str,
+) -> torch.Tensor:
+    """What the user's tensor would hold, had the run been a real one."""
+    if isinstance(key, int):
+        given, written = batch.leaves[key].detach(), program.written_leaves.get(key)
+        return given if written is None else torch.empty_like(given).copy_(outputs[written])
+    if key in program.resized:
+        return outputs[program.resized[key]]
+    given = program.state.captured[key].detach()
+    if key not in program.outline.updates:
+        return given
+    return scratch[key].clone().as_strided(given.shape, given.stride())
 
 
 @contextmanager
@@ -178,7 +197,7 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
         if differentiate:
             give_memory_back(program.outline.census)
             _differentiate(program, eager.loss_of(result), inputs, strides, outcome)
-        if program.state.grads:
+        if program.exported.grads:
             _read_grads(program, cut, strides, outcome)
         leaves = trees.flatten(eager.detached(result))[0]
         outcome.results = [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]

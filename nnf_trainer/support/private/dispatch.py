@@ -88,3 +88,7 @@ def fake_mode() -> Any:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage. Unlike an address, it exists for fake tensors."""
     return tensor.untyped_storage()._cdata
+
+
+UNSCALE_GRADIENTS = lookup("torch._amp_foreach_non_finite_check_and_unscale_")
+UPDATE_SCALE = lookup("torch._amp_update_scale_")

@@ -10,6 +10,10 @@ if torch.distributed.is_available():
     group_named = lookup("torch.distributed.distributed_c10d._resolve_process_group")
     require("torch.distributed.ProcessGroup", "_get_sequence_number_for_group")
 
+# The methods between which a wrapper's `forward` calls its module.
+BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
+require("torch.nn.parallel.DistributedDataParallel", BEFORE_FORWARD, AFTER_FORWARD)
+
 _WRAPPER_ATTRIBUTES = (
     *("_module_parameters", "_sync_buffers", "_get_ddp_logging_data"),
     *("_comm_hooks", "_delay_all_reduce_params", "_join_config"),
@@ -28,6 +32,11 @@ def missing_from(wrapper: Any) -> list[str]:
 
 def reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
     return wrapper._module_parameters
+
+
+def synchronized_buffers(wrapper: Any) -> list[torch.Tensor]:
+    named = wrapper.module.named_buffers() if wrapper.broadcast_buffers else ()
+    return [buffer for name, buffer in named if name not in wrapper.parameters_to_ignore]
 
 
 def broadcast_buffers(wrapper: Any) -> None:

@@ -31,6 +31,8 @@ _GLOBAL_STEP_HOOKS = [
     lookup("torch.optim.optimizer:_global_optimizer_post_hooks"),
 ]
 
+zero_all = lookup("torch._foreach_zero_")
+
 if torch.backends.cuda.is_built():
     clear_cublas_workspaces = lookup("torch._C._cuda_clearCublasWorkspaces")
 
