@@ -18,10 +18,11 @@ from ..frontend.tracing.fakes import memory_order
 from ..guards.guard import layout_guard
 from ..guards.retrace import with_fewer_ranges
 from ..jit.cache import Miss
-from ..jit.dispatcher import LARGE_MODEL, Dispatcher
+from ..jit.dispatcher import Dispatcher, has_tokens, is_large
 from ..jit.fallback import Fallback, Record
 from ..jit.ranges import FEWEST_SHAPES
 from ..jit.verification.restoring import Rollback
+from ..pipeline import skips_rows
 from ..runtime import DRY_RUN_SEED
 from ..support.notices import log
 from ..support.private.engine import is_in_backward_pass
@@ -65,6 +66,9 @@ class PieceCall:
 
     def sizes(self) -> dict[LeafAxis, int]:
         return self._sizes
+
+    def weights(self) -> list[Tensor]:
+        return [x for x in self.args if isinstance(x, nn.Parameter)]
 
     def describe(self) -> str:
         return ", ".join(leaf_text(x) for x in self.args if not isinstance(x, nn.Parameter))
@@ -122,7 +126,11 @@ class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
         """If a second call has other sizes, Dynamo makes another piece, and never calls this one again."""
         if self._code.changing:
             return FEWEST_SHAPES
-        return 2 if sum(x.numel() for x in call.args if isinstance(x, nn.Parameter)) >= LARGE_MODEL else 1
+        return 2 if is_large(call.weights()) else 1
+
+    def _may_skip_padding(self, call: PieceCall) -> bool:
+        weights = call.weights()
+        return has_tokens(call.args) and is_large(weights) and skips_rows("native", weights[0].device)
 
     def _will_pay(self, call: PieceCall, miss: Miss) -> bool:
         return super()._will_pay(call, replace(miss, key=(miss.key, miss.reason)) if miss.near else miss)

@@ -1,8 +1,11 @@
 """Chooses for each call between a specialization from the cache, a new one, and eager PyTorch."""
 
 import abc
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..frontend.dynamism import Dynamism
 from ..support.notices import announced_if_slow, log
@@ -16,6 +19,15 @@ CallT = TypeVar("CallT", bound=CallArguments)
 
 _STEPS_BETWEEN_LOGS = 200
 LARGE_MODEL = 1 << 22  # elements of weights. Such a model takes seconds to compile
+
+
+def is_large(weights: Iterable[Tensor]) -> bool:
+    return sum(x.numel() for x in weights if not is_lazy(x)) >= LARGE_MODEL
+
+
+def has_tokens(leaves: Iterable[Any]) -> bool:
+    """Whether a batch holds sequences of indices, which mostly change in length."""
+    return any(isinstance(x, Tensor) and x.dim() >= 2 and not x.is_floating_point() for x in leaves)
 
 
 class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
@@ -52,6 +64,8 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         found = self._search(call)
         if not isinstance(found, Miss):
             return found if isinstance(found, Fallback) else self._checked(found, call)
+        if (history := self.cache.history(call)).calls == 1:
+            history.may_skip_padding = self._may_skip_padding(call)
         if insist or found.is_paid_for or self._will_pay(call, found):
             made = self._compile(call, found)
         elif (reused := self._without_compiling(call, found)) is not None:
@@ -137,6 +151,10 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
     @abc.abstractmethod
     def _calls_before_compiling(self, call: CallT) -> int:
         """How many to see, this one included, lest the first program serve only sizes that never return."""
+
+    @abc.abstractmethod
+    def _may_skip_padding(self, call: CallT) -> bool:
+        """A bet before any trace. If it is wrong, a tighter range follows once that pays."""
 
     def _without_compiling(self, call: CallT, miss: Miss) -> CachedT | Fallback | None:
         """What can be found out about the call for less than a compilation costs."""

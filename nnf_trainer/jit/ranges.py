@@ -15,6 +15,9 @@ FEWEST_SHAPES = 3  # two that differ in their rows are common where shapes are f
 SAMPLE = 6  # calls, from which the spread of a size can be told
 _DEVIATIONS = 2  # of a size's logarithm, for which a range has room above their mean
 _MOST_ROOM = 1.5  # times the largest size, on the strength of that spread alone
+# Where padding is skipped, room costs next to nothing. A sample of six often shows half the true spread.
+_AMPLE_DEVIATIONS, _AMPLE_ROOM = 5, 2
+_LEAST_CEILING = 48  # a smaller size too often looks like one by chance
 _GROWTHS = (2, 4, 16)  # the factors by which a range that was outgrown may leave room
 _CHEAP_PADDING = 0.25  # of an eager step's time
 _LARGE_STEP = 0.01  # seconds. A shorter step's temporaries are small beside the process
@@ -49,6 +52,7 @@ class SizeHistory:
 
     def __init__(self, axes: Sequence[LeafAxis]) -> None:
         self._axes = axes
+        self.may_skip_padding = False  # what to expect along inner axes, until a program shows it
         self._seen: dict[BatchSizes, None] = {}
         self._exact: frozenset[int] = frozenset()  # the axes that the last trace could not leave open
         self._why_exact: str | None = None
@@ -98,7 +102,9 @@ class SizeHistory:
         """Room for the largest size so far, and for those that are likely to come."""
         sizes = [each[axis] for each in self._latest]
         if self._widest is None or not any(axis in group for group in self._widest.groups):
-            return rounded_up(_likely_limit(sizes, largest))
+            skips_padding = self._widest_costs.skips_padding if self._widest_costs else self.may_skip_padding
+            limit = _ample_limit if skips_padding and self._axes[axis][1] > 0 else _likely_limit
+            return rounded_up(limit(sizes, largest))
         if largest <= self._widest.most[axis]:
             return self._widest.most[axis]
         room = self._room(_keeps_growing(sizes))
@@ -108,9 +114,7 @@ class SizeHistory:
         """The factor by which the widest program could grow, and its padding still cost next to nothing."""
         widest, costs = self._widest, self._widest_costs
         assert widest is not None and costs is not None
-        if (
-            costs.skips_padding and costs.compiled_step >= _LARGE_STEP
-        ):  # then it is memory that bounds the room
+        if costs.skips_padding and costs.compiled_step >= _LARGE_STEP:  # then memory bounds the room
             return _GROWTHS[1] if keeps_growing else _MOST_ROOM
         # Work grows with the number of rows, and maybe with the square of another size, as in attention.
         power = sum(1 if self._axes[group[0]][1] == 0 else 2 for group in widest.groups)
@@ -193,11 +197,21 @@ class SizeHistory:
 def _likely_limit(sizes: Sequence[int], largest: int) -> int:
     # A size that is the largest and comes first, or comes again, is a full batch or a limit on lengths.
     has_ceiling = sizes[0] == largest or sizes.count(largest) > 1
-    if len(sizes) < SAMPLE or has_ceiling:
+    return largest if has_ceiling else _with_room(sizes, largest, _DEVIATIONS, _MOST_ROOM)
+
+
+def _ample_limit(sizes: Sequence[int], largest: int) -> int:
+    """One that few jobs outgrow. A length that comes again, or is a power of two, is where texts are cut."""
+    has_ceiling = (sizes.count(largest) > 1 or largest.bit_count() == 1) and largest >= _LEAST_CEILING
+    return largest if has_ceiling else _with_room(sizes, largest, _AMPLE_DEVIATIONS, _AMPLE_ROOM)
+
+
+def _with_room(sizes: Sequence[int], largest: int, deviations: float, most_room: float) -> int:
+    if len(sizes) < SAMPLE:
         return largest
     logarithms = [math.log(max(size, 1)) for size in sizes]
-    likely = math.exp(statistics.fmean(logarithms) + _DEVIATIONS * statistics.stdev(logarithms))
-    return max(largest, round(min(likely, _MOST_ROOM * largest)))
+    likely = math.exp(statistics.fmean(logarithms) + deviations * statistics.stdev(logarithms))
+    return max(largest, round(min(likely, most_room * largest)))
 
 
 def _keeps_growing(sizes: Sequence[int]) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from ..binding.batches import Batch
 from ..binding.state import NoMemoryError
@@ -16,12 +15,13 @@ from ..frontend.dynamism import Dynamism
 from ..frontend.exporter import Exported
 from ..guards.facts import Fact
 from ..guards.retrace import Traced
+from ..pipeline import skips_rows
 from ..runtime import WrongGuessError
 from ..support.notices import log, warn
 from .builder import ProgramBuilder
 from .cache import Miss
 from .costs import Costs
-from .dispatcher import LARGE_MODEL, Dispatcher
+from .dispatcher import Dispatcher, has_tokens, is_large
 from .fallback import Fallback, Record, Refusal
 from .specialization import Specialization, Stale
 from .verification import dry_runs
@@ -96,12 +96,20 @@ class Specializer(Dispatcher[Batch, Specialization]):
         return replace(miss, reason=reason, key=(miss.key, tuple(changed) or reason))
 
     def _calls_before_compiling(self, batch: Batch) -> int:
-        """Sequences of indices, such as tokens, mostly change in length. A second call will tell."""
-        tensors = [x for x in batch.leaves if isinstance(x, torch.Tensor)]
-        if not any(x.dim() >= 2 and not x.is_floating_point() for x in tensors):
-            return 1
-        weights = {*self._target.parameters(), *self._target.function.modules().parameters()}
-        return 2 if sum(x.numel() for x in weights if not is_lazy(x)) >= LARGE_MODEL else 1
+        """A second call will tell whether the length changes."""
+        return 2 if has_tokens(batch.leaves) and is_large(self._weights()) else 1
+
+    def _may_skip_padding(self, batch: Batch) -> bool:
+        function = self._target.function
+        return (
+            skips_rows(self._target.options.engine, function.current_device())
+            and has_tokens(batch.leaves)
+            and is_large(self._weights())
+            and not any(isinstance(x, torch.nn.RNNBase) for x in function.modules().modules())
+        )
+
+    def _weights(self) -> set[torch.Tensor]:
+        return {*self._target.parameters(), *self._target.function.modules().parameters()}
 
     # After a miss
 

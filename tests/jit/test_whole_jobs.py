@@ -14,7 +14,7 @@ from torch import nn
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.backends.cpu import workspace
 from nnf_trainer.backends.cpu.executable import Native
-from nnf_trainer.jit import account, builder, function, specializer
+from nnf_trainer.jit import account, builder, dispatcher, function
 from nnf_trainer.jit.verification import dry_runs
 from nnf_trainer.runtime import BoundProgram
 
@@ -43,7 +43,7 @@ def texts(count, seed=0):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_large_model_compiles_no_exact_length_and_soon_one_range(monkeypatch, seed):
-    monkeypatch.setattr(specializer, "LARGE_MODEL", 100)
+    monkeypatch.setattr(dispatcher, "LARGE_MODEL", 100)
     pair = Twins(tagger(), per_token, **LENIENT)
     for ids in texts(60, seed):
         pair.step(ids, ids)
@@ -51,8 +51,22 @@ def test_a_large_model_compiles_no_exact_length_and_soon_one_range(monkeypatch, 
     assert compiled_runs(pair.trainer) >= 54
 
 
+@pytest.mark.parametrize(
+    ("lengths", "capacity"), [((24, 15, 19, 17, 24, 21), 48), ((96, 37, 96, 50, 45, 60), 96)]
+)
+def test_where_padding_is_skipped_a_range_has_ample_room_unless_lengths_are_cut_off(
+    monkeypatch, lengths, capacity
+):
+    monkeypatch.setattr(dispatcher, "LARGE_MODEL", 100)
+    pair = Twins(tagger(), per_token, strict=False)
+    for length in lengths:
+        pair.step(*torch.randint(50, (2, 2, length)))
+    (program,) = pair.trainer._main.programs()
+    assert [x.capacity for x in program.ranges] == [capacity]
+
+
 def test_a_large_model_with_one_length_compiles_at_its_second_call(monkeypatch):
-    monkeypatch.setattr(specializer, "LARGE_MODEL", 100)
+    monkeypatch.setattr(dispatcher, "LARGE_MODEL", 100)
     ids = torch.randint(50, (2, 9))
     assert compiled_runs(Twins(tagger(), per_token, **LENIENT).train(ids, ids).trainer) == 2
 
@@ -187,7 +201,7 @@ def test_branches_that_rarely_repeat_are_soon_no_longer_tried(monkeypatch):
 
 
 def test_a_large_model_that_is_refused_is_so_from_its_first_call(monkeypatch):
-    monkeypatch.setattr(specializer, "LARGE_MODEL", 100)
+    monkeypatch.setattr(dispatcher, "LARGE_MODEL", 100)
     trainer, (ids,) = Trainer(tagger(), lambda *x: per_token(*x) * random.random(), **LENIENT), texts(1)
     with pytest.warns(FallbackWarning, match="random"):
         trainer(ids, ids)
