@@ -1,7 +1,8 @@
-"""Measures CPU speed, start-up time and memory. Run it with nothing else running."""
+"""Measures CPU speed, start-up time and memory, as tables in Markdown. Run it on an idle machine."""
 
 import argparse
 import platform
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -11,7 +12,8 @@ from . import (
     costs,
     jobs,
     libraries,
-    peak_memory,
+    library_steps,
+    models,
     speed,
     startup,
     steps,
@@ -27,46 +29,39 @@ RANGED = ("encoder", "tagger", "molecules", "experts")  # the jobs whose steps t
 
 
 def main() -> None:
-    parts = {
-        "whole-jobs": lambda: whole_jobs.against_eager(args.only or list(whole_jobs.JOBS)),
-        "race": lambda: speed.workloads(
-            args.only or list(MODELS), args.rounds, args.chart, not args.no_peers
-        ),
-        "autocast": lambda: speed.under_autocast(args.only or CAST, args.rounds // 3 + 1),
-        "share-of-peak": lambda: arithmetic.share_of_peak(
-            args.only or arithmetic.DENSE, args.rounds // 6 + 1
-        ),
-        "without-mkl": lambda: arithmetic.without_mkl(
-            args.only or arithmetic.MOSTLY_MATMULS, args.rounds // 6 + 1
-        ),
-        "steps": lambda: steps.against_eager(
-            args.only or list(steps.STEPS), args.rounds // 3 + 1, not args.no_peers
-        ),
-        "text": lambda: text.real_against_full(
-            args.only or list(text.TEXT), args.rounds // 6 + 1, not args.no_peers
-        ),
-        "threads": lambda: threads.by_counting(args.only or list(FIELD)),
-        "sweep": lambda: speed.sweep(args.rounds // 4 + 1),
-        "lstm": lambda: speed.lstm(args.rounds // 3 + 1),
-        "busy": lambda: speed.busy(args.only or list(WORKLOADS), args.rounds // 3 + 1),
+    def only(names: Iterable[str]) -> list[str]:
+        return args.only or list(names)
+
+    usual = {
+        "whole-jobs": lambda: whole_jobs.against_eager(only(whole_jobs.JOBS)),
+        "models": lambda: models.against_eager(only(FIELD), args.rounds),
+        "steps": lambda: steps.against_eager(only(steps.STEPS), args.rounds, not args.no_peers),
+        "text": lambda: text.real_against_full(only(text.TEXT), args.rounds, not args.no_peers),
+        "library-steps": lambda: library_steps.library_steps(args.rounds),
+    }
+    parts = usual | {
+        "race": lambda: speed.workloads(only(MODELS), args.rounds, args.chart, not args.no_peers),
+        "autocast": lambda: speed.under_autocast(only(CAST), args.rounds),
+        "share-of-peak": lambda: arithmetic.share_of_peak(only(arithmetic.DENSE), args.rounds),
+        "without-mkl": lambda: arithmetic.without_mkl(only(arithmetic.MOSTLY_MATMULS), args.rounds),
+        "threads": lambda: threads.by_counting(only(FIELD)),
+        "sweep": lambda: speed.sweep(args.rounds),
+        "lstm": lambda: speed.lstm(args.rounds),
+        "busy": lambda: speed.busy(only(WORKLOADS), args.rounds),
         "fit": lambda: speed.fit(args.rounds),
-        "jobs": lambda: jobs.whole_jobs(args.only or list(jobs.JOBS)),
-        "decoder": jobs.decoder_with_every_length,
-        "fine-tuning": jobs.fine_tuning,
+        "jobs": lambda: jobs.against_eager(only(jobs.JOBS)),
         "libraries": libraries.whole_jobs,
-        "optimizers": lambda: speed.optimizers(args.rounds // 3 + 1),
-        "startup": lambda: startup.ours(args.only or list(MODELS)),
-        "peer-startup": lambda: startup.against_torch_compile(args.only or startup.PEER_MODELS),
+        "optimizers": lambda: speed.optimizers(args.rounds),
+        "peer-startup": lambda: startup.against_torch_compile(only(startup.PEER_MODELS)),
         "scaling": costs.scaling,
-        "memory": lambda: costs.memory(args.only or list(MODELS)),
-        "job-memory": lambda: costs.memory_of_jobs(args.only or RANGED),
-        "peak-memory": lambda: peak_memory.against_eager(args.only or list(FIELD)),
+        "memory": lambda: costs.memory(only(MODELS)),
+        "job-memory": lambda: costs.memory_of_jobs(only(RANGED)),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(usual))
     workloads = [*MODELS, *jobs.JOBS, *whole_jobs.JOBS, *text.TEXT, *steps.STEPS]
     parser.add_argument("--only", nargs="+", choices=workloads, help="the workloads to run")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=7, help="how many turns each contender has in a race")
     parser.add_argument("--chart", type=Path, default=Path("speed.png"), help="where to draw the race")
     parser.add_argument("--no-peers", action="store_true", help="race only eager PyTorch, and draw no chart")
     args = parser.parse_args()

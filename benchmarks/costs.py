@@ -17,8 +17,7 @@ from nnf_trainer import Trainer
 
 from . import contenders, varying
 from .field import MODELS
-from .peak_memory import peak_resident_bytes
-from .timing import Step, duration, print_table
+from .timing import Step, duration, peak_resident_bytes, print_table
 from .torch_steps import objective
 from .workloads import CharModel, GatedCell, RowReader, Workload, next_token_loss
 

@@ -3,7 +3,6 @@
 These Trainers are not strict, since when they choose to compile is part of what is measured.
 """
 
-import functools
 import itertools
 import logging
 import multiprocessing
@@ -13,7 +12,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -50,31 +49,6 @@ def _unsettled(weigh: Callable[[object], float], extra: Callable[[int], object])
     return build
 
 
-class Pretrained(nn.Module):
-    def __init__(self) -> None:
-        import transformers
-
-        super().__init__()
-        name = "sentence-transformers/all-MiniLM-L6-v2"
-        self.net = transformers.AutoModelForSequenceClassification.from_pretrained(name).train()
-
-    def forward(self, ids):
-        return self.net(input_ids=ids, attention_mask=ids != 0, labels=ids[:, 0] % 2).loss
-
-
-def _minilm():
-    """Eight rows, padded to the longest, which has from 8 to 128 tokens."""
-
-    def draw():
-        longest = int(torch.randint(8, 129, ()))
-        lengths = torch.randint(4, longest + 1, (8,)).index_fill(0, torch.tensor(0), longest)
-        return (torch.randint(1000, 30000, (8, longest)) * (torch.arange(longest) < lengths[:, None]),)
-
-    torch.manual_seed(0)
-    model = Pretrained()
-    return model, torch.optim.AdamW(model.parameters(), 2e-5, fused=True), draw
-
-
 JOBS = {
     **varying.JOBS,
     "a new string": _unsettled(lambda tag: 1 / len(tag), lambda i: f"batch {i}"),
@@ -103,10 +77,9 @@ class _Compilations(logging.Handler):
             self._seconds.append(record.args[-1])
 
 
-def _run(build: Callable[[], tuple] | str, steps: int, strict: bool = False) -> Times:
-    build = JOBS[build] if isinstance(build, str) else build
-    (baseline, baseline_optimizer, draw), (model, optimizer, _) = build(), build()
-    trainer, times = Trainer(model, optimizer=optimizer, strict=strict), Times()
+def _run(name: str) -> Times:
+    (baseline, baseline_optimizer, draw), (model, optimizer, _) = JOBS[name](), JOBS[name]()
+    trainer, times = Trainer(model, optimizer=optimizer), Times()
     log = logging.getLogger("nnf_trainer")
     log.setLevel(logging.INFO)
     log.addHandler(_Compilations(times.compiling))
@@ -121,7 +94,7 @@ def _run(build: Callable[[], tuple] | str, steps: int, strict: bool = False) -> 
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         os.environ["NNF_TRAINER_CACHE"] = cache
-        for _ in range(steps // CHUNK):
+        for _ in range(STEPS // CHUNK):
             batches = [draw() for _ in range(CHUNK)]
             for step, seconds in ((eager_step, times.eager), (trainer, times.ours)):
                 start = time.perf_counter()
@@ -132,36 +105,18 @@ def _run(build: Callable[[], tuple] | str, steps: int, strict: bool = False) -> 
     return times
 
 
-def _table(title: str, runs: dict[str, Callable[[], Times]]) -> None:
-    def rows() -> Iterator[list[str]]:
-        for name, run in runs.items():
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                times = pool.apply(run)
-            eager, ours = sum(times.eager), sum(times.ours)
-            late = list(zip(times.eager, times.ours))[-len(times.eager) // 3 :]
-            compiling = f"{sum(times.compiling):.1f} s for {len(times.compiling)}"
-            speed = f"{statistics.median(a / b for a, b in late):.2f}"
-            yield [
-                name,
-                *map(duration, (eager, ours, 1.15 * eager + 5)),
-                compiling,
-                speed,
-                str(times.warnings),
-            ]
-
-    header = ["job", "eager", "with a Trainer", "allowed", "compiling", "speed in the last third", "warnings"]
-    print_table(title, header, rows())
+def _row(name: str) -> list[str]:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        times = pool.apply(_run, [name])
+    late = list(zip(times.eager, times.ours))[-len(times.eager) // 3 :]
+    return [
+        name,
+        *(duration(sum(seconds)) for seconds in (times.eager, times.ours, times.compiling)),
+        f"{statistics.median(a / b for a, b in late):.2f}",
+        str(times.warnings),
+    ]
 
 
-def whole_jobs(names: Sequence[str]) -> None:
-    runs = {name: functools.partial(_run, name, STEPS) for name in names}
-    _table(f"{STEPS:,} batches that differ", runs)
-
-
-def decoder_with_every_length() -> None:
-    _table("A step for each length", {"decoder, strict": functools.partial(_run, "decoder", STEPS, True)})
-
-
-def fine_tuning() -> None:
-    """It downloads the model."""
-    _table("500 steps of a pretrained model", {"MiniLM": functools.partial(_run, _minilm, 500)})
+def against_eager(names: Sequence[str]) -> None:
+    header = ["job", "eager", "with a Trainer", "of which compiling", "speed in the last third", "warnings"]
+    print_table("Jobs whose batches differ", header, map(_row, names))

@@ -1,41 +1,19 @@
-"""The wait for the first step, in a new process."""
+"""The wait for the first step, against torch.compile's."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .contenders import AGAINST_EAGER, OURS, prepared
-from .field import MODELS
-from .timing import duration, print_table, race
+from .first_step import in_new_process
+from .timing import duration, print_table
 
 PEER_MODELS = ("mlp_b5", "lstm_small", "char_gpt")  # torch.compile takes minutes on some of the others
 _ANOTHER_MODEL = "tabular_adam"
 
 
 def _first_step(contender: str, name: str, caches: str) -> float:
-    folders = dict.fromkeys(("NNF_TRAINER_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), caches)
-    command = [sys.executable, "-m", "benchmarks.first_step", contender, name]
-    result = subprocess.run(command, env=os.environ | folders, stdout=subprocess.PIPE, text=True, check=True)
-    return float(result.stdout.split()[-1])
-
-
-def ours(names: Sequence[str]) -> None:
-    def row(name: str) -> list[str]:
-        with tempfile.TemporaryDirectory() as caches:
-            eager, cold, warm = (
-                _first_step(contender, name, caches) for contender in ("eager", "ours", "ours")
-            )
-        steps = race(prepared(MODELS[name], AGAINST_EAGER), rounds=3)
-        saving = steps.seconds(steps.eager) - steps.seconds(OURS)
-        paid = [f"{max(1, (wait - eager) / saving):,.0f}" if saving > 0 else "never" for wait in (cold, warm)]
-        return [name, *map(duration, (eager, cold, warm)), *paid]
-
-    header = ["model", "eager", "empty cache", "warm cache", "steps to pay, empty", "steps to pay, warm"]
-    print_table("Time to the first step", header, map(row, names))
+    return in_new_process(contender, name, caches).seconds
 
 
 def against_torch_compile(names: Sequence[str]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 Step = Callable[[], object]
 _SETTLING_SECONDS = 0.02  # for the last contender's threads to stop spinning
+_LONG_STEP_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,19 @@ def race(contenders: Mapping[str, Step], rounds: int, seconds: float = 0.15) -> 
     for _ in range(rounds):
         for name, step in contenders.items():
             time.sleep(_SETTLING_SECONDS)
-            step()
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds or not count:
-                step()
-                count += 1
-            times[name].append(elapsed / count)
+            # The first step warms the caches, unless it is so long that they make no difference.
+            first = _mean_seconds(step, 0)
+            times[name].append(first if first > _LONG_STEP_SECONDS else _mean_seconds(step, seconds))
     return Race(times)
+
+
+def _mean_seconds(step: Step, seconds: float) -> float:
+    """Of as many steps as begin within that time, and of one at least."""
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
+        step()
+        count += 1
+    return elapsed / count
 
 
 def peak_resident_bytes() -> int:

@@ -114,12 +114,13 @@ def _row(name: str, steps: int | None, rounds: int, has_fixed_batch: bool) -> li
     pairs = [[_one_side(name, side, steps) for side in SIDES] for _ in range(rounds)]
     eager, ours = sorted(pairs, key=lambda pair: pair[0].seconds / pair[1].seconds)[(rounds - 1) // 2]
     return [
-        name,
+        f"`{name}`",
         duration(eager.seconds),
         duration(ours.seconds),
         f"{eager.seconds / ours.seconds:.2f}",
         f"{_in_new_process(name, 'fixed batch'):.2f}" if has_fixed_batch else "",
         f"{_share_compiled(eager, ours):.0%}",
+        str(sum(line.startswith("compiled") for line in ours.log)),
         str(len(ours.fallbacks)),
         f"{ours.peak_bytes / eager.peak_bytes:.2f}",
     ]
@@ -128,9 +129,10 @@ def _row(name: str, steps: int | None, rounds: int, has_fixed_batch: bool) -> li
 def against_eager(
     names: Sequence[str], steps: int | None = None, rounds: int = 1, has_fixed_batch: bool = True
 ) -> None:
-    header = ["job", "eager", "ours", "speed-up", "on a fixed batch", "steps compiled", "fallbacks", "memory"]
+    header = ["job", "eager", "ours", "speed-up", "on a fixed batch", "steps compiled"]
+    header += ["compilations", "fallbacks", "peak memory over eager's"]
     rows = [_row(name, steps, rounds, has_fixed_batch) for name in names]
-    print_table("Whole jobs, from an empty cache", header, rows)
+    print_table("Whole jobs", header, rows)
 
 
 def main() -> None:
