@@ -9,6 +9,7 @@ from .ir import Body, Node, Shape, make, rebuild, toposort
 from .op_table import MAPS, REDUCTIONS, VIEWS, ops_where
 
 POINTWISE = MAPS | ops_where(lambda op: op.pointwise)
+_ZERO_AT_ZERO = VIEWS | REDUCTIONS | {"add", "sub", "neg", "cast", "autocast", "stop_gradient", "concat"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,32 @@ def _is_pointwise_custom_gradient(node: Node) -> bool:
     backward: Body = node.attrs["backward"]
     body = toposort([*backward.params, *backward.results])
     same_shape = len({x.shape for x in (*node.inputs, *body)}) == 1
-    return same_shape and all(x.op in POINTWISE or x.op in ("param", "full") for x in body)
+    is_pointwise = same_shape and all(x.op in POINTWISE or x.op in ("param", "full") for x in body)
+    return is_pointwise and keeps_zeros(backward)
+
+
+def keeps_zeros(backward: Body) -> bool:
+    """Whether a cotangent of zero gives gradients of zero. A backward that adds a penalty does not."""
+    zeros = {backward.params[-1]}
+    for node in toposort(backward.results):
+        are_zero = [x in zeros for x in node.inputs]
+        match node.op:
+            case "full":
+                is_zero = node.attrs["value"] == 0
+            case "mul" | "matmul":
+                is_zero = any(are_zero)
+            case "div" | "gather":
+                is_zero = are_zero[0]
+            case "where":
+                is_zero = all(are_zero[1:])
+            case "maximum" | "minimum" if node.inputs[1].op == "full":  # a gradient that is clamped
+                bound = node.inputs[1].attrs["value"]
+                is_zero = are_zero[0] and (bound <= 0 if node.op == "maximum" else bound >= 0)
+            case op:
+                is_zero = op in _ZERO_AT_ZERO and all(are_zero)
+        if is_zero:
+            zeros.add(node)
+    return zeros.issuperset(backward.results)
 
 
 # Each takes a node and some of its rows. An op with no rule is computed whole.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..ir import Body, Node, toposort, users_of
+from ..selections import keeps_zeros
 from .coordinates import Coordinate, Coordinates, axis_map, has_own_gradient, operands, pieces_of
 
 
@@ -47,7 +48,7 @@ def _rows_in_backward(backward: Body, rows: Coordinates) -> list[Coordinates] | 
     for node in nodes:
         if x := next((x for x in node.inputs if x in found), None):
             found[node] = rows_of_user(node, x, found[x]) or ()
-    if not all(map(found.get, backward.results)):
+    if not (all(map(found.get, backward.results)) and keeps_zeros(backward)):
         return None
     for node in (x for x in reversed(nodes) if x.op not in ("param", "full")):
         of_inputs = rows_of_operands(node, found[node]) if found.get(node) else [()] * len(node.inputs)
