@@ -163,7 +163,7 @@ def _step_graph(
         graph = record("frozen", _freeze(graph, exported, staged))
     graph = record("rolled", _streamlined(graph, exported, rolls=flags.blockfusion_level > 0))
     if skips_rows(toolchain.engine, device):
-        graph = record("packed", _packed(graph, exported))
+        graph = record("packed", _packed(graph, exported, _losses(graph, exported, goal)))
     graph, checkpoints = _without_checkpoints(graph, exported)
     graph = training_ops.expand(graph)
     if goal.differentiate:
@@ -178,7 +178,7 @@ def _step_graph(
 def forward_graph(exported: Exported, flags: Flags, device: torch.device) -> tuple[Graph, list[Checkpoint]]:
     """For a caller that differentiates by itself. The next values of written inputs are outputs."""
     graph = _streamlined(to_graph(exported.model), exported, rolls=flags.blockfusion_level > 0)
-    graph = _packed(graph, exported) if skips_rows("native", device) else graph
+    graph = _packed(graph, exported, losses=()) if skips_rows("native", device) else graph
     return _without_checkpoints(graph, exported)
 
 
@@ -318,14 +318,21 @@ def skips_rows(engine: str, device: torch.device) -> bool:
     return engine == "native" and BACKENDS.get(device.type) == "cpu"
 
 
-def _packed(graph: Graph, exported: Exported) -> Graph:
-    return pack_live_rows(graph, _liveness(graph, exported), exported.masked_outputs)
+def _losses(graph: Graph, exported: Exported, goal: Goal) -> list[Node]:
+    own = [graph.outputs[exported.loss]] if goal.differentiate and exported.loss else []
+    return [*own, *training_ops.losses(graph.roots)]
 
 
-def _liveness(graph: Graph, exported: Exported) -> Liveness:
-    data = set(exported.fed).difference(_differentiated(exported))
+def _packed(graph: Graph, exported: Exported, losses: Sequence[Node]) -> Graph:
+    edges = [name for checkpoint in exported.checkpoints for names in checkpoint for name in names]
+    return pack_live_rows(graph, _liveness(graph, exported, losses), exported.masked_outputs, edges)
+
+
+def _liveness(graph: Graph, exported: Exported, losses: Sequence[Node]) -> Liveness:
+    names = set(exported.fed).difference(_differentiated(exported))
+    data = {x for name, x in graph.inputs.items() if name in names}
     threshold = layouts.FOR_PADDING if _pads_inner_axes(exported) else layouts.FOR_MASKS
-    return Liveness(graph.roots, {x for name, x in graph.inputs.items() if name in data}, threshold)
+    return Liveness(_without_checkpoints(graph, exported)[0].roots, losses, data, threshold)
 
 
 def _pads_inner_axes(exported: Exported) -> bool:
@@ -337,7 +344,7 @@ def _pads_inner_axes(exported: Exported) -> bool:
 def keepers_of_rows(exported: Exported, flags: Flags) -> dict[Node, bool]:
     """What keeps rows alive that a mask would otherwise let a step skip, and whether each is a result."""
     graph = _streamlined(to_graph(exported.model), exported, rolls=flags.blockfusion_level > 0)
-    return {x: x in graph.roots and x.size > 1 for x in keepers(_liveness(graph, exported))}
+    return {x: x in graph.roots and x.size > 1 for x in keepers(_liveness(graph, exported, losses=()))}
 
 
 def _without_checkpoints(graph: Graph, exported: Exported) -> tuple[Graph, list[Checkpoint]]:

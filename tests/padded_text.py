@@ -1,11 +1,13 @@
 """A small transformer with every kind of mask and of loss, and batches that are padded in awkward ways."""
 
+import functools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from nnf_trainer.graph.liveness import layouts
 from nnf_trainer.schedule import limits
@@ -37,14 +39,40 @@ MASKS = {
     "lowest": lambda mask: {"attn_mask": additive(earlier(mask), torch.finfo(torch.float32).min)},
     "mild": lambda mask: {"attn_mask": additive(mask[:, None, None, :], -3.0)},
     "flag": lambda mask: {"is_causal": True},
+    # These hide no pad, but no query with a label looks at one on the right.
+    "triangle": lambda mask: {"attn_mask": earlier(torch.ones_like(mask[:1]))},
+    "window": lambda mask: {"attn_mask": earlier(torch.ones_like(mask[:1])).triu(-3)},
+    "pairs": lambda mask: {"attn_mask": additive(mask[:, None, None, :] & mask[:, None, :, None], -1e9)},
 }
+
+
+def fused(q, k, v, dropout, **masking):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, enable_gqa=True, **masking)
+
+
+def by_hand(q, k, v, dropout, attn_mask):
+    """With a cap on its scores, which no fused kernel has."""
+    scores = (q @ k.mT / 2).tanh() * 5
+    scores = scores.masked_fill(~attn_mask, -1e9) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return F.dropout(scores.softmax(-1), dropout) @ v
+
+
+def relative(q, k, v, dropout, attn_mask):
+    """With a bias that depends on the keys."""
+    return fused(q, k, v, dropout, attn_mask=(q.flip(-1) @ k.mT).masked_fill(~attn_mask, -1e9))
+
+
+def fewer_keys(q, k, v, dropout, **masking):
+    """`is_causal` aligns them at the top left."""
+    return fused(q, k[..., :-5, :], v[..., :-5, :], dropout, **masking)
 
 
 class Block(nn.Module):
     """With grouped heads, rotated queries and keys, and dropout everywhere."""
 
-    def __init__(self):
+    def __init__(self, attend):
         super().__init__()
+        self.attend = attend
         self.norm, self.q, self.kv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.gain = nn.Parameter(torch.ones(WIDTH // HEADS))
         self.mlp = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Dropout(0.2))
@@ -55,7 +83,7 @@ class Block(nn.Module):
         k, v = self.kv(h).unsqueeze(1).chunk(2, -1)
         angles = torch.arange(x.shape[1])[:, None] * 0.1
         q, k = (y * angles.cos() + torch.cat(y.chunk(2, -1)[::-1], -1) * angles.sin() for y in (q, k))
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.2 * self.training, enable_gqa=True, **masking)
+        y = self.attend(q, k, v, 0.2 * self.training, **masking)
         x = x + y.transpose(1, 2).flatten(2)
         return x + self.mlp(x)
 
@@ -80,6 +108,28 @@ def weighted_tokens(net, h, mask, labels):
     return (net.head(h).square().sum(-1).sqrt() * net.scale * mask).sum() / 100
 
 
+def last_token(net, h, mask, labels):
+    return net.head(h)[torch.arange(len(h)), mask.sum(1) - 1].square().mean()
+
+
+def pooled_by_weights(net, h, mask, labels):
+    weights = net.router(h)[..., :1].masked_fill(~mask[..., None], -1e9).softmax(1)
+    return (weights * h).sum(1).square().mean()
+
+
+class Penalty(torch.autograd.Function):
+    """Gives every row a gradient, whether or not it has a cotangent."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent + 0.01 * ctx.saved_tensors[0]
+
+
 def with_logits(net, h, mask, labels):
     logits = net.head(h)
     return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
@@ -98,6 +148,9 @@ SKIPPING_HEADS = {
     "mean": mean_pooled,
     "maximum": lambda net, h, mask, labels: h.masked_fill(~mask[..., None], -10).amax(1).mean(),
     "weighted": weighted_tokens,
+    "last token": last_token,
+    "product": lambda net, h, mask, labels: (mask[:, None].float() @ h).square().mean() / LENGTH,
+    "softmax": pooled_by_weights,
 }
 # These read padded rows too. Each has a word of what `explain` then says.
 READING_HEADS = {
@@ -112,17 +165,20 @@ READING_HEADS = {
     ),
     "pooled": (beside(lambda net, h: h.mean(1).square().mean()), "sum"),
     "batch norm": (lambda net, h, *rest: next_token(net, net.norm(h.flatten(0, 1)).view_as(h), *rest), None),
+    "penalty": (lambda net, h, *rest: next_token(net, Penalty.apply(h), *rest), None),
+    "penalty on the first": (lambda net, h, *rest: net.head(Penalty.apply(h)[:, 0]).square().mean(), None),
     "convolution": (lambda net, h, *rest: next_token(net, net.conv(h.mT).mT, *rest), None),
 }
 ALL_HEADS = SKIPPING_HEADS | {name: head for name, (head, _) in READING_HEADS.items()}
 
 
 class Net(nn.Module):
-    def __init__(self, masking, head, depth=2):
+    def __init__(self, masking, head, depth=2, attend=fused, checkpointed=False):
         super().__init__()
         self.masking, self.finish = MASKS[masking], ALL_HEADS[head]
+        self.checkpointed = checkpointed
         self.embedding = nn.Embedding(WORDS, WIDTH, padding_idx=0)
-        self.blocks = nn.ModuleList(Block() for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(attend) for _ in range(depth))
         self.head, self.teacher, self.router = (nn.Linear(WIDTH, n) for n in (WORDS, WORDS, 8))
         self.norm, self.conv = nn.BatchNorm1d(WIDTH), nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
         self.scale = nn.Parameter(torch.tensor(1.0))
@@ -130,7 +186,8 @@ class Net(nn.Module):
     def forward(self, ids, mask, labels):
         h = self.embedding(ids)
         for block in self.blocks:
-            h = block(h, **self.masking(mask))
+            call = functools.partial(checkpoint, block, use_reentrant=False) if self.checkpointed else block
+            h = call(h, **self.masking(mask))
         return self.finish(self, h, mask, labels)
 
 

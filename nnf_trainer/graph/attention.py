@@ -85,13 +85,9 @@ class Attention:
 
     def visible(self) -> Node | None:
         """Where the bias lets a weight be other than zero. A row of `finfo.min` hides nothing."""
-        if self.bias is None or (mask := self.mask()):
-            return self.bias and mask
-        bias = ops.widened(behind_broadcast(self.bias))
-        if self.causal:
-            bias = ops.where(self._is_earlier(), bias, -math.inf)
-        is_far_below = bias - ops.reduce("max", bias, [-1]) < -HIDING_GAP
-        return ~(is_far_below | apply("eq", bias, -math.inf))
+        if self.bias and self.causal and not self.mask():
+            return visible(ops.where(self._is_earlier(), behind_broadcast(self.bias), -math.inf))
+        return self.bias and visible(self.bias)
 
     def _is_earlier(self) -> Node:
         """Whether each key is one that `causal` leaves to each query."""
@@ -115,6 +111,15 @@ class Attention:
 
     def dropped(self, x: Node) -> Node:
         return (ops.where(self.kept, x, 0) if self.kept else x) * self.gain
+
+
+def visible(bias: Node, axis: int = -1) -> Node:
+    """Where a softmax along `axis`, of scores with this bias, may be other than zero."""
+    if mask := _as_mask(bias):
+        return mask
+    bias = ops.widened(behind_broadcast(bias))
+    is_far_below = bias - ops.reduce("max", bias, [axis]) < -HIDING_GAP
+    return ~(is_far_below | apply("eq", bias, -math.inf))
 
 
 def _as_mask(bias: Node) -> Node | None:

@@ -364,6 +364,14 @@ def custom_gradient(
     return several("custom_gradient", [*values, *sources, *saved], types, backward=backward)
 
 
+def with_gradient_of(value: Node, surrogate: Node) -> Node:
+    """`value`, differentiated as if it were `surrogate`, which is never computed."""
+    if not value.dtype.is_floating_point or value is surrogate:
+        return value
+    cotangent = param(0, value.shape, value.dtype)
+    return custom_gradient([stop_gradient(value)], [surrogate], [], Body((cotangent,), (cotangent,)))[0]
+
+
 def scan(
     step: Callable[[list[Node], list[Node]], Sequence[Node]],
     initial: Sequence[Node],

@@ -34,6 +34,17 @@ def gradient(operands: Sequence[Node], sections: tuple[int, ...]) -> list[Node]:
     return ops.several("gradient", operands, types, sections=sections)
 
 
+def losses(roots: Sequence[Node]) -> list[Node]:
+    """All that the backward passes begin with."""
+    passes = (x for x in toposort(roots) if x.op == "gradient")
+    return [loss for x in passes for loss in _cut(x.inputs, x.attrs["sections"])[1]]
+
+
+def first_edge(gradient: Node) -> int:
+    """Where the inputs and outputs of checkpoints begin among its operands."""
+    return sum(gradient.attrs["sections"][:3])
+
+
 def update(
     operands: Sequence[Node], optimizer: str, options: tuple[str, ...], state: tuple[str, ...], on_cpu: bool
 ) -> list[Node]:

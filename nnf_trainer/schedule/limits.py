@@ -43,6 +43,11 @@ class Prefix:
             AxisMap(own.shape, other.shape, [None if i == axis else i for i in range(own.rank)])
         )
 
+    def covers(self, other: "Prefix") -> bool:
+        """Whether it is sure to have all of the other's elements."""
+        smaller = map(_unshaped, self.count.inputs if self.count.op == "maximum" else ())
+        return (self.start, self.dim) == (other.start, other.dim) and other.count in (self.count, *smaller)
+
     def leads(self, size: int) -> bool:
         """Whether these are the first of `size` elements."""
         return self.dim.stride * self.dim.size == size
@@ -200,9 +205,15 @@ def needed_prefixes(roots: Sequence[Node], given: Container[Node] = ()) -> Prefi
     for node in reversed(toposort(roots, stop=given)):
         if node in needs:
             for x, prefix in zip(operands(node), _needs_of_operands(node, needs[node]), strict=True):
-                needs[x] = prefix if needs.get(x, prefix) == prefix else None
+                needs[x] = _wider(needs.get(x, prefix), prefix)
             needs |= dict.fromkeys(node.inputs[-1:] if "limit" in node.attrs else ())
     return needs
+
+
+def _wider(a: Prefix | None, b: Prefix | None) -> Prefix | None:
+    if a is None or b is None:
+        return None
+    return a if a.covers(b) else b if b.covers(a) else None
 
 
 def _needs_of_operands(node: Node, prefix: Prefix | None) -> list[Prefix | None]:
@@ -226,13 +237,14 @@ def _needs_of_operands(node: Node, prefix: Prefix | None) -> list[Prefix | None]
         return found
     found = [prefix and prefix.through(axis_map(node, position)) for position in range(len(operands(node)))]
     if choice := _Choice.of(node):
-        found[0], found[choice.position] = None, choice.prefix
+        is_within = prefix and choice.prefix.covers(prefix)
+        found[0], found[choice.position] = None, prefix if is_within else choice.prefix
     return found
 
 
 def _within(x: Node, prefix: Prefix | None, new: Mapping[Node, Node]) -> Node:
     """A value that equals `x` within the prefix, and does not select anything past it."""
-    if prefix and (choice := _Choice.of(x)) and choice.prefix == prefix:
+    if prefix and (choice := _Choice.of(x)) and choice.prefix.covers(prefix):
         return _within(choice.kept, prefix, new)
     if prefix and (x.op in VIEWS or x.op == "cast"):
         (needed,) = _needs_of_operands(x, prefix)

@@ -1,5 +1,6 @@
 """Steps that skip dead rows follow eager PyTorch on awkward batches, with NaN in those rows' memory."""
 
+import itertools
 import random
 
 import pytest
@@ -18,7 +19,10 @@ from padded_text import (  # noqa: F401
     at_any_size,
     awkward_batches,
     batch_of,
+    by_hand,
     cases,
+    fewer_keys,
+    relative,
     right_padded,
 )
 from poisoning import harsh, poison  # noqa: F401
@@ -44,7 +48,7 @@ def explained(twins):
 @pytest.mark.parametrize(
     ("masking", "head"),
     cases(
-        [("lowest", "next token"), ("keys", "mean"), ("flag", "shifted logits"), ("infinite", "weighted")],
+        [("lowest", "next token"), ("keys", "mean"), ("window", "shifted logits"), ("pairs", "last token")],
         [(masking, head) for masking in MASKS for head in SKIPPING_HEADS],
     ),
 )
@@ -54,7 +58,49 @@ def test_dead_rows_are_skipped(masking, head):
 
 
 @pytest.mark.parametrize(
-    "head", cases([("logits",), ("router",), ("batch norm",)], [(x,) for x in READING_HEADS])
+    ("attend", "masking", "head"),
+    cases(
+        [(by_hand, "lowest", "softmax")],
+        [
+            *(
+                (by_hand, x, y)
+                for x in ("keys", "lowest", "triangle", "pairs")
+                for y in ("softmax", "weighted")
+            ),
+            *((relative, x, "next token") for x in ("keys", "causal", "triangle")),
+            (fewer_keys, "flag", "next token"),
+        ],
+    ),
+)
+def test_other_forms_of_attention(attend, masking, head):
+    skipped, _ = explained(followed(Net(masking, head, attend=attend)))
+    assert skipped >= (5 if attend is fewer_keys else 25)
+
+
+@pytest.mark.parametrize("masking", cases([], [(x,) for x in MASKS]))
+def test_the_backward_pass_skips_rows_that_are_only_returned(masking):
+    skipped, _ = explained(followed(Net(masking, "logits")))
+    assert skipped >= (5 if masking == "mild" else 20)
+
+
+@pytest.mark.parametrize("head", cases([], [("next token",), ("logits",)]))
+def test_checkpoints_keep_no_rows_alive(head):
+    assert explained(followed(Net("causal", head, depth=3, checkpointed=True).eval()))[0] >= 20
+
+
+@pytest.mark.slow
+def test_a_selection_by_the_mask(monkeypatch):
+    monkeypatch.setitem(
+        ALL_HEADS, "selected", lambda net, h, mask, labels: net.head(h)[mask].square().sum() / 100
+    )
+    twins = SeededTwins(Net("keys", "selected", depth=1), rtol=2e-4, atol=2e-5)
+    for batch in itertools.islice(awkward_batches(), 5):
+        twins.step(*batch)
+    assert explained(twins)[0] >= 25
+
+
+@pytest.mark.parametrize(
+    "head", cases([("logits",), ("router",), ("penalty",)], [(x,) for x in READING_HEADS])
 )
 def test_rows_that_something_reads_are_kept(head):
     _, summary = explained(followed(Net("causal", head, depth=1)))

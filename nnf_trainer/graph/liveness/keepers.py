@@ -4,6 +4,14 @@ from ..ir import Node
 from .masks import ALL
 from .needs import Liveness
 
+_CHOOSING = (
+    "slice",
+    "gather",
+    "attention",
+    "matmul",
+    "softmax",
+)  # with a mask, these take just what they need
+
 
 def keepers(liveness: Liveness) -> list[Node]:
     """The results, and the ops that read across rows, which need more rows of a value than another reader."""
@@ -21,8 +29,7 @@ def keepers(liveness: Liveness) -> list[Node]:
             source[x] = widest if mixes_rows else source[widest]
         is_decided_by_one = any(liveness.needs[x] <= live for _, live in requests)
         is_overruled = any(not liveness.needs[x] <= live for _, live in requests)
-        # A slice, or attention with a mask, takes just the rows that it needs.
-        is_needless = liveness.needs[x] == ALL or source[x].op not in ("slice", "attention")
+        is_needless = liveness.needs[x] == ALL or source[x].op not in _CHOOSING
         if (
             is_needless
             and x in liveness.layouts

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import ops
-from ..ir import Node, Scalar, Shape, behind_broadcast, behind_views
+from ..ir import Node, Scalar, Shape, behind_views
 from ..op_table import VIEWS
 from .coordinates import AxisMap, Coordinate, Coordinates, axes_of, axis_map, merged, pieces_of, shape_around
 
@@ -80,6 +80,9 @@ class Live:
         term = frozenset(mask for mask in term if mask.dims)
         return Live.of(own | term for own in self.terms) if term else self
 
+    def within(self, other: Live) -> Live:
+        return Live.of(own | term for own in self.terms for term in other.terms)
+
     def __le__(self, other: Live) -> bool:
         """Whether it is sure to be a subset."""
         return all(any(wider <= term for wider in other.terms) for term in self.terms)
@@ -87,6 +90,11 @@ class Live:
     @property
     def masks(self) -> list[Mask]:
         return _in_order({mask for term in self.terms for mask in term})
+
+    @property
+    def ordered(self) -> list[list[Mask]]:
+        """The terms, in the same order in every process."""
+        return sorted(map(_in_order, self.terms), key=lambda term: list(map(_age, term)))
 
     def mapped(self, change: Callable[[Mask], Mask | None]) -> Live:
         """With other masks. One that becomes None is left out, which only adds elements."""
@@ -97,8 +105,7 @@ class Live:
         return self.mapped(lambda mask: mask.through(relation)) if relation else ALL
 
     def value(self, size: int) -> Node:
-        terms = sorted(map(_in_order, self.terms), key=lambda term: list(map(_age, term)))
-        values = [functools.reduce(operator.and_, (mask.value(size) for mask in term)) for term in terms]
+        values = [functools.reduce(operator.and_, (x.value(size) for x in term)) for term in self.ordered]
         return functools.reduce(operator.or_, values)
 
 
@@ -156,22 +163,10 @@ def differing(x: Node, value: Scalar) -> Term:
 def shifted(mask: Mask, shape: Shape, axis: int, before: int, size: int) -> Mask | None:
     """For a value whose `axis` has `size` elements, of which those of `shape` begin at `before`."""
     after = size - before - shape[axis]
-    return _changed_along(mask, shape, axis, size, lambda x, at: ops.pad(x, at, before, after))
+    return changed_along(mask, shape, axis, size, lambda x, at: ops.pad(x, at, before, after))
 
 
-def up_to_last(mask: Mask, shape: Shape, axis: int) -> Mask | None:
-    """With all elements along `axis` that come before one of its own. Doing it twice gives the same mask."""
-
-    def filled(x: Node, at: int) -> Node:
-        positions = ops.positions(x.shape, at)
-        if x.op == "le" and x.inputs[0] is positions and behind_broadcast(x.inputs[1]).shape[at] == 1:
-            return x
-        return positions <= ops.reduce("max", ops.where(x, positions, -1), [at])
-
-    return _changed_along(mask, shape, axis, shape[axis], filled)
-
-
-def _changed_along(
+def changed_along(
     mask: Mask, shape: Shape, axis: int, size: int, change: Callable[[Node, int], Node]
 ) -> Mask | None:
     """`change` takes the mask's source and the place of `axis` in it, and gives that `size` elements."""

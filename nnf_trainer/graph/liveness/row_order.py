@@ -5,25 +5,38 @@ from collections.abc import Sequence
 import torch
 
 from .. import batching, composites, ops
-from ..ir import Body, Node, Operand, behind_views, make
+from ..ir import Body, Node, Operand, apply, behind_views, make
 from .coordinates import Coordinates, shape_around, volume, without
 
 _SHORT_RUN = 32  # elements whose running sums are each added up from the start
 
 
 class RowOrder:
-    """Where the live rows go, given a vector that says which they are."""
+    """Where the live rows go, given a vector that says which they are.
 
-    def __init__(self, live: Node) -> None:
+    Those that are also `first` come before the others, in the slots that they would have by themselves.
+    """
+
+    def __init__(self, live: Node, first: Node | None = None) -> None:
         self.live = live
-        ones = ops.cast(live, torch.int32)
-        positions = ops.iota(live.size, torch.int32)
-        self._is_filled = positions < ops.reduce("sum", ones, keepdims=False)
+        positions, count, ranks = ops.iota(live.size, torch.int32), _count(live), _ranks(live)
+        if first:
+            ranks = ops.where(first, _ranks(first), _count(first) + _ranks(live & ~first))
+            count = apply("maximum", _count(first), count)  # which shows that one count covers the other
+        self._is_filled = positions < count
         # If any row is dead, the last slot is not filled. All dead rows share it.
-        self.slots = ops.where(live, _running_sums(ones) - 1, live.size - 1)
+        self.slots = ops.where(live, ranks, live.size - 1)
         self._sources = ops.scatter_add(
             ops.zeros_like(positions), self.slots, ops.where(live, positions, 0), 0
         )
+
+    @staticmethod
+    def with_slots(slots: Node) -> "RowOrder | None":
+        if slots.op != "where":
+            return None
+        live, ranks, _ = slots.inputs
+        order = RowOrder(live, ranks.inputs[0] if ranks.op == "where" else None)
+        return order if order.slots is slots else None
 
     def filled(self, x: Node, filler: Operand) -> Node:
         """With `filler` past the live rows."""
@@ -58,6 +71,15 @@ def _rows_first(rows: Coordinates, size: int) -> tuple[list[int], list[int]]:
     others = [axis for axis in range(len(shape)) if axis not in axes and shape[axis] > 1]
     used = sorted([*axes, *others])
     return [shape[axis] for axis in used], [used.index(axis) for axis in (*axes, *others)]
+
+
+def _count(x: Node) -> Node:
+    return ops.reduce("sum", ops.cast(x, torch.int32), keepdims=False)
+
+
+def _ranks(x: Node) -> Node:
+    """For each element that is true, how many before it are."""
+    return _running_sums(ops.cast(x, torch.int32)) - 1
 
 
 def _running_sums(x: Node) -> Node:

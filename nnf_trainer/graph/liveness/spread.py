@@ -9,7 +9,7 @@ from ..ir import Node, behind_views
 from ..op_table import VIEWS
 from .coordinates import AxisMap, Coordinate, Coordinates, volume, without
 from .layouts import rows_of_operands, rows_of_user
-from .masks import Mask, number
+from .masks import Mask
 from .row_order import RowOrder, on_each_row
 
 
@@ -45,19 +45,18 @@ def _unpacked(x: Node) -> tuple[Node, Coordinates, RowOrder] | None:
     """For a view of what `RowOrder.unpack` gives: that view of the packed value, and where its rows lie."""
     if x.op == "get" and x.inputs[0].op == "custom_gradient":
         return _unpacked(x.inputs[0].inputs[x.attrs["position"]])
+    if x.op == "stop_gradient":
+        return _unpacked(x.inputs[0])
     if x.op in VIEWS and (found := _unpacked(x.inputs[0])):
-        packed, rows, order = found
+        packed, rows, behind = found
         own = rows_of_user(x, x.inputs[0], rows)
-        return (on_each_row(x, own, [packed]), own, order) if own and rows_of_operands(x, own) else None
-    if x.op != "gather" or x.attrs["axis"] != 0 or (slots := behind_views(x.inputs[1])).op != "where":
+        return (on_each_row(x, own, [packed]), own, behind) if own and rows_of_operands(x, own) else None
+    if x.op != "gather" or x.attrs["axis"] != 0:
         return None
-    order, source = RowOrder(slots.inputs[0]), x.inputs[0]
+    order, source = RowOrder.with_slots(behind_views(x.inputs[1])), x.inputs[0]
+    if order is None or ops.take(source, order.slots, 0) is not x:
+        return None
     source = source.inputs[0] if source.op == "stop_gradient" else source
-    is_unpacking = source.op == "where" and number(source.inputs[2]) == 0 and slots is order.slots
-    if (
-        not is_unpacking
-        or order.filled(source.inputs[1], 0) is not source
-        or ops.take(x.inputs[0], slots, 0) is not x
-    ):
+    if source.op != "where" or order.filled(source.inputs[1], 0) is not source:
         return None
     return ops.unsqueeze(source.inputs[1], 1), (Coordinate(x.size // x.shape[0], x.shape[0]),), order

@@ -11,7 +11,7 @@ import onnx
 
 from ...errors import UnsupportedError
 from ...graph import ops, randomness
-from ...graph.ir import Body, Check, Node, Shape, SymbolicDim, toposort
+from ...graph.ir import Check, Node, Shape, SymbolicDim, toposort
 from .. import shape_arithmetic
 from ..element_types import onnx_dtype, torch_dtype
 
@@ -82,15 +82,6 @@ def normalized_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for {rank} dimensions")
     return axis % rank
-
-
-def with_gradient_of(value: Node, surrogate: Node) -> Node:
-    """`value`, differentiated as if it were `surrogate`, which is never computed."""
-    if not value.dtype.is_floating_point:
-        return value
-    cotangent = ops.param(0, value.shape, value.dtype)
-    identity = Body((cotangent,), (cotangent,))
-    return ops.custom_gradient([ops.stop_gradient(value)], [surrogate], [], identity)[0]
 
 
 def rounded_once(rule: Callable[..., Node]) -> Callable[..., Node]:

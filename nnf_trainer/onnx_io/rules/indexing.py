@@ -8,7 +8,7 @@ import torch
 from ...errors import UnsupportedError
 from ...graph import ops
 from ...graph.ir import Node, Slot, apply, behind_broadcast, broadcast, full, reshape
-from .context import Context, ints, normalized_axis, with_gradient_of
+from .context import Context, ints, normalized_axis
 from .reductions import product
 
 _DENSE_LIMIT = 1 << 22  # a scatter compares up to this many targets with updates, or else calls torch
@@ -91,7 +91,7 @@ def _overwrite(base: Node, index: Node, updates: Node, axis: int) -> Node:
     winner = _scatter_extreme("max", untouched, index, ops.positions(index.shape, axis), axis)
     written = ops.gather(updates, winner, axis)
     if updates.shape[axis] > 1 and updates.dtype.is_floating_point:
-        written = with_gradient_of(written, ops.scatter_add(ops.zeros_like(base), index, updates, axis))
+        written = ops.with_gradient_of(written, ops.scatter_add(ops.zeros_like(base), index, updates, axis))
     return ops.where(winner < 0, base, written)
 
 
@@ -104,7 +104,7 @@ def _share_extreme(op: str, base: Node, index: Node, updates: Node, axis: int) -
     kept = ops.cast(apply("eq", base, extreme), base.dtype)
     won = ops.cast(apply("eq", updates, ops.gather(extreme, index, axis)), base.dtype)
     total = ops.scatter_add(base * kept, index, updates * won, axis)
-    return with_gradient_of(extreme, total / ops.scatter_add(kept, index, won, axis))
+    return ops.with_gradient_of(extreme, total / ops.scatter_add(kept, index, won, axis))
 
 
 def _scatter(base: Node, index: Node, updates: Node, axis: int, reduction: str) -> Node:

@@ -8,7 +8,7 @@ import torch
 
 from ...graph import composites, ops
 from ...graph.ir import Node, Slot, apply, broadcast, broadcast_shapes, full
-from .context import Context, is_static, known, rounded_once, torch_dtype, with_gradient_of
+from .context import Context, is_static, known, rounded_once, torch_dtype
 
 
 def _call(name: str, *operands: Node) -> Node:
@@ -22,7 +22,7 @@ def _call(name: str, *operands: Node) -> Node:
 def _inverse_function(name: str, x: Node, slope: Callable[[Node], Node]) -> Node:
     """An inverse trigonometric or hyperbolic function, computed by torch. `slope` is its derivative."""
     tangent = x * slope(ops.stop_gradient(x))
-    return with_gradient_of(_call(f"aten.{name}.default", x), tangent)
+    return ops.with_gradient_of(_call(f"aten.{name}.default", x), tangent)
 
 
 def _in_double(rule: Callable[[Context, Node], Node]) -> Callable[[Context, Node], Node]:
@@ -122,7 +122,7 @@ def _bounded(op: str, x: Node, bound: Node) -> Node:
         return value  # whose gradient is shared at a tie
     if is_number:
         return ops.where(is_within, x, ops.stop_gradient(value))  # a NaN stays, and gets no gradient
-    return with_gradient_of(value, ops.where(is_within, x, bound))
+    return ops.with_gradient_of(value, ops.where(is_within, x, bound))
 
 
 def Clip(ctx: Context, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
@@ -140,7 +140,7 @@ def Sign(ctx: Context, x: Node) -> Node:
         return sign
     sign = ops.where(IsNaN(ctx, x), x, sign)  # as in NumPy and onnxruntime; torch's is zero
     # Its gradient is zero, as floor's is. With none, an optimizer would skip the weight.
-    return with_gradient_of(sign, apply("floor", x))
+    return ops.with_gradient_of(sign, apply("floor", x))
 
 
 def Ceil(ctx: Context, x: Node) -> Node:
@@ -159,7 +159,7 @@ def Tan(ctx: Context, x: Node) -> Node:
     wide = ops.cast(ops.stop_gradient(x), torch.float64)
     sine = apply("sin", wide)
     y = ops.where(apply("eq", wide, 0), wide, 2 * sine * sine / apply("sin", 2 * wide))
-    return with_gradient_of(ops.cast(y, x.dtype), x * ops.cast(1 + y * y, x.dtype))
+    return ops.with_gradient_of(ops.cast(y, x.dtype), x * ops.cast(1 + y * y, x.dtype))
 
 
 @_in_double
