@@ -8,6 +8,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, call
 from typing import Any, cast
 
 import torch
@@ -28,7 +29,10 @@ from ..frontend.results import cropped
 from ..frontend.tracing.captures import in_memory_order
 from ..graph.outline import Outline
 from ..support.private.autograd import mark_written
-from ..support.private.objects import storage_users, tensor_users, zero_all
+from ..support.private.objects import storage_counter, storage_users, tensor_users, zero_all
+
+_GRAD, _BOUND, _STORAGE_USERS = map(attrgetter, ("grad", "bound", "storage_users"))
+_SNAPSHOTS_KEPT = 2  # besides the last
 
 
 class GradMemory:
@@ -39,6 +43,7 @@ class GradMemory:
     def _take(self, grad: Tensor | None) -> None:
         self.grad = torch.empty_like(self.leaf) if grad is None else grad
         self._address, self._is_private = self.grad.data_ptr(), _is_private(self.grad)
+        self.storage_users = storage_counter(self.grad)
         # What programs point at. It has a storage of its own, so they do not count among the users of `grad`.
         self.bound = torch.from_dlpack(in_memory_order(self.grad.detach()))
 
@@ -139,7 +144,8 @@ class BoundGrads:
         }
         for name, memory in memories.items():
             memory.prepare(uses[name])
-        self._bound = [(memory, memory.bound) for memory in memories.values()]
+        self._memories, self._passed = list(memories.values()), list[list[int]]()
+        self._leaves, self._bound = [x.leaf for x in self._memories], [x.bound for x in self._memories]
         self._absent = [captured[name] for name, use in uses.items() if use.before is Before.NONE]
         self._cleared = [captured[name] for name, use in uses.items() if use.after is After.NONE]
         self._read = [x for name, x in memories.items() if uses[name].before is Before.TENSOR]
@@ -151,14 +157,31 @@ class BoundGrads:
         return {gradient_name(name): memory.bound for name, memory in memories.items()}
 
     def is_current(self) -> bool:
-        """The quick check."""
-        return (
-            all([memory.bound is bound for memory, bound in self._bound])  # noqa: C419  a list is quicker
-            and all([leaf.grad is None for leaf in self._absent])  # noqa: C419
+        """The quick check. It is enough that the counts of users are as they were when a full one passed."""
+        if any([leaf.grad is not None for leaf in self._absent]):  # noqa: C419  a list is quicker
+            return False
+        if self._snapshot() in self._passed:
+            return True
+        is_current = (
+            all(memory.bound is bound for memory, bound in zip(self._memories, self._bound))
             and all(map(GradMemory.claim, self._read))
             and all(map(GradMemory.can_be_added_to, self._summed))
             and all(map(GradMemory.is_free, self._made))
         )
+        if is_current and all(x.leaf.grad is None or x.leaf.grad is x.grad for x in self._memories):
+            self._passed = [self._snapshot(), *self._passed[:_SNAPSHOTS_KEPT]]
+        return is_current
+
+    def _snapshot(self) -> list[int]:
+        grads = [*map(_GRAD, self._memories)]
+        return [
+            *map(id, map(_BOUND, self._memories)),
+            *map(id, map(_GRAD, self._leaves)),
+            *map(Tensor.data_ptr, grads),
+            *map(sys.getrefcount, grads),
+            *map(tensor_users, grads),
+            *map(call, map(_STORAGE_USERS, self._memories)),
+        ]
 
     def mismatch(self, captured: Mapping[str, Tensor]) -> str | None:
         """Why binding again would not help."""

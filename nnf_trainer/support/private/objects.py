@@ -1,5 +1,7 @@
 """The insides of modules and optimizers, and Dynamo's quick checks of Python objects."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,9 +52,16 @@ def storage_users(tensor: torch.Tensor) -> int:
     return _storage_use_count(tensor.untyped_storage()._cdata)
 
 
-def tensor_users(tensor: torch.Tensor) -> int:
-    """A count that rises with each reference to this very tensor from C++, such as a `.grad` is."""
-    return tensor._use_count()  # type: ignore[attr-defined]
+def storage_counter(tensor: torch.Tensor) -> Callable[[], int]:
+    """A quick `storage_users` for the memory that the tensor has now, which this keeps alive."""
+    storage = tensor.untyped_storage()
+    counter: Any = functools.partial(_storage_use_count, storage._cdata)
+    counter.storage = storage
+    return counter
+
+
+# A count that rises with each reference to this very tensor from C++, such as a `.grad` is.
+tensor_users = lookup("torch.Tensor._use_count")
 
 
 def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
