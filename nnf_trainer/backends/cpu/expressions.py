@@ -57,12 +57,15 @@ def vector_cost(kernel: Kernel, variable: Var, vector_bytes: int, extra: Iterabl
         once_a_row = index.variables.isdisjoint(kernel.inner) and not index.lookups
         return cycles / row if once_a_row else cycles
 
-    cost = len(kernel.body) * _INSTRUCTION_CYCLES
+    per_row = sum(variables.isdisjoint(kernel.inner) for variables in kernel.dependence())
+    cost = (len(kernel.body) - per_row + per_row / row) * _INSTRUCTION_CYCLES
     cost += sum(moving(x.attr.index, _GATHER_CYCLES) for x in kernel.body if x.op == "load")
     cost += sum(moving(index, _GATHER_CYCLES) for index in extra)
     cost += sum(moving(access.index, _SCATTER_CYCLES) for access in kernel.writes)
-    folding = _FOLD_CYCLES * math.log2(lanes) / variable.extent if variable in kernel.inner else 0
-    return cost * math.ceil(variable.extent / lanes) / variable.extent + folding
+    cost *= math.ceil(variable.extent / lanes) / variable.extent
+    if variable in kernel.inner:  # each row then ends with a fold, and with its own instructions in scalars
+        cost += (_FOLD_CYCLES * math.log2(lanes) + per_row * _INSTRUCTION_CYCLES) / row
+    return cost
 
 
 class Expressions:

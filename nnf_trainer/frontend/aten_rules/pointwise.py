@@ -27,6 +27,8 @@ from ...onnx_io.values import (
 )
 from .table import Emitter, Site, rule
 
+_MISH_IS_LINEAR = 20  # above this, even in float64
+
 
 def _operand(site: Site, x: ValueLike) -> Value:
     """In the dtype of the computation. Beside half precision, torch rounds integers with axes to it first."""
@@ -299,6 +301,24 @@ def leaky_relu(site: Site, x: Value, slope: ValueLike = 0.01) -> Value:
 @arithmetic("silu")
 def silu(site: Site, x: Value) -> Value:
     return x * apply("Sigmoid", x)
+
+
+def _tanh_of_softplus(x: Value) -> tuple[Value, Value]:
+    """And e^x, from which it follows: tanh(log(1 + e)) = n / (n + 2), with n = e (e + 2)."""
+    e = apply("Exp", where(x > _MISH_IS_LINEAR, _MISH_IS_LINEAR, x))
+    n = e * (e + 2)
+    return n / (n + 2), e
+
+
+@arithmetic("mish", differentiable=False)
+def mish(site: Site, x: Value) -> Value:
+    return x * _tanh_of_softplus(x)[0]
+
+
+@arithmetic("mish_backward")
+def mish_backward(site: Site, g: Value, x: Value) -> Value:
+    tanh, e = _tanh_of_softplus(x)
+    return g * (tanh + x * (e / (1 + e)) * (1 - tanh * tanh))
 
 
 @arithmetic("gelu")
