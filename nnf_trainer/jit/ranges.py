@@ -15,9 +15,9 @@ FEWEST_SHAPES = 3  # two that differ in their rows are common where shapes are f
 SAMPLE = 6  # calls, from which the spread of a size can be told
 _DEVIATIONS = 2  # of a size's logarithm, for which a range has room above their mean
 _MOST_ROOM = 1.5  # times the largest size, on the strength of that spread alone
-# Where padding is skipped, room costs next to nothing. A sample of six often shows half the true spread.
-_AMPLE_DEVIATIONS, _AMPLE_ROOM = 5, 2
-_LEAST_CEILING = 48  # a smaller size too often looks like one by chance
+# Where padding is skipped, room costs next to nothing. A small sample often shows half the true spread.
+_AMPLE_DEVIATIONS, _AMPLE_ROOM = 8, 2
+_LEAST_CEILING = 128  # a smaller size too often looks like one by chance, and its room takes little memory
 _GROWTHS = (2, 4, 16)  # the factors by which a range that was outgrown may leave room
 _CHEAP_PADDING = 0.25  # of an eager step's time
 _LARGE_STEP = 0.01  # seconds. A shorter step's temporaries are small beside the process

@@ -52,7 +52,7 @@ def test_a_large_model_compiles_no_exact_length_and_soon_one_range(monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("lengths", "capacity"), [((24, 15, 19, 17, 24, 21), 48), ((96, 37, 96, 50, 45, 60), 96)]
+    ("lengths", "capacity"), [((24, 15, 19, 17, 24, 21), 48), ((90, 37, 128, 50, 45, 60), 128)]
 )
 def test_where_padding_is_skipped_a_range_has_ample_room_unless_lengths_are_cut_off(
     monkeypatch, lengths, capacity
