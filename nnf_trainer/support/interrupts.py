@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 GRACE = 2.0  # seconds
+_NEVER = 2**31 - 1  # as a threshold of the collector
 
 
 class Uninterrupted:
@@ -58,3 +59,15 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def full_collections_held() -> Iterator[None]:
+    """Inside, the collector leaves the oldest generation alone."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # or else another block holds them, and restores this
+            gc.set_threshold(young, middle, old)

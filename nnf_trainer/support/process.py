@@ -7,13 +7,13 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from filelock import FileLock  # noqa: F401  likewise: its handler keeps every lock from being released
 
-from .interrupts import collector_paused, signals_held
+from .interrupts import collector_paused, full_collections_held, signals_held
 
 OWN_THREAD = "nnf_trainer compiler"  # the name of our threads that only wait for the C++ compiler
 _LONGEST_WAIT = 120.0  # seconds, in case the compiling thread waits for the one that forks
@@ -103,9 +103,9 @@ def compiling() -> Iterator[None]:
     """Surrounds a compilation. Forks wait, and the tensors that are made inside are no inference tensors.
 
     Compiling makes many small objects, and each full collection that they set off walks all of torch. So the
-    collector is paused, unless there are other threads, whose garbage cannot wait that long.
+    collector is paused. Other threads' garbage cannot wait that long, so beside them only those are held.
     """
-    collecting = nullcontext() if has_other_threads() else collector_paused()
+    collecting = full_collections_held() if has_other_threads() else collector_paused()
     grad_enabled = torch.is_grad_enabled()  # which leaving inference mode would turn on
     with forks_held(), collecting, torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         yield
