@@ -1,8 +1,10 @@
 """A tensor with its padded axes, and the few things from which the rules for operators are made."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -115,11 +117,15 @@ class Padded:
     @contextlib.contextmanager
     def drawing(self, axes: Sequence[Axis]) -> Iterator[None]:
         """Inside, a random tensor with these axes has in each real element what it would with no padding."""
-        order = self.positions(1).int().squeeze()
-        for axis in axes:
-            order = order.unsqueeze(-1) * self.scalar(axis.extent) + self.order(axis).int()
+
+        def order() -> Tensor:
+            found = self.positions(1).int().squeeze()
+            for axis in axes:
+                found = found.unsqueeze(-1) * self.scalar(axis.extent) + self.order(axis).int()
+            return found
+
         count = values.cast(symbolic.as_value(math.prod(axis.extent for axis in axes)), torch.int32)
-        self.trace.unpadded_order = self.trace.memory.read(order), count
+        self.trace.unpadded_order = self._once(("order", *(axis.key for axis in axes)), order), count
         try:
             yield
         finally:
@@ -131,8 +137,15 @@ class Padded:
         It is made of views of one comparison for each size, however axes have been merged, so that later
         stages can tell where two masks are the same.
         """
-        mask = None
-        for dim in self.dims(dims):
+        padded = [dim for dim in self.dims(dims) if not self.axes[dim].is_full]
+        if not padded:
+            return None
+        key = "mask", *((self.rank - dim, self.axes[dim].key) for dim in padded)
+        return self.trace.memory.new(self._once(key, lambda: self._mask(padded)), self.tensor.device)
+
+    def _mask(self, dims: Iterable[int]) -> Tensor:
+        parts = []
+        for dim in dims:
             axis, outer = self.axes[dim], 1
             for factor in axis.factors:
                 if not factor.is_full:
@@ -140,10 +153,16 @@ class Padded:
                     count = factor.capacity // run
                     part = (self.positions(count) < self.scalar(factor.extent // run)).view(1, count, 1)
                     part = part.expand(outer, count, axis.capacity // (outer * count or 1))
-                    part = part.reshape(axis.capacity, *[1] * (self.rank - dim - 1))
-                    mask = part if mask is None else mask & part
+                    parts.append(part.reshape(axis.capacity, *[1] * (self.rank - dim - 1)))
                 outer *= factor.capacity
-        return mask
+        return functools.reduce(operator.and_, parts)
+
+    def _once(self, key: Hashable, make: Callable[[], Tensor]) -> values.Value:
+        """A value that follows from sizes alone. Every layer asks for the same few."""
+        made = self.trace.made_of_sizes
+        if key not in made:
+            made[key] = self.trace.memory.read(make())
+        return made[key]
 
     # Hiding and moving the padding.
 

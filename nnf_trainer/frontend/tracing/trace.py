@@ -1,7 +1,7 @@
 """The state of one trace, which all parts of the tracer share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -61,6 +61,7 @@ class Trace:
         self.draws = 0  # how many random operators have run
         # During a draw for a padded tensor: where each element would be without padding, and their count.
         self.unpadded_order: tuple[Value, Value] | None = None
+        self.made_of_sizes: dict[Hashable, Value] = {}  # such as the masks of padding
         self.exchanged: Value | None = None  # true once the latest collective has finished
         self.causes: list[str] = []
         self.guesses = Guesses(self.captures, self.preview, self.gradients, self._can_guess)

@@ -49,6 +49,11 @@ def _needs_opening(op: OpOverload) -> bool:
     return aten_rules.find(op) is None and is_composite(op)
 
 
+@functools.cache
+def _called_on_it(op: OpOverload) -> str:
+    return f"autograd or a transform calls {op} on it"
+
+
 class Tracer(TorchDispatchMode):
     def __init__(self, objective: Objective) -> None:
         super().__init__()
@@ -63,7 +68,7 @@ class Tracer(TorchDispatchMode):
             return op(*args, **kwargs or {})
         with self.trace.recording():
             if op is not aten.detach.default:
-                self.trace.require_exact((args, kwargs), f"autograd or a transform calls {op} on it")
+                self.trace.require_exact((args, kwargs), _called_on_it(op))
             self.trace.operators += 1
             return self._record(op, args, kwargs or {})
 
