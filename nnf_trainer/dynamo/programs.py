@@ -59,12 +59,13 @@ class _Saved(NamedTuple):
 class _Program:
     """Takes a tensor for each of the graph's inputs that is at one of `positions`. It needs no others."""
 
-    def __init__(self, graph: Graph, device: torch.device, flags: Flags) -> None:
+    def __init__(self, graph: Graph, device: torch.device, flags: Flags, background: bool = False) -> None:
+        """With `background`, it is the first call that waits for the compiler."""
         needed = set(toposort(graph.roots))
         self.positions = [i for i, x in enumerate(graph.inputs.values()) if x in needed]
         graph = replace(graph, inputs={name: x for name, x in graph.inputs.items() if x in needed})
         verify_graph(graph)
-        options = pipeline.options_for(device, tuple(graph.inputs), flags)
+        options = replace(pipeline.options_for(device, tuple(graph.inputs), flags), background=background)
         self.executable = pipeline.backend_for("native", device).build(graph, options)
         self._kind = device.type
         self._turn = threading.Lock()  # an executable has memory of its own
@@ -167,7 +168,7 @@ class Programs:
         joint = replace(graph, outputs={**graph.outputs, **gradients})
         self.census = Census.of(joint)
         self._locate_inputs(recording, positions)
-        self._forward = _Program(self._saving(graph, joint, recording), self._device, flags)
+        self._forward = _Program(self._saving(graph, joint, recording), self._device, flags, background=True)
         self._fed = [self._places[i] for i in self._forward.positions]
 
     def _gradients(self, request: Request, wrt: Sequence[str]) -> dict[str, Node]:
