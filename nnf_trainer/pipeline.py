@@ -15,9 +15,11 @@ import torch
 
 from .backends import cache
 from .backends.base import Executable, Options
+from .backends.host_state import WithHostState
 from .codegen_flags import Flags
 from .errors import UnsupportedError
 from .frontend.autograd.grads import gradient_name
+from .frontend.dynamism import WRONG_GUESS
 from .frontend.exporter import Exported, Output
 from .frontend.tracing.captures import in_memory_order
 from .graph import autodiff, ops, optimizers, training_ops
@@ -116,8 +118,10 @@ def _compile(
 ) -> Compiled:
     staged = _staged(exported, device)
     wanted = _plan(exported, goal)
-    keeps_outputs = assigns or goal.averager is not None or (goal.differentiate and wanted is None)
+    gives_gradients = goal.differentiate and wanted is None
+    keeps_outputs = assigns or goal.averager is not None or gives_gradients
     options = _options(exported, device, goal, toolchain, staged, keeps_outputs)
+    options = replace(options, among_eager=gives_gradients)
 
     key = _cache_key(exported, goal, wanted, toolchain, options)
     if key and (files := cache.read(key)):
@@ -132,11 +136,22 @@ def _compile(
         objective = (exported.model, exported.loss, _differentiated(exported), exported.updates)
         executable = backend(toolchain.engine).build(*objective, plan, graph, options)
     else:
-        executable = backend_for(toolchain.engine, device).build(graph, options)
+        executable = _build(graph, options, exported, toolchain.engine)
     outline = Outline.of(graph)
     if key and (files := backend("cpu").stored(executable)):
         cache.write(key, files | {"outline.json": json.dumps(outline.to_json()).encode()})
     return Compiled(exported, outline, lambda: graph, executable, options, staged, plan)
+
+
+def _build(graph: Graph, options: Options, exported: Exported, engine: str) -> Executable:
+    build, state = backend_for(engine, options.device).build, _host_state(exported, options.device)
+    results = ()
+    if not (state or results):
+        return build(graph, options)
+    numbers = [name for name in exported.fed if graph.inputs[name].rank == 0]
+    constants = [name for name, x in exported.captured.items() if x.is_cpu and name in options.fed]
+    on_host = backend_for(engine, torch.device("cpu")).build
+    return WithHostState(graph, options, state, results, [*numbers, *constants], on_host, build)
 
 
 def _plan(exported: Exported, goal: Goal) -> UpdatePlan | None:
@@ -172,6 +187,8 @@ def _step_graph(
         graph, plan = _optimize(graph, gradients, plan, goal.averager, exported)
         if plan is None and goal.accumulates and not exported.autograd_inputs:
             graph = _accumulating(graph, [x for x in exported.trained if x not in exported.sparse])
+    if device.type == "cuda":  # which reports the first check that fails: after a wrong guess, any other may
+        graph = replace(graph, checks=tuple(sorted(graph.checks, key=lambda x: WRONG_GUESS not in x.message)))
     return record("step", graph), plan
 
 
@@ -245,10 +262,18 @@ def _canonical(value: Any) -> str:
     return value.__qualname__ if isinstance(value, FunctionType) else repr(value)
 
 
+def _host_state(exported: Exported, device: torch.device) -> list[str]:
+    """The tensors on the host that a device's program writes."""
+    written = [
+        name for name in exported.updates if name in exported.captured and name not in exported.trained
+    ]
+    return [] if device.type == "cpu" else [name for name in written if exported.captured[name].is_cpu]
+
+
 def _staged(exported: Exported, device: torch.device) -> list[str]:
-    staged = []
+    staged, on_host = [], set(_host_state(exported, device))
     for name, tensor in exported.captured.items():
-        if tensor.device == device and in_memory_order(tensor).is_contiguous():
+        if (tensor.device == device or name in on_host) and in_memory_order(tensor).is_contiguous():
             continue
         if name in exported.updates or name in exported.trained:
             raise UnsupportedError(f"{name} is trained or written, but is not dense on {device}")

@@ -16,7 +16,7 @@ from triton.runtime.driver import driver
 
 from nnf_trainer.backends import cuda
 from nnf_trainer.backends.cuda import gpu, runner
-from nnf_trainer.backends.cuda.executable import CapturedStep
+from nnf_trainer.backends.cuda.executable import CudaStep
 from nnf_trainer.backends.cuda.planning import Plan
 
 CUDA = torch.device("cuda:0")
@@ -30,7 +30,7 @@ counts_calls = pytest.mark.skipif(not pretend_gpu.IS_ACTIVE, reason="only the pr
 
 def build(graph, options, plan=DEFAULT_PLAN):
     """With `plan=None` it chooses its own."""
-    return CapturedStep(graph, options, gpu.shared_gpu(options.device), plan)
+    return CudaStep(graph, options, gpu.shared_gpu(options.device), plan)
 
 
 @contextlib.contextmanager

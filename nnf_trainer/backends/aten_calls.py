@@ -15,15 +15,15 @@ from ..graph.convolution import Geometry
 from ..graph.ir import Node, Rewrite, Shape, Slot, behind_broadcast, behind_views
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return torch.matmul(a, b)
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.matmul(a, b, out=out)
 
 
-def addmm(bias: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+def addmm(bias: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tensor | None = None) -> Tensor:
     """`bias` has the shape of the result, or is one row of it."""
     if a.dim() == 2:
-        return torch.addmm(bias, a, b, alpha=alpha, beta=beta)
-    return torch.baddbmm(bias, a, b, alpha=alpha, beta=beta)
+        return torch.addmm(bias, a, b, alpha=alpha, beta=beta, out=out)
+    return torch.baddbmm(bias, a, b, alpha=alpha, beta=beta, out=out)
 
 
 def _settings(geometry: Geometry) -> tuple[Any, ...]:

@@ -1,7 +1,8 @@
 """What every back end offers. Each has a function `build(graph, options) -> Executable`."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,9 @@ class Options:
     workdir: Path | None = None  # where to keep what each stage made, as text
     background: bool = False  # whether `build` may return while a compiler is still at work
     may_draw: bool = False  # whether a library may replace draws with its own, as nothing has to repeat them
+    # The dropouts that a library draws in another program too. Both repeat them, from the same seed.
+    shared_streams: frozenset[int] = frozenset()
+    among_eager: bool = False  # whether eager PyTorch runs between its calls, and needs the memory then
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,24 @@ class Report:
     skipped: float = 0.0  # the share of its matmuls' multiply-adds that dead rows of this batch saved
 
 
+def reported_by_device(error: Exception) -> Exception:
+    """Marks a check's error. Eager PyTorch must not be given the same input: there it ends the process."""
+    vars(error)["is_from_device"] = True
+    return error
+
+
+def is_reported_by_device(error: BaseException | None) -> bool:
+    return getattr(error, "is_from_device", False)
+
+
 class Executable(abc.ABC):
     """A graph, ready to run. Tensors are contiguous and of the graph's types: the caller sees to that."""
 
     interruptible = True  # whether Python runs, and so may handle a signal, in the middle of a step
     completed = 0  # how many steps the last `repeat` applied
     library_streams: frozenset[int] = frozenset()  # the dropouts that a library draws, but not in a dry run
+    runs_before_tuning: float = math.inf  # after so many, `tune` is worth what it costs
+    can_be_captured = False  # whether a call may go into a CUDA graph of the user's
 
     @abc.abstractmethod
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -53,6 +69,10 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def __call__(self, fed: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Runs once and returns the outputs. A failed check or call raises, with no state written."""
+
+    def consume(self, fed: list[torch.Tensor]) -> list[torch.Tensor]:
+        """As a call, but it may empty the list, in order to free each tensor after its last use."""
+        return self(fed)
 
     @abc.abstractmethod
     def report(self, fed: Sequence[torch.Tensor]) -> Report:
@@ -74,6 +94,12 @@ class Executable(abc.ABC):
 
     def wait(self) -> None:  # noqa: B027
         """Raises any failure that is not yet reported, for which it may have to wait for the device."""
+
+    def tune(self, is_right: Callable[[], bool]) -> None:  # noqa: B027
+        """Looks for faster code. `is_right` must make a dry run, and says whether to keep what that ran."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives back what it holds between runs, as eager PyTorch is about to need it."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what must not wait for the garbage collector. It is never run again."""

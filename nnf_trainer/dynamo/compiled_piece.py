@@ -6,13 +6,14 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..backends.base import Executable
 from ..binding.numbers import Numbers
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
@@ -23,16 +24,18 @@ from ..frontend.tracing.captures import in_memory_order
 from ..guards.guard import layout_guard
 from ..jit.cache import Cached
 from ..jit.costs import Costs
+from ..jit.verification.comparison import Parity
 from ..jit.verification.schedule import Retries
 from ..runtime import draw_seed
+from ..support.copying import cloned, copy_all
 from ..support.private.autograd import version_of, without_saved_tensor_hooks
 from ..support.private.dispatch import UNSAFE_VIEW
 from ..support.private.engine import is_in_forward_mode, is_transformed
 from ..support.process import compiling
 from .fx_code import FxCode
 from .history import EagerSave, eager_saves
-from .nodes import Junction, Topology, Unpack, Whole
-from .overwrites import Overwrite, Snapshots, as_in_forward_pass, overwrite_again
+from .nodes import Junction, SavedTensors, Topology, Whole
+from .overwrites import Alarm, Overwrite, Snapshots, as_in_forward_pass, overwrite_again
 from .programs import BackwardPass, Programs, Request
 from .recording import Inspection, Recording
 from .verification import verify
@@ -40,6 +43,8 @@ from .wiring import Pick
 
 _MOST_BACKWARDS = 8
 _MOST_WATCHED = 3  # each exposed tensor whose gradient is wanted takes a backward program of its own
+_CALLS_THAT_WAIT = 2  # for a GPU, to see whether what eager PyTorch would have saved is overwritten
+_OVERWRITTEN = "a tensor that it saved is overwritten before the backward pass"
 _compiler = threading.RLock()
 
 
@@ -66,7 +71,9 @@ class _Call:
             position in self.versions and version_of(self.versions[position][0]) != self.versions[position][1]
         )
 
-    def gradients(self, saved: Unpack, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]) -> list[Any]:
+    def gradients(
+        self, saved: SavedTensors, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
+    ) -> list[Any]:
         return self.piece.gradients(self, saved, cotangents, cut)
 
 
@@ -101,8 +108,11 @@ class CompiledPiece(Cached):
         exported = recording.exported
         self.costs = Costs.of_step(len(exported.model.graph.node), programs.census, recording.device)
         self.draws = exported.seed is not None
+        watched_on_gpu = recording.device.type == "cuda" and all(
+            args[x.position].is_cuda for x in self._missed_saves if x.role != "output"
+        )
+        self._alarm = Alarm(recording.device) if watched_on_gpu else None
         self._others = exported.leaves[1 + len(recording.outputs) :]
-        recording.exported = replace(exported, captured={})  # the placeholders take memory
         sources = set().union(*programs.sources)
         self._copied = [i for i in recording.written if i in sources or i in recording.tracked]
         self._watched = [i for i in sources.difference(recording.written) if not args[i].is_inference()]
@@ -130,20 +140,38 @@ class CompiledPiece(Cached):
     def _add_backward(self, request: Request, args: Sequence[Any], inspect: Inspection | None = None) -> None:
         with torch.autocast(self.recording.device.type, enabled=False):
             backward = self.programs.backward(request) if request.used else None
-        self._verify(request, backward, args, Retries(), inspect)
+        self._note(request, self._parity(request, backward, args, inspect), Retries())
         self._backwards[request] = backward
+        self._plan_tuning()
 
-    def _verify(
+    def _executables(self) -> Iterator[tuple[Request, Executable]]:
+        """Each with a request whose verification runs it."""
+        yield next(iter(self._backwards)), self.programs.executable
+        yield from ((request, x.program.executable) for request, x in self._backwards.items() if x)
+
+    def _plan_tuning(self) -> None:
+        self.next_check = min(self.next_check, *(x.runs_before_tuning for _, x in self._executables()))
+
+    def _tune(self, args: Sequence[Any]) -> None:
+        def is_right(request: Request) -> bool:
+            with contextlib.suppress(Exception), compiling_a_piece():
+                return self._parity(request, self._backwards[request], args).ok
+            return False
+
+        for request, executable in self._executables():
+            if self.runs >= executable.runs_before_tuning:
+                executable.tune(functools.partial(is_right, request))
+
+    def _parity(
         self,
         request: Request,
         backward: BackwardPass | None,
         args: Sequence[Any],
-        retries: Retries,
         inspect: Inspection | None = None,
-    ) -> None:
+    ) -> Parity:
         values = self.values_for(args)
         with torch.autocast(self.recording.device.type, enabled=False):
-            parity = verify(
+            return verify(
                 self.recording,
                 self.programs,
                 backward,
@@ -153,6 +181,8 @@ class CompiledPiece(Cached):
                 self.numbers.inputs_for(values),
                 inspect,
             )
+
+    def _note(self, request: Request, parity: Parity, retries: Retries) -> None:
         wait = retries.wait_after(parity)
         if math.isfinite(wait):
             self._retries[request] = retries
@@ -161,10 +191,12 @@ class CompiledPiece(Cached):
     def verify_again(self, args: Sequence[Any]) -> None:
         """Raises `UnsupportedError` if this call shows a program to be wrong."""
         doubted, self._retries, self.next_check = self._retries, {}, math.inf
+        self._tune(args)
+        self._plan_tuning()
         for request, retries in doubted.items():
             try:
                 with compiling_a_piece():
-                    self._verify(request, self._backwards[request], args, retries)
+                    self._note(request, self._parity(request, self._backwards[request], args), retries)
             except UnsupportedError:
                 self._backwards[request] = None  # for the calls whose backward pass is yet to come
                 raise
@@ -195,6 +227,11 @@ class CompiledPiece(Cached):
         values = self.numbers.values_for(args) if self.numbers.exist else ()
         return None if isinstance(values, str) else values
 
+    def can_be_captured(self, args: Sequence[Any]) -> bool:
+        """Whether a call can go into a CUDA graph of the user's, with its backward pass."""
+        takes_host_arrays = any(isinstance(x, Tensor) and x.is_cpu and x.numel() > 1 for x in args)
+        return not takes_host_arrays and all(x.can_be_captured for _, x in self._executables())
+
     # The forward pass
 
     def __call__(self, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
@@ -203,7 +240,7 @@ class CompiledPiece(Cached):
         wiring = self.recording.wiring
         scalars = self.numbers.inputs_for(values)
         if self.draws:
-            scalars.append(draw_seed())
+            scalars.append(_device_seed(self.recording.device) if is_capturing() else draw_seed())
         with torch.no_grad():
             outputs, saved = self.programs.forward(args, scalars)
             if self._padding:
@@ -234,7 +271,8 @@ class CompiledPiece(Cached):
         call = self._remembered(args, scalars)
         self._connect(call, args, outputs, saved, made)
         if self._missed_saves:
-            call.snapshots = Snapshots(self._missed_saves, args, outputs)
+            may_wait = self.runs <= _CALLS_THAT_WAIT and not is_capturing()
+            call.snapshots = Snapshots(self._missed_saves, args, outputs, None if may_wait else self._alarm)
 
     def _connect(
         self,
@@ -271,8 +309,10 @@ class CompiledPiece(Cached):
         held = list(args)
         for i in self._aliased:
             held[i] = UNSAFE_VIEW(args[i], args[i].shape) if args[i].requires_grad else args[i].detach()
+        plain = [i for i in self._copied if not args[i].requires_grad]
+        copies = dict(zip(plain, cloned([args[i] for i in plain])))
         for i in self._copied:
-            held[i] = args[i].clone()
+            held[i] = copies[i] if i in copies else args[i].clone()
         counters = {i: args[i] if held[i] is args[i] else args[i].detach() for i in self._watched}
         return _Call(self, held, scalars, {i: (x, version_of(x)) for i, x in counters.items()})
 
@@ -280,8 +320,8 @@ class CompiledPiece(Cached):
         """Makes the writes to arguments that do not become their history."""
         if overwritten := self.programs.overwritten:
             with torch.no_grad():
-                for i, value in zip(overwritten, outputs[self.programs.output_count :]):
-                    in_memory_order(args[i] if i in self.recording.counted else args[i].data).copy_(value)
+                targets = (args[i] if i in self.recording.counted else args[i].data for i in overwritten)
+                copy_all(zip(map(in_memory_order, targets), outputs[self.programs.output_count :]))
 
     def _track(self, args: Sequence[Any], outputs: Sequence[Tensor], position: int) -> None:
         """If the output is the last value of an argument, writes it there."""
@@ -291,12 +331,17 @@ class CompiledPiece(Cached):
     # The backward pass
 
     def gradients(
-        self, call: _Call, saved: Unpack, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
+        self, call: _Call, saved: SavedTensors, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
     ) -> list[Any]:
         recording, request = self.recording, Request(tuple(cotangents), cut)
         overwritten = call.snapshots.overwritten(cotangents) if call.snapshots else {}
+        if self._alarm and self._alarm.has_gone_off():
+            self._alarm = None
+            self._give_up(
+                UnsupportedError(f"{_OVERWRITTEN}, and its last gradients came from the old values")
+            )
         if overwritten:
-            self._give_up(UnsupportedError("a tensor that it saved is overwritten before the backward pass"))
+            self._give_up(UnsupportedError(_OVERWRITTEN))
         elif torch.is_grad_enabled():
             self._give_up(UnsupportedError("its gradient is differentiated again (create_graph=True)"))
         elif any(map(is_transformed, cotangents.values())) or has_tangent(cotangents.values()):
@@ -325,7 +370,7 @@ class CompiledPiece(Cached):
     def _eager_gradients(
         self,
         call: _Call,
-        saved: Unpack,
+        saved: SavedTensors,
         cotangents: Mapping[int, Tensor],
         cut: Sequence[int],
         overwritten: Mapping[EagerSave, Overwrite],
@@ -340,6 +385,8 @@ class CompiledPiece(Cached):
             raise UnsupportedError(f"{problem}, but one of its arguments has since been changed in place")
         if create_graph and self.draws and recording.code.has_checkpoints:
             raise UnsupportedError(f"{problem}, but could not repeat the random draws of its checkpoints")
+        if self.programs.library_streams:
+            raise UnsupportedError(f"{problem}, but could not repeat the dropout of its fused attention")
         draws = same_draws(call.scalars[-1]) if self.draws else contextlib.nullcontext()
         with torch.enable_grad(), without_saved_tensor_hooks(), draws:
             for i in {*trained, *recording.written}:
@@ -347,6 +394,16 @@ class CompiledPiece(Cached):
                 args[i] = args[i].clone() if i in recording.written else args[i].view_as(args[i])
             writes = functools.partial(overwrite_again, overwritten)
             return recording.in_eager(args, trained, cotangents, cut, create_graph, writes)[1]
+
+
+def is_capturing() -> bool:
+    """Whether the user is capturing a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _device_seed(device: torch.device) -> Tensor:
+    """A graph draws it anew at each replay, as it could not a seed from the host."""
+    return torch.empty(2, dtype=torch.int32, device=device).random_()
 
 
 def has_tangent(values: Iterable[Any]) -> bool:

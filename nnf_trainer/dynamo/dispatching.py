@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..backends.base import is_reported_by_device
 from ..binding.batches import leaf_text
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
@@ -148,6 +149,8 @@ class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
         except (OSError, ImportError):
             raise
         except Exception as error:
+            if is_reported_by_device(error):
+                raise
             if not isinstance(error, UnsupportedError):
                 self._raise_users_error(call.args)
             return self._stop_compiling(error)

@@ -13,6 +13,7 @@ gradient of one, the gate runs a program that stops there, and sends that gradie
 """
 
 import collections
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,14 +28,24 @@ from ..support.private.engine import backward_pass_id, runs_whole_graph, will_re
 from .history import EagerHistory
 
 Gradient = Tensor | None
-Unpack = Callable[[int], Tensor]  # gives the saved tensor at a position
 _SECOND_TIME = "Trying to backward through the graph a second time. Pass retain_graph=True"
+
+
+class SavedTensors(Protocol):
+    """Those of one call, as a list has them."""
+
+    def __getitem__(self, position: int, /) -> Tensor: ...
+
+    def clear(self) -> None:
+        """Says that no more will be read, so that a program can free each after its last use."""
 
 
 class Differentiable(Protocol):
     """A call whose forward pass has run."""
 
-    def gradients(self, saved: Unpack, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]) -> list[Any]:
+    def gradients(
+        self, saved: SavedTensors, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
+    ) -> list[Any]:
         """Those of the trained arguments, and then those of the exposed tensors in `cut`, where they stop."""
 
 
@@ -55,14 +66,15 @@ class Whole(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # the backward pass may be called from compiled code
     def backward(ctx: Any, cotangent: Gradient) -> Any:
-        saved, call = ctx.saved_tensors if ctx.lasting is None else ctx.lasting, ctx.call
+        saved, call = list(ctx.saved_tensors if ctx.lasting is None else ctx.lasting), ctx.call
         if call is None:
             raise RuntimeError(_SECOND_TIME)
         if ctx.lasting is None and not keeps_graph():
             ctx.call = None
+            ctx.maybe_clear_saved_tensors()
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, None, *call.gradients(saved.__getitem__, {0: cotangent}, ())
+        return None, None, None, *call.gradients(saved, {0: cotangent}, ())
 
 
 class Topology:
@@ -166,7 +178,7 @@ class Junction:
                 del self._passes[backward_pass_id()]
             if state.pending:
                 pending, state.pending = dict(sorted(state.pending.items())), {}
-                self._run(state, pending, ())
+                self._run(state, pending, (), is_last=not keeps_graph())
             if not keeps_graph():
                 self._spend(state)
             return [state.gradients.pop(i, None) for i in members]
@@ -181,15 +193,10 @@ class Junction:
         return state
 
     def _run(
-        self, state: _Pass, cotangents: Mapping[int, Tensor], cut: tuple[int, ...]
+        self, state: _Pass, cotangents: Mapping[int, Tensor], cut: tuple[int, ...], is_last: bool = False
     ) -> Sequence[Gradient]:
-        def unpack(position: int) -> Tensor:
-            key, index = self._topology.places[position]
-            if key not in state.unpacked:
-                state.unpacked[key] = state.stores[key].grad_fn.saved_tensors  # type: ignore[union-attr]
-            return state.unpacked[key][index]
-
-        gradients = state.call.gradients(unpack, cotangents, cut)
+        saved = _Stores(self._topology, state, functools.partial(self._spend, state) if is_last else None)
+        gradients = state.call.gradients(saved, cotangents, cut)
         count = len(gradients) - len(cut)
         for i, gradient in enumerate(gradients[:count]):
             if gradient is not None:
@@ -203,6 +210,28 @@ class Junction:
             spent = spent.difference(*(self._deliveries.keys() - state.deliveries))
         for claim in filter(None, (self._claims[j]() for j in spent)):
             claim.call, claim.stores = None, {}
+        claimed = {key for claim in filter(None, (x() for x in self._claims)) for key in claim.stores}
+        state.stores = {key: x for key, x in state.stores.items() if key in claimed}
+        state.unpacked = {key: x for key, x in state.unpacked.items() if key in claimed}
+
+
+@dataclass
+class _Stores:
+    """The saved tensors that one backward pass can reach."""
+
+    topology: Topology
+    state: _Pass
+    spend: Callable[[], None] | None  # None if they are needed again
+
+    def __getitem__(self, position: int) -> Tensor:
+        state, (key, index) = self.state, self.topology.places[position]
+        if key not in state.unpacked:
+            state.unpacked[key] = state.stores[key].grad_fn.saved_tensors  # type: ignore[union-attr]
+        return state.unpacked[key][index]
+
+    def clear(self) -> None:
+        if self.spend:
+            self.spend()
 
 
 def _sum(a: Tensor, b: Tensor) -> Tensor:

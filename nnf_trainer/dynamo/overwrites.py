@@ -3,6 +3,9 @@
 A backward program often reads no such tensor, but a value that was computed from it: a mask in place of the
 labels, or its own copy of a result. Eager PyTorch raises after a write that autograd counts, and after any
 other, as through `.data`, it uses the new values. So the tensor is saved here too, beside a copy.
+
+On a GPU, to compare the two is to wait. So only a piece's first calls do, which finds the jobs that overwrite
+at every step. Later calls have the device compare digests, and the piece hears of a difference afterwards.
 """
 
 import collections
@@ -12,9 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..support.copying import cloned
 from ..support.private.engine import backward_pass_id
 from .history import EagerSave
 from .nodes import saved_in_a_node
+
+_LARGEST_IN_A_DIGEST = 1 << 18  # bytes
+_INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 
 
 class Overwrite(NamedTuple):
@@ -22,10 +29,44 @@ class Overwrite(NamedTuple):
     new: Tensor
 
 
-class Snapshots:
-    """Of one call, when it has made all its writes."""
+class Alarm:
+    """A flag that the device sets, and that the host sees some time later without waiting."""
 
-    def __init__(self, saves: Sequence[EagerSave], args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self._flag = torch.zeros((), dtype=torch.bool, device=device)
+            self._mailbox = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
+        self._posted = self._mailbox.numpy()
+
+    def set_unless_equal(self, a: Tensor, b: Tensor) -> None:
+        if a.shape == b.shape:
+            self._flag |= (a != b).any()
+        else:
+            self._flag.fill_(True)
+        self._mailbox.copy_(self._flag, non_blocking=True)
+
+    def has_gone_off(self) -> bool:
+        return bool(self._posted)
+
+
+def _digest(tensors: Sequence[Tensor]) -> Tensor:
+    """Bytes that change with the tensors: their own, or for a large one the sums of its rows' bits."""
+    parts = []
+    for x in map(Tensor.detach, tensors):
+        if x.nbytes > _LARGEST_IN_A_DIGEST:
+            bits = x.view(_INTEGERS[x.element_size()])
+            x = bits.sum(-1, dtype=bits.dtype)
+        parts.append(x.contiguous().view(-1).view(torch.uint8))
+    return torch.cat(parts)
+
+
+class Snapshots:
+    """Of one call, when it has made all its writes. With an `alarm`, that is told of an overwrite instead."""
+
+    def __init__(
+        self, saves: Sequence[EagerSave], args: Sequence[Any], outputs: Sequence[Tensor], alarm: Alarm | None
+    ) -> None:
+        self._alarm = alarm
         self._saves: dict[frozenset[int], list[EagerSave]] = collections.defaultdict(list)
         for save in saves:
             self._saves[save.readers].append(save)
@@ -33,7 +74,8 @@ class Snapshots:
         for readers, group in self._saves.items():
             tensors = [save.among(args, outputs) for save in group]
             held = [x if save.as_itself else x.detach() for save, x in zip(group, tensors)]
-            self._nodes[readers] = saved_in_a_node([*held, *(x.detach().clone() for x in tensors)])
+            copies = [_digest(tensors)] if alarm else cloned([x.detach() for x in tensors])
+            self._nodes[readers] = saved_in_a_node([*held, *copies])
         self._found: dict[frozenset[int], dict[EagerSave, Overwrite]] = {}
         self._pass: int | None = None
 
@@ -44,10 +86,16 @@ class Snapshots:
         groups = [readers for readers in self._saves if not readers.isdisjoint(used)]
         for readers in groups:
             if readers not in self._found:
-                saves, tensors = self._saves[readers], self._nodes[readers].grad_fn.saved_tensors
-                pairs = zip(saves, map(Overwrite, tensors[len(saves) :], tensors))
-                self._found[readers] = {save: pair for save, pair in pairs if not _are_equal(*pair)}
+                self._found[readers] = self._compare(self._saves[readers], self._nodes[readers])
         return {save: pair for readers in groups for save, pair in self._found[readers].items()}
+
+    def _compare(self, saves: Sequence[EagerSave], node: Any) -> dict[EagerSave, Overwrite]:
+        tensors = node.grad_fn.saved_tensors
+        if self._alarm:
+            self._alarm.set_unless_equal(_digest(tensors[:-1]), tensors[-1])
+            return {}
+        pairs = zip(saves, map(Overwrite, tensors[len(saves) :], tensors))
+        return {save: pair for save, pair in pairs if not _are_equal(*pair)}
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

@@ -56,10 +56,12 @@ def partition(
     saved_by_eager: Container[Node],
     redone_by_eager: Container[Node],
     selections: Mapping[Node, Node],
+    unsaved: Container[Node],
 ) -> Partition:
     """Nobody else has the `constant` inputs. Eager's own derivatives compute `redone_by_eager` again.
 
-    For each of the `selections` its source is saved, so that the backward program sees where rows end.
+    For each of the `selections` its source is saved, so that the backward program sees where rows end. The
+    `unsaved` values are computed again, whatever that seems to cost.
     """
     backward_only = _dependents(gradients, cotangents)
     forward = toposort(results)
@@ -84,7 +86,8 @@ def partition(
     ]
 
     def stays_forward(node: Node) -> bool:
-        return node.op == "input" or (node in in_forward and (node.op not in _CHEAP or node in stored_twice))
+        is_costly = node.op not in _CHEAP or node in stored_twice
+        return node.op == "input" or (node in in_forward and is_costly and node not in unsaved)
 
     def cost(node: Node) -> int:
         """What is stored anyway is only read once more."""
@@ -96,7 +99,7 @@ def partition(
     network.add_edges_from(((x, "out"), _BACKWARD) for x in read)
     candidates = postorder(read, lambda node: () if stays_forward(node) else operands(node))
     for node in candidates:
-        can_be_saved = node.op not in TUPLES | _CONSTANTS and node not in selections
+        can_be_saved = node.op not in TUPLES | _CONSTANTS and node not in selections and node not in unsaved
         # An edge with no capacity cannot be cut.
         network.add_edge((node, "in"), (node, "out"), **({"capacity": cost(node)} if can_be_saved else {}))
         is_pinned = stays_forward(node) and node.op not in _CONSTANTS

@@ -15,7 +15,7 @@ from ..support import private
 from ..support.private.autograd import has_saved_tensor_hooks
 from ..support.private.dispatch import storage_id
 from ..support.private.engine import is_in_backward_pass, is_in_forward_mode
-from .compiled_piece import has_tangent
+from .compiled_piece import has_tangent, is_capturing
 from .dispatching import HookedDispatcher, PieceDispatcher
 from .fx_code import FxCode
 from .routes import Routes, shapes_of
@@ -42,6 +42,8 @@ class DynamoPiece:
         if is_in_forward_mode() and has_tangent(given):
             self._plain.report(Fallback("an argument has a tangent, for forward-mode differentiation"))
             return self._eagerly(given)
+        if is_capturing():
+            return self._in_users_graph(given)
         is_hooked = has_saved_tensor_hooks()
         if is_hooked and not self._strict:
             results = self._under_hooks(given)
@@ -53,6 +55,19 @@ class DynamoPiece:
         """With a program's draws, so that a recomputation repeats them whichever way it goes."""
         with program_draws():
             return self._code(given)
+
+    def _in_users_graph(self, given: Sequence[Any]) -> Sequence[Any]:
+        """Nothing may be compiled or verified during a capture, and draws must come from the device."""
+        args, piece = self._code.arguments(given), self._plain.latest
+        if (
+            piece
+            and not (has_saved_tensor_hooks() or self._plain.has_given_up)
+            and piece.can_be_captured(args)
+        ):
+            values = piece.takes_again(args)
+            if values is not None and not _overlaps_another(given, piece.recording.written):
+                return piece(args, values)
+        return self._code(given)
 
     def _under_hooks(self, given: Sequence[Any]) -> Sequence[Any] | None:
         """A call keeps its route. A recomputation that is new to this piece takes that of its shapes."""

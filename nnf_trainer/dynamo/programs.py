@@ -1,7 +1,7 @@
 """The forward program of a recording, and a backward program for each route that gradients take."""
 
 import threading
-from collections.abc import Callable, Container, Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import pipeline
+from ..backends.base import Executable
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
 from ..frontend.results import Computed, all_of, cropped, evaluator, outputs_in
@@ -21,6 +22,7 @@ from ..graph.outline import Census
 from ..graph.verify import verify_graph
 from ..pipeline import gradient_name, positions_name
 from ..schedule.limits import selections_among
+from .nodes import SavedTensors
 from .partition import partition
 from .recording import Recording
 from .saved_rows import SavedRows, extended
@@ -59,23 +61,27 @@ class _Saved(NamedTuple):
 class _Program:
     """Takes a tensor for each of the graph's inputs that is at one of `positions`. It needs no others."""
 
-    def __init__(self, graph: Graph, device: torch.device, flags: Flags, background: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, device: torch.device, flags: Flags, streams: frozenset[int], background: bool
+    ) -> None:
         """With `background`, it is the first call that waits for the compiler."""
         needed = set(toposort(graph.roots))
         self.positions = [i for i, x in enumerate(graph.inputs.values()) if x in needed]
         graph = replace(graph, inputs={name: x for name, x in graph.inputs.items() if x in needed})
         verify_graph(graph)
-        options = replace(pipeline.options_for(device, tuple(graph.inputs), flags), background=background)
+        options = pipeline.options_for(device, tuple(graph.inputs), flags)
+        options = replace(options, shared_streams=streams, among_eager=True, background=background)
         self.executable = pipeline.backend_for("native", device).build(graph, options)
         self._kind = device.type
         self._turn = threading.Lock()  # an executable has memory of its own
 
-    def __call__(self, fed: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, fed: list[Tensor]) -> list[Tensor]:
+        """It may empty the list."""
         with self._turn:
             if not torch.is_autocast_enabled(self._kind):
-                return self.executable(fed)
+                return self.executable.consume(fed)
             with torch.autocast(self._kind, enabled=False):
-                return self.executable(fed)
+                return self.executable.consume(fed)
 
 
 class BackwardPass:
@@ -103,11 +109,10 @@ class BackwardPass:
             elif gradient_name(name) in positions and not like.is_contiguous():
                 self._permuted.append((i, ops.inverse(memory_order(like.stride()))))
 
-    def __call__(
-        self, saved: Callable[[int], Tensor], cotangents: Sequence[Tensor], args: Sequence[Any]
-    ) -> list[Any]:
+    def __call__(self, saved: SavedTensors, cotangents: Sequence[Tensor], args: Sequence[Any]) -> list[Any]:
         """It asks `saved` only for what it reads, since the rest may have been changed or freed."""
-        fed = [each.as_input(saved(i)) for i, each in self._saved]
+        fed = [each.as_input(saved[i]) for i, each in self._saved]
+        saved.clear()
         for i in self._cotangents:
             cotangent, shape = cotangents[i].resolve_neg(), self._shapes[i]
             if cotangent.shape != shape:  # an output that is a vector has no padding between its elements
@@ -168,8 +173,14 @@ class Programs:
         joint = replace(graph, outputs={**graph.outputs, **gradients})
         self.census = Census.of(joint)
         self._locate_inputs(recording, positions)
-        self._forward = _Program(self._saving(graph, joint, recording), self._device, flags, background=True)
+        # The dropouts that torch's own attention draws. Both passes seed it alike.
+        self._masks = pipeline.backend("cuda").drawable_masks(joint) if self._device.type == "cuda" else {}
+        self.library_streams = frozenset(self._masks)
+        self._forward = self._program(self._saving(graph, joint, recording), background=True)
         self._fed = [self._places[i] for i in self._forward.positions]
+
+    def _program(self, graph: Graph, background: bool = False) -> _Program:
+        return _Program(graph, self._device, self._flags, self.library_streams, background)
 
     def _gradients(self, request: Request, wrt: Sequence[str]) -> dict[str, Node]:
         """As the outputs of a graph. Meanwhile an input stands for each value of the cut."""
@@ -236,8 +247,9 @@ class Programs:
         skips_rows = pipeline.skips_rows("native", self._device)
         selections = selections_among(toposort(joint.roots)) if skips_rows else {}
         cotangents = list(self._cotangents.values())
+        unsaved = {x for x in toposort(list(self._masks.values())) if x.op != "input"}
         self._partition = parts = partition(
-            forward.roots, gradients, cotangents, constant, saved_by_eager, set(redone), selections
+            forward.roots, gradients, cotangents, constant, saved_by_eager, set(redone), selections, unsaved
         )
         self._rows = SavedRows(parts.stored, forward.roots, gradients if skips_rows else [])
         self.readers = parts.readers
@@ -259,7 +271,7 @@ class Programs:
         """Inputs come from the arguments, and after those from `_constants`, the numbers and the seed."""
         exported = recording.exported
         constants = [name for name in exported.captured if name not in positions]
-        self._constants = [exported.captured[name] for name in constants]
+        self._constants = [exported.captured[name].to(self._device) for name in constants]
         order = [*positions, *constants, *exported.fed, exported.seed]
         places = {name: i for i, name in enumerate(order)}
         self._places = [places[name] for name in self._inputs]
@@ -290,7 +302,7 @@ class Programs:
         return outputs[:count], [*kept, *self._rows.trimmed(outputs[count:])]
 
     def would_store(
-        self, saved: Callable[[int], Tensor], args: Sequence[Any], scalars: Sequence[Tensor], used: Set[int]
+        self, saved: SavedTensors, args: Sequence[Any], scalars: Sequence[Tensor], used: Set[int]
     ) -> bool:
         """Whether these arguments still give the values that were stored for the `used` outputs.
 
@@ -300,14 +312,15 @@ class Programs:
             again = self.forward(args, scalars)[1]
             stored = [i for i in range(len(self._kept), len(again)) if self.readers[i] & used]
             return all(
-                saved(i).shape == again[i].shape
-                and torch.allclose(saved(i), again[i], _ROUNDING, _ROUNDING**2, equal_nan=True)
+                saved[i].shape == again[i].shape
+                and torch.allclose(saved[i], again[i], _ROUNDING, _ROUNDING**2, equal_nan=True)
                 for i in stored
             )
 
-    def wait(self) -> None:
-        """Raises any failure that the device has yet to report."""
-        self._forward.executable.wait()
+    @property
+    def executable(self) -> Executable:
+        """Of the forward pass."""
+        return self._forward.executable
 
     def backward(self, request: Request) -> BackwardPass:
         """Compiles one. Zeros would not do for a missing cotangent: they give gradients, and maybe NaN."""
@@ -318,9 +331,7 @@ class Programs:
         graph = replace(graph, inputs=inputs | dict(cotangents[i] for i in request.used))
         likes = self._likes | {_CUT.format(i): torch.empty(0, device="meta") for i in request.cut}
         with_padding = {i: x for i, x in enumerate(self.trained) if x in self._recording.padding.shapes}
-        return BackwardPass(
-            graph, _Program(graph, self._device, self._flags), self._saved, likes, with_padding
-        )
+        return BackwardPass(graph, self._program(graph), self._saved, likes, with_padding)
 
     def likely_request(self) -> Request:
         """Beside a loss, other outputs are mostly for metrics."""

@@ -72,6 +72,8 @@ class Recording:
         # What stands for each output, after the loss: an `Output`, or the cropping of one.
         self.outputs = self.exported.leaves[1:][: len(self.wiring.picks) + len(self.tracked)]
         self._refuse_what_programs_lack(placeholders)
+        for placeholder in placeholders.values():  # only their layouts are needed from here on
+            placeholder.untyped_storage().resize_(0)
 
     def _export(self, args: Sequence[Any], placeholders: dict[int, Tensor]) -> Exported:
         """The tracer takes a tensor with a range as part of the batch, and any other as a weight."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from ..runtime import DRY_RUN_SEED
 from .programs import BackwardPass, Programs, Request
 from .recording import Inspection, Recording, argument_name
 
+_LARGE = 1 << 20  # bytes
+
 
 def verify(
     recording: Recording,
@@ -33,17 +36,20 @@ def verify(
     """Raises `UnsupportedError` if they differ. Nothing is written, and no random number is drawn."""
     give_memory_back(programs.census)
     with torch.no_grad():
-        outputs, saved = programs.forward(args, [*numbers, DRY_RUN_SEED])
-        programs.wait()  # before eager CUDA meets a bad index, which is fatal to it
+        with programs.executable.dry_running({}, {}):
+            outputs, saved = programs.forward(args, [*numbers, DRY_RUN_SEED])
+        programs.executable.wait()  # before eager CUDA meets a bad index, which is fatal to it
         outputs = programs.cropped(outputs, values)
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(recording.device).manual_seed(0)
         chosen = {i: outputs[recording.differentiable[i]] for i in request.used}
-        cotangents = {
-            i: torch.randn(x.shape, generator=generator, device="cpu").to(x) for i, x in chosen.items()
-        }
-        gradients = backward(saved.__getitem__, list(cotangents.values()), args) if backward else []
+        cotangents = {i: x.new_empty(x.shape).normal_(generator=generator) for i, x in chosen.items()}
         seeds = {i: recording.as_owner(recording.differentiable[i], x) for i, x in cotangents.items()}
-    ours = _outcome(programs, outputs, recording.with_owners_axes(gradients, request.cut))
+        ours, gradients = _values_of(programs, outputs), []
+        del outputs, chosen
+        if backward:
+            with backward.program.executable.dry_running({}, {}):
+                gradients = backward(saved, list(cotangents.values()), args)
+    ours = _with_gradients(ours, programs, recording.with_owners_axes(gradients, request.cut))
     del saved, gradients
 
     def in_eager(nudged: Nudge, inspect: Inspection | None = None) -> Outcome:
@@ -51,12 +57,15 @@ def verify(
         for i in recording.written:
             copies[i] = copies[i].detach().clone().requires_grad_(args[i].requires_grad)
         give_memory_back(programs.census)
-        draws = same_draws(DRY_RUN_SEED) if recording.exported.seed else contextlib.nullcontext()
+        draws = (
+            same_draws(DRY_RUN_SEED, programs.library_streams)
+            if recording.exported.seed
+            else contextlib.nullcontext()
+        )
         with torch.enable_grad(), draws:
             outputs, found = recording.in_eager(copies, programs.trained, seeds, request.cut, False, inspect)
-        return _outcome(
-            programs, [*outputs, *(in_memory_order(copies[i]) for i in programs.overwritten)], found
-        )
+        outputs += [in_memory_order(copies[i]) for i in programs.overwritten]
+        return _with_gradients(_values_of(programs, outputs), programs, found)
 
     def eagers_own(nudged: Nudge) -> Iterator[tuple[str, Gap]]:
         with contextlib.suppress(Exception):  # the code insists on exact values
@@ -72,11 +81,15 @@ def verify(
     return parity
 
 
-def _outcome(programs: Programs, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Outcome:
-    values = [x.detach() for x in outputs]
+def _values_of(programs: Programs, outputs: Sequence[Tensor]) -> Outcome:
+    """A large value waits on the host, since eager PyTorch needs the device's memory meanwhile."""
+    values = [x.detach().cpu() if x.nbytes >= _LARGE else x.detach() for x in outputs]
     written = dict(zip(map(argument_name, programs.overwritten), values[programs.output_count :]))
+    return Outcome(values[: programs.output_count], written)
+
+
+def _with_gradients(outcome: Outcome, programs: Programs, gradients: Sequence[Tensor | None]) -> Outcome:
     names = [*map(argument_name, programs.trained), *(f"result_{i}" for i in range(len(gradients)))]
     found = {name: x for name, x in zip(names, gradients) if x is not None}
     counts = {name: x.numel() for name, x in found.items()}
-    sketches = {name: sketch(x) for name, x in found.items()}
-    return Outcome(values[: programs.output_count], written, sketches, counts=counts)
+    return replace(outcome, gradients={name: sketch(x) for name, x in found.items()}, counts=counts)

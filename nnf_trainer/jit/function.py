@@ -93,8 +93,9 @@ class JitFunction:
     def _change_over(self) -> None:
         """Between eager and compiled steps. With a large model, the job must not hold the memory of both."""
         self._was_eager = not self._was_eager
-        if large := [x.outline.census for x in self.programs() if x.outline.census.elements >= _LARGE_STEP]:
-            give_memory_back(large[0])
+        if large := [x for x in self.programs() if x.outline.census.elements >= _LARGE_STEP]:
+            give_memory_back(large[0].outline.census)
+            large[0].executable.release_memory()
 
     def _drawing(self) -> AbstractContextManager[None]:
         """No draw may depend on which steps are compiled. A function that never is keeps torch's draws."""

@@ -1,5 +1,6 @@
 """A program as the engine keeps it: with its costs, and the times at which to compare it with eager."""
 
+import functools
 import math
 
 from ..binding.batches import Batch
@@ -12,6 +13,7 @@ from ..support.notices import log, warn
 from .cache import Cached
 from .costs import Costs
 from .fallback import Fallback
+from .verification import dry_runs
 from .verification.comparison import Parity, compare_if_it_fits
 from .verification.schedule import Retries, spot_check_times
 from .verification.spot_checks import Rounding, what_went_stale
@@ -35,10 +37,10 @@ class Specialization(BoundProgram, Cached):
         self._rounding, self._retries = Rounding(), Retries()
         self.unchecked_runs, self._checked_at = 0, 0  # between the last two checks, and at the last one
         # Frozen weights are constants of the program, so it rightly differs from eager once they change.
-        is_watched = target.options.verify and target.options.flags.training_mode
+        self._is_watched = target.options.verify and target.options.flags.training_mode
         self._spot_checks = spot_check_times(self.costs, is_suspect)
-        self._next_spot_check: float = next(self._spot_checks) if is_watched else math.inf
-        self.next_check = self._next_spot_check
+        self._next_spot_check: float = next(self._spot_checks) if self._is_watched else math.inf
+        self.next_check = min(self._next_spot_check, self.executable.runs_before_tuning)
 
     def mismatch(self, batch: Batch) -> str | None:
         if self in batch.missed:
@@ -83,6 +85,10 @@ class Specialization(BoundProgram, Cached):
 
     def spot_check(self, batch: Batch) -> Fallback | Stale | None:
         """Why it must no longer be used, if there is a reason."""
+        if self.runs >= self.executable.runs_before_tuning:
+            self.executable.tune(functools.partial(self._is_right, batch))
+            self.next_check = self._next_spot_check
+            return None
         comparison = compare_if_it_fits(self, batch)
         self._note_check(comparison.parity if comparison else None)
         if comparison is None:
@@ -92,6 +98,14 @@ class Specialization(BoundProgram, Cached):
             return Stale(change)
         return None if comparison.parity.ok else Fallback.of_mismatch(comparison.parity)
 
+    def _is_right(self, batch: Batch) -> bool:
+        """Makes a dry run, and compares it with eager PyTorch if the user wants that."""
+        if not self._is_watched:
+            dry_runs.compiled(self, batch, differentiate=False)
+            return True
+        comparison = compare_if_it_fits(self, batch)
+        return comparison is not None and comparison.parity.ok
+
     def _note_check(self, parity: Parity | None) -> None:
         """Plans the next one. `parity` is what this one found, unless there was no memory for it."""
         self.unchecked_runs, self._checked_at = self.runs - self._checked_at, self.runs
@@ -100,3 +114,4 @@ class Specialization(BoundProgram, Cached):
         self.next_check = self._next_spot_check
         if parity is not None and math.isfinite(self.next_check):
             self.next_check = min(self.next_check, self.runs + self._retries.wait_after(parity))
+        self.next_check = min(self.next_check, self.executable.runs_before_tuning)

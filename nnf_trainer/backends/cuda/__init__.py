@@ -2,9 +2,12 @@
 
 from ...graph.ir import Graph
 from ..base import Executable, Options
-from .executable import CapturedStep
+from .attention import drawable_masks
+from .executable import CudaStep
 from .gpu import shared_gpu
+
+__all__ = ["build", "drawable_masks"]
 
 
 def build(graph: Graph, options: Options) -> Executable:
-    return CapturedStep(graph, options, shared_gpu(options.device))
+    return CudaStep(graph, options, shared_gpu(options.device))

@@ -1,68 +1,78 @@
-"""Runs a step: the first time launch by launch, and from then on as CUDA graphs."""
+"""Runs a step, launch by launch or as CUDA graphs."""
 
 import functools
 import itertools
+import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
+from ...errors import UnsupportedError
 from ...graph.ir import Graph
+from ...support.copying import cloned
 from ...support.interrupts import Uninterrupted
 from ..base import Executable, Options, Report, StepReport
 from . import rewrites, tuning
 from .anchoring import Anchors, misaligned
-from .attention import library_streams, without_dropout
+from .attention import drawing_from, library_streams, seed_of, without_dropout
 from .capturing import is_capturable
+from .feeding import Feeder
+from .frames import Frame
 from .gpu import Gpu, Thunk
 from .launches import Stage, describe
-from .planning import PLAIN, Plan, lay_out
+from .planning import LaunchOrder, Plan, lay_out
 from .runner import Runner
+from .status import Status
 
 _TIMED_RUNS = 10
+_MOST_HELD = 8 << 20  # bytes that a program's graph may hold while eager PyTorch runs
+_LOOPING = 4  # launches for each stage. With so many, a program needs a graph at any size
 
 
-class _Stretch(NamedTuple):
-    """Consecutive stages. Calls that cannot be captured cut the step into stretches."""
+class CudaStep(Executable):
+    """A graph saves the time of the launches, but holds its memory for good and copies what it is fed.
 
-    run: Thunk
-    capturable: bool
-
-
-class CapturedStep(Executable):
-    """Without a `plan`, the first call chooses one.
-
-    A check that fails on the device sets a status there, which the step copies to a mailbox on the host.
-    The next call finds it and raises, so no step has to wait for the device.
+    So a large program that runs among eager operators is never captured. Nor is a dry run, or a first one.
     """
 
     interruptible = False  # one replay writes all state, and any other way to run shields itself
 
     def __init__(self, graph: Graph, options: Options, gpu: Gpu, plan: Plan | None = None) -> None:
-        self._checks, self._options, self.gpu = graph.checks, options, gpu
+        """Without a `plan`, it starts with the plain one or with the one that an earlier run chose."""
+        self._options, self.gpu = options, gpu
         self._graph = rewrites.with_deferred_checks(graph)
-        self.runner = Runner(lay_out(self._graph, options, plan or PLAIN), options, gpu)
-        self._chosen = plan is not None
         self.library_streams = library_streams(self._graph, options)
-        with torch.inference_mode(False):
-            inputs = [graph.inputs[name] for name in options.fed]
-            self._fed = [gpu.empty(x.size, x.dtype).view(x.shape) for x in inputs]
-            self._status = gpu.empty(1, torch.int64).zero_().view(())
-            self._mailbox = gpu.mailbox()
-        self._posted = self._mailbox.numpy()  # the same memory, and quicker to read
-        self._reported = 0  # the status that was last raised
-        self._may_have_failed = False  # whether a run with checks may still be on the device
+        shares_draws = self.library_streams and options.shared_streams
+        self._shared_seed = options.fed.index(seed_of(graph)) if shares_draws else None
+        self._status = Status(graph.checks, gpu)
+        self._feeder = Feeder(gpu, [graph.inputs[name] for name in options.fed])
         self._inputs = Anchors(gpu, graph.updates)
         self._scratch: Mapping[str, Tensor] | None = None  # what a dry run has in their place
-        self._arena: Tensor | None = None
-        self._stream: Any = None  # the last one that the allocator was told of
-        self._warmed = threading.local()  # libraries keep their handles for each thread
         self._replays: list[Thunk] = []
-        if options.workdir:
-            self.runner.dump(options.workdir)
+        self._places: list[Tensor] = []  # from which its graphs read the fed inputs
+        self._outputs: list[Tensor] = []  # to which they write
+        self._held: list[Tensor] = []  # what else they use outside their pool
+        self._tunes_next = False
+        self._stream: object = None  # the last one that the allocator was told of
+        if plan is None:
+            self._tuner = tuning.Tuner(self._graph, options, gpu)
+            self._use(self._tuner.first_runner())
+            self.runs_before_tuning = self._tuner.runs_before_search
+        else:
+            self._use(Runner(lay_out(self._graph, options, plan), options, gpu))
+
+    def _use(self, runner: Runner) -> None:
+        self.runner, self._stream = runner, None
+        self._warmed = threading.local()  # libraries keep their handles for each thread
+        draws_on_host = self._shared_seed is not None  # which a graph would not repeat
+        self._is_for_graphs = not draws_on_host and _suits_a_graph(runner.layout, self._options)
+        self.can_be_captured = runner.layout.is_capturable and not draws_on_host
+        self.vacate()
+        if self._options.workdir:
+            runner.dump(self._options.workdir)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         with torch.inference_mode(False):
@@ -70,155 +80,177 @@ class CapturedStep(Executable):
 
     @contextmanager
     def dry_running(self, scratch: Mapping[str, Tensor], bound: Mapping[str, Tensor]) -> Iterator[None]:
-        """A dry run runs launch by launch, and leaves the graphs as they are."""
+        if not self._options.among_eager:
+            self.release_memory()  # eager PyTorch's dry run comes next
         self._scratch = scratch
         try:
             with without_dropout():
                 yield
         finally:
             self._scratch = None
-            self.runner.bind(self._tensors())
 
-    def _tensors(self) -> dict[str, Tensor]:
-        bound = self._inputs.tensors if self._scratch is None else self._scratch
-        return {**bound, **dict(zip(self._options.fed, self._fed)), rewrites.STATUS: self._status}
+    # Running
 
     def __call__(self, fed: Sequence[Tensor]) -> list[Tensor]:
-        self._raise_failure()
+        return self.consume(list(fed))
+
+    def consume(self, fed: list[Tensor]) -> list[Tensor]:
+        self._status.begin_run()
         with self.gpu.tenancy:
-            self._feed(fed)
-            self._may_have_failed = bool(self._checks)
-            if self._scratch is None:
-                self._run()
-            else:
-                self._run_directly()
-            outputs = self.runner.outputs
-            return [x.clone() for x in outputs] if self._options.fresh_results else list(outputs)
+            if torch.cuda.is_current_stream_capturing():
+                return self._run_in_users_graph(fed)
+            self._follow_stream()
+            if self._scratch is not None or not self._is_for_graphs:
+                return self._run_directly(fed)
+            return self._run_as_graphs(fed)
 
-    def _feed(self, fed: Sequence[Tensor]) -> None:
+    def _run_in_users_graph(self, fed: list[Tensor]) -> list[Tensor]:
+        if not self._options.among_eager:
+            raise UnsupportedError(
+                "a compiled step is a CUDA graph already: call it outside torch.cuda.graph"
+            )
+        return self._run_directly(fed)
+
+    def _follow_stream(self) -> None:
         if (stream := self.gpu.follow()) is not self._stream:
-            arena = [] if self._arena is None else [self._arena]
-            own = [*self._fed, self._status, *self._inputs.anchors.values(), *self.runner.memory]
-            self.gpu.mark_used([*own, *arena])
+            own = [*self._feeder.memory, *self._inputs.anchors.values(), *self.runner.constants.values()]
+            self.gpu.mark_used([*own, *self._held, self._status.tensor])
             self._stream = stream
-        for target, source in zip(self._fed, fed, strict=True):
-            self.gpu.upload(target, source)
 
-    def _run(self) -> None:
+    def _tensors(self, bound: Mapping[str, Tensor], fed: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {
+            **bound,
+            **dict(zip(self._options.fed, fed, strict=True)),
+            rewrites.STATUS: self._status.tensor,
+        }
+
+    def _bound(self) -> Mapping[str, Tensor]:
+        return self._inputs.given if self._scratch is None else self._scratch
+
+    def _run_directly(self, fed: list[Tensor]) -> list[Tensor]:
+        draws = nullcontext() if self._shared_seed is None else drawing_from(fed[self._shared_seed])
+        with Uninterrupted(), self._on_device(), draws:
+            tensors = self._tensors(self._bound(), self._feeder.on_device(fed))
+            if self._tunes_next:
+                self._tunes_next = False
+                self._use(self._tuner.fastest(self.runner, tensors))
+            frame, alignments = Frame(self.runner, tensors), misaligned(tensors)
+            fed.clear()
+            tensors.clear()
+            frame.run(self.runner.layout.stages)
+            self._status.post()
+            if self._scratch is None or not self.library_streams:  # without dropout, torch runs other kernels
+                vars(self._warmed).setdefault("alignments", set()).add(alignments)
+            return [x.detach() for x in frame.outputs()]
+
+    def _run_as_graphs(self, fed: list[Tensor]) -> list[Tensor]:
         inputs = self._inputs
         inputs.before_run()
         if inputs.has_moved:
             inputs.has_moved, self._replays = False, []
+        if not self._replays:
+            self._places = self._feeder.fixed_places()
+        self._feeder.fill(fed, self._places)
         if not self._replays and self._is_warm():
             self._capture()
         if len(self._replays) == 1 and not inputs.anchors:
             self._replays[0]()
-            return
+            return cloned(self._outputs)
+        if not self._replays:
+            return self._run_directly(list(self._places))
         with Uninterrupted():
-            for replay in self._replays or [self._run_directly]:
+            for replay in self._replays:
                 replay()
             inputs.after_run()
+        return cloned(self._outputs)
 
     def _is_warm(self) -> bool:
         """Whether this thread has made the same launches and calls before, as capture demands."""
-        return misaligned(self._tensors()) in vars(self._warmed).get("alignments", ())
-
-    def _run_directly(self) -> None:
-        with self._ready():
-            for stretch in self._stretches():
-                if stretch.capturable:
-                    self.gpu.run(stretch.run)
-                else:
-                    stretch.run()
-        if self._scratch is None or not self.library_streams:  # without dropout, torch runs other kernels
-            vars(self._warmed).setdefault("alignments", set()).add(misaligned(self._tensors()))
+        return misaligned(self._inputs.given) in vars(self._warmed).get("alignments", ())
 
     def _capture(self) -> None:
-        with self._ready():
-            self._replays = [
-                self.gpu.capture(x.run, pooled=True) if x.capturable else x.run for x in self._stretches()
-            ]
+        layout, status = self.runner.layout, self._status
+        groups = [(list(group), kind) for kind, group in itertools.groupby(layout.stages, is_capturable)]
+        with self._on_device():
+            arena = self.gpu.tenancy.admit(self, layout.arena_bytes, self.gpu.arena)
+            frame = Frame(self.runner, self._tensors(self._inputs.tensors, self._places), arena)
+            # What lies in the graphs' pool is known only to them, and not to a call that runs between two.
+            outputs = [] if layout.is_capturable else frame.outputs()
+
+            # This must not refer to `self`: with that cycle, memory would wait for the collector.
+            def run(stages: Sequence[Stage], is_last: bool) -> None:
+                frame.run(stages)
+                if is_last:
+                    status.post()
+
+            replays = []
+            for number, (stages, is_captured) in enumerate(groups, 1):
+                work = functools.partial(run, stages, number == len(groups))
+                replays.append(self.gpu.capture(work, pooled=True) if is_captured else work)
+            self._replays, self._outputs, self._held = replays, frame.outputs(), [arena, *outputs]
+        self._stream = None
+        self._follow_stream()
 
     @contextmanager
-    def _ready(self) -> Iterator[None]:
-        """Inside, the runner has its plan, its memory and its inputs."""
-        with torch.inference_mode(False), torch.no_grad():
-            if not self._chosen:
-                self._choose_plan()
-            if not self.runner.memory:
-                self.runner.allocate()
-            if self._arena is None:
-                allocate = functools.partial(self.gpu.empty, dtype=torch.uint8)
-                self._arena = self.gpu.tenancy.admit(self, self.runner.layout.arena_bytes, allocate)
-                self.gpu.mark_used([self._arena])
-                self.runner.place(self._arena)
-            self.runner.bind(self._tensors())
+    def _on_device(self) -> Iterator[None]:
+        with torch.cuda.device(self.gpu.device), torch.inference_mode(False), torch.no_grad():
             yield
 
-    def _choose_plan(self) -> None:
-        with without_dropout():
-            tensors = self._tensors()
-            self.runner = tuning.best_runner(self._graph, self._options, self.gpu, self.runner, tensors)
-        self._chosen = True
-        if self._options.workdir:
-            self.runner.dump(self._options.workdir)
-
-    def _stretches(self) -> list[_Stretch]:
-        # The functions must not refer to `self`: with that cycle, memory would wait for the collector.
-        runner, mailbox, status = self.runner, self._mailbox, self._status
-
-        def run(stages: Sequence[Stage], posts_status: bool) -> None:
-            runner.run(stages)
-            if posts_status:
-                mailbox.copy_(status, non_blocking=True)
-
-        groups = [
-            (list(group), kind) for kind, group in itertools.groupby(runner.layout.stages, is_capturable)
-        ]
-        stretches = []
-        for number, (stages, capturable) in enumerate(groups, 1):
-            posts_status = bool(self._checks) and number == len(groups)
-            stretches.append(_Stretch(functools.partial(run, stages, posts_status), capturable))
-        return stretches
-
-    def _raise_failure(self) -> None:
-        status = self._posted.item()
-        if status != self._reported:
-            self._reported = status
-            raise rewrites.failure(self._checks, status)
-
     def wait(self) -> None:
-        if self._may_have_failed:
-            self.gpu.synchronize()
-            self._may_have_failed = False
-        self._raise_failure()
+        self._status.wait()
+
+    def tune(self, is_right: Callable[[], bool]) -> None:
+        before, is_confirmed = self.runner, False
+        self.runs_before_tuning, self._tunes_next = math.inf, True
+        try:
+            is_confirmed = is_right() and not self._tunes_next
+        finally:
+            self._tunes_next = False
+            if is_confirmed:
+                self._tuner.remember()
+            elif self.runner is not before:
+                self._use(before)
+
+    # Memory
 
     def vacate(self) -> None:
-        self._replays, self._arena = [], None
-        self.runner.place(None)
+        self._replays, self._outputs, self._held = [], [], []
+
+    def release_memory(self) -> None:
+        self.gpu.release_graphs()
 
     def close(self) -> None:
         with self.gpu.tenancy:
             self.gpu.tenancy.dismiss(self)
-        self.runner.release()
-        self._fed, self._inputs = [], Anchors(self.gpu, ())
+        self._feeder, self._places, self._inputs = Feeder(self.gpu, ()), [], Anchors(self.gpu, ())
+        self.runner.constants.clear()
+
+    # For `explain`
 
     def report(self, fed: Sequence[Tensor]) -> Report:
-        with self.gpu.tenancy:
-            self._feed(fed)
-            with self._ready():
-                status = self._status.clone()
-                reports = [StepReport(*describe(x), self._seconds_of(x)) for x in self.runner.layout.stages]
-                self._status.copy_(status)
+        with self.gpu.tenancy, self._on_device():
+            self._follow_stream()
+            tensors = self._tensors(self._bound(), self._feeder.on_device(fed))
+            frame = Frame(self.runner, tensors | {rewrites.STATUS: self._status.tensor.clone()})
+            reports = [
+                StepReport(*describe(x), self._seconds_of(x, frame)) for x in self.runner.layout.stages
+            ]
         return Report(tuple(reports), self.runner.layout.arena_bytes)
 
-    def _seconds_of(self, stage: Stage) -> float:
+    def _seconds_of(self, stage: Stage, frame: Frame) -> float:
         """Times a stage whose inputs are ready, and leaves ready those of the next."""
-        gpu, for_good = self.gpu, functools.partial(self.runner.run, [stage])
+        gpu, for_good = self.gpu, functools.partial(frame.run, [stage])
         if not is_capturable(stage):  # it may have an effect, as the start of an all-reduce has
             return gpu.seconds(for_good, 1)
-        again = functools.partial(self.runner.run_again, stage)
-        gpu.run(again)  # the warm-up that capture needs
-        seconds = gpu.seconds(gpu.capture(again), _TIMED_RUNS)
-        gpu.run(for_good)  # which frees what it was the last to read
+        frame.run_again(stage)  # the warm-up that capture needs
+        seconds = gpu.seconds(gpu.capture(functools.partial(frame.run_again, stage)), _TIMED_RUNS)
+        for_good()  # which frees what it was the last to read
         return seconds
+
+
+def _suits_a_graph(layout: LaunchOrder, options: Options) -> bool:
+    if not layout.stages:
+        return False
+    buffers = [x for x in layout.program.buffers if x.kind == "output" or x.name in options.fed]
+    is_small = layout.arena_bytes + layout.pooled_bytes + sum(x.nbytes for x in buffers) <= _MOST_HELD
+    return not options.among_eager or is_small or layout.launch_count >= _LOOPING * len(layout.stages)

@@ -27,7 +27,7 @@ _mailboxes: list[Tensor] = []  # never freed: the allocator cannot know of a rep
 # With no fused multiply-adds, a value that two kernels compute is the same in both. The gradient of a maximum
 # relies on that when it compares values.
 _EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-_LARGEST_PAGEABLE_COPY = 64 * 1024  # bytes. From ordinary memory, a larger copy may wait for the device
+LARGEST_PAGEABLE_COPY = 64 * 1024  # bytes. From ordinary memory, a larger copy may wait for the device
 _MOST_STAGED = 16  # pinned copies that the device has yet to read
 
 
@@ -97,18 +97,8 @@ class Gpu:
         for tensor in memory:
             tensor.record_stream(self._latest)
 
-    def run(self, work: Thunk) -> None:
-        """Runs uncaptured, on the stream that will capture, so that libraries set themselves up for it."""
-        current = torch.cuda.current_stream(self.device)
-        with _side_streams, torch.cuda.device(self.device), torch.cuda.stream(self._side):
-            self._side.wait_stream(current)
-            try:
-                work()
-            finally:
-                current.wait_stream(self._side)
-
     def capture(self, work: Thunk, pooled: bool = False) -> Thunk:
-        """Records `work` without running it. This thread must have `run` it before.
+        """Records `work` without running it. This thread must have run it before.
 
         What `pooled` graphs free, those that are captured later may use.
         """
@@ -125,6 +115,16 @@ class Gpu:
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
 
+    def arena(self, size: int) -> Tensor:
+        torch.cuda.empty_cache()  # as the capture is about to, but now, so that this may take their place
+        return self.empty(size, torch.uint8)
+
+    def release_graphs(self) -> None:
+        """Frees the arena and the pool. Each step is captured again when it next runs."""
+        with self.tenancy:
+            if self.tenancy.evict():
+                torch.cuda.empty_cache()  # only this returns a pool's memory
+
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
@@ -137,7 +137,7 @@ class Gpu:
         """Copies without waiting for the device. The caller may refill `source` at once."""
         if not source.is_cpu:
             target.copy_(source)
-        elif source.nbytes > _LARGEST_PAGEABLE_COPY:
+        elif source.nbytes > LARGEST_PAGEABLE_COPY:
             self._upload_staged(target, source)
         else:  # the driver has read pageable memory by the time it returns, but reads pinned memory later
             target.copy_(source.clone() if source.is_pinned() else source, non_blocking=True)

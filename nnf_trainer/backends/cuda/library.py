@@ -23,6 +23,7 @@ from ..aten_calls import (
 from .attention import as_call, attention, attention_grad
 
 FUNCTIONS = (matmul, addmm, conv, conv_input_grad, conv_weight_grad, attention, attention_grad)
+TAKE_OUT = (matmul, addmm)  # these can also write to memory that they are given
 
 
 def size_and_depth(matmul_node: Node) -> Shape:

@@ -52,6 +52,16 @@ class LaunchOrder:
         return self.program.outputs
 
     @property
+    def is_capturable(self) -> bool:
+        """Whether one CUDA graph can hold all of it."""
+        return all(map(is_capturable, self.stages))
+
+    @property
+    def pooled_bytes(self) -> int:
+        """At most so many are taken by the results that libraries allocate."""
+        return sum(x.nbytes for x in self.program.buffers if x.kind == "arena" and x not in self.offsets)
+
+    @property
     def launch_count(self) -> int:
         return sum(map(launch_count, self.stages))
 
@@ -96,7 +106,8 @@ def _left_in_place(stages: Sequence[Stage]) -> set[Buffer]:
 
     That memory is known only to CUDA graphs, so a call that runs between them cannot read it.
     """
-    library_calls = [x for x in stages if isinstance(x, Call) and x.attrs["target"] in library.FUNCTIONS]
+    allocating = set(library.FUNCTIONS).difference(library.TAKE_OUT)
+    library_calls = [x for x in stages if isinstance(x, Call) and x.attrs["target"] in allocating]
     results = {view.buffer for call in library_calls for view in call.results if view}
     read_outside = {access.buffer for stage in stages if not is_capturable(stage) for access in stage.reads}
     return {buffer for buffer in results - read_outside if buffer.kind == "arena"}

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
 
 import torch
 
@@ -53,13 +52,6 @@ def _after_failure(graph: Graph, output: str) -> Node:
     if owner in graph.inputs and role == "next":  # it will replace one, which it may resize
         return graph.inputs[owner] if graph.inputs[owner].shape == x.shape else x
     return full(x.shape, math.nan, x.dtype) if x.dtype.is_floating_point else x
-
-
-def failure(checks: Sequence[Check], status: int) -> Exception:
-    check = checks[status % len(checks)]
-    return check.error(
-        f"{check.message} (on a GPU this is reported late; the step that met it changed nothing)"
-    )
 
 
 def with_half_operands(node: Node) -> Node | None:

@@ -1,22 +1,19 @@
-"""Compiles a layout, holds its memory, and makes its launches and calls."""
+"""Compiles the kernels of a layout, and launches them."""
 
 import tempfile
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ...graph import calls
-from ...schedule.arena import lifetimes
-from ...schedule.program import Buffer, Call, View, format_program
+from ...schedule.program import Buffer, Call, format_program
 from ...support.files import write_file
 from ..base import Options
-from . import library
-from .anchoring import ALIGNMENT
 from .gpu import Gpu, Signature
-from .launches import Launch, Repeat, Stage, describe, launches_of
+from .launches import Launch, Stage, describe, launches_of
 from .planning import LaunchOrder
 from .render import KernelText, module_text
 
@@ -51,21 +48,27 @@ def signatures(layout: LaunchOrder, loaded: Mapping[str, Any]) -> list[Signature
 
 
 class Runner:
-    """Compiled at once. It holds no memory until `allocate`, and runs after that, `place` and `bind`."""
+    """A layout with its compiled kernels. The only memory that it holds is that of the constants."""
 
     def __init__(self, layout: LaunchOrder, options: Options, gpu: Gpu) -> None:
-        self.layout, self._options, self._gpu = layout, options, gpu
+        self.layout, self._options, self.gpu = layout, options, gpu
         with tempfile.TemporaryDirectory() as folder:
             self._kernels = load_kernels(layout, options.source_files, Path(folder))
             gpu.compile(signatures(layout, self._kernels))
-        self._tensors: dict[Buffer, Tensor] = {}
-        self._dying: dict[int, list[Buffer]] = {}  # by a stage's id, the library results that it reads last
-        for buffer, (_, last) in lifetimes(layout.stages).items():
-            if buffer not in layout.offsets:
-                self._dying.setdefault(id(layout.stages[last]), []).append(buffer)
-        self._inputs = [buffer for buffer in layout.program.buffers if buffer.kind == "input"]
-        self.memory: list[Tensor] = []
-        self.outputs: list[Tensor] = []
+        buffers = layout.program.buffers
+        with torch.inference_mode(False):
+            self.constants = {x: x.data.tensor.reshape(-1).to(gpu.device) for x in buffers if x.data}
+        self.inputs = [x for x in buffers if x.kind == "input"]
+        self._arguments = {launch: launch.buffers for launch in layout.kernels}
+        first_uses: dict[Buffer, Stage] = {}
+        last_uses: dict[Buffer, Stage] = {}
+        for stage in layout.stages:
+            for access in (*stage.reads, *stage.writes):
+                first_uses.setdefault(access.buffer, stage)
+                last_uses[access.buffer] = stage
+        # By a stage's id, the buffers that it is the first to use, and those that it is the last to.
+        self.born = _by_stage({x: stage for x, stage in first_uses.items() if not isinstance(stage, Call)})
+        self.dying = _by_stage({x: stage for x, stage in last_uses.items() if x.kind != "output"})
 
     def dump(self, folder: Path) -> None:
         """Writes the source, the program and the order of launches, for people to read."""
@@ -81,69 +84,13 @@ class Runner:
             lines.append(" ".join([*names, kind, summary]) + "\n")
         write_file(folder / "launches.txt", "".join(lines))
 
-    def allocate(self) -> None:
-        """The outputs and constants, which last from one run to the next."""
-        layout, gpu = self.layout, self._gpu
-        for buffer in layout.program.buffers:
-            if buffer.kind == "output" or buffer.data:
-                tensor = self._tensors[buffer] = gpu.empty(buffer.size, buffer.dtype)
-                if buffer.data:
-                    tensor.copy_(buffer.data.tensor.view(-1))
-                self.memory.append(tensor)
-        self.outputs = [self._tensors[buffer].view(shape) for buffer, shape in layout.outputs]
+    def launch(self, launch: Launch, wave: int, tensors: Mapping[Buffer, Tensor]) -> None:
+        kernel, arguments = self.layout.kernels[launch], map(tensors.__getitem__, self._arguments[launch])
+        self.gpu.launch(self._kernels[kernel.name], launch.programs, kernel.warps, [wave, *arguments])
 
-    def place(self, arena: Tensor | None) -> None:
-        """Puts the temporaries in these bytes. With None it lets go of them."""
-        self._tensors = {buffer: x for buffer, x in self._tensors.items() if buffer.kind != "arena"}
-        if arena is not None:
-            for buffer, offset in self.layout.offsets.items():
-                self._tensors[buffer] = arena[offset : offset + buffer.nbytes].view(buffer.dtype)
 
-    def release(self) -> None:
-        self._tensors, self.memory, self.outputs = {}, [], []
-
-    def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors.update((buffer, tensors[buffer.name].view(-1)) for buffer in self._inputs)
-
-    def run(self, stages: Iterable[Stage]) -> None:
-        for stage in stages:
-            self.run_again(stage)
-            for buffer in self._dying.get(id(stage), ()):
-                del self._tensors[buffer]
-
-    def run_again(self, stage: Stage) -> None:
-        """Runs one stage, and keeps all that it reads."""
-        if isinstance(stage, Call):
-            self._call(stage)
-        elif isinstance(stage, Launch):
-            self._launch(stage, 0)
-        else:
-            self._repeat(stage)
-
-    def _repeat(self, stage: Repeat) -> None:
-        for wave in stage.waves:
-            for launch in stage.body:
-                if launch.runs_in(wave):
-                    self._launch(launch, wave)
-
-    def _launch(self, launch: Launch, wave: int) -> None:
-        kernel, tensors = self.layout.kernels[launch], [self._tensors[buffer] for buffer in launch.buffers]
-        self._gpu.launch(self._kernels[kernel.name], launch.programs, kernel.warps, [wave, *tensors])
-
-    def _view(self, view: View) -> Tensor:
-        flat = self._tensors[view.buffer]
-        return flat.as_strided(view.shape, view.strides, int(flat.storage_offset()) + view.offset)
-
-    def _call(self, call: Call) -> None:
-        arguments = [self._view(x) for x in call.arguments]
-        if call.attrs["target"] not in library.FUNCTIONS:  # in eager PyTorch it may have had a fresh tensor
-            arguments = [x.clone() if x.data_ptr() % ALIGNMENT else x for x in arguments]
-        results = calls.prepare(call.attrs, arguments, self._gpu.device)()
-        for view, result in zip(call.results, results, strict=True):
-            if view is None:
-                continue
-            stays_where_it_is = view.buffer.kind == "arena" and view.buffer not in self.layout.offsets
-            if stays_where_it_is:
-                self._tensors[view.buffer] = result.contiguous().view(-1)
-            else:
-                self._view(view).copy_(result)
+def _by_stage(stages: Mapping[Buffer, Stage]) -> dict[int, list[Buffer]]:
+    found: dict[int, list[Buffer]] = {}
+    for buffer, stage in stages.items():
+        found.setdefault(id(stage), []).append(buffer)
+    return found

@@ -46,8 +46,13 @@ class Tenancy:
         self._needs.pop(tenant, None)
         self._drop_unless_it_fits()
 
+    def evict(self) -> bool:
+        """Has every tenant vacate the arena. False if there was none."""
+        had_arena, self._arena = self._arena is not None, None
+        for tenant in list(self._needs):
+            tenant.vacate()
+        return had_arena
+
     def _drop_unless_it_fits(self) -> None:
         if self._arena is not None and len(self._arena) != max(self._needs.values(), default=None):
-            self._arena = None
-            for tenant in list(self._needs):
-                tenant.vacate()
+            self.evict()

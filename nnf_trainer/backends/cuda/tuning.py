@@ -1,4 +1,4 @@
-"""Times plausible plans on scratch state, one choice at a time, and remembers the fastest."""
+"""Times plausible plans, one choice at a time, once a job has run long enough to pay for that."""
 
 import dataclasses
 import functools
@@ -6,17 +6,19 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...graph.ir import Graph, Slot, toposort
+from ...graph.outline import Census
 from ...schedule.program import Call, format_program
-from .. import cache
+from ...support import memory
+from .. import cache, cuda_costs
 from ..base import Options
 from . import library
+from .frames import Frame
 from .gpu import Gpu
 from .launches import Stage, describe
 from .planning import PLAIN, LaunchOrder, Plan, lay_out
@@ -26,30 +28,74 @@ _log = logging.getLogger(__name__)
 _MARGIN = 0.98  # a plan must win by more than noise
 _SECONDS_A_TRIAL = 0.02
 _MOST_REPLAYS = 200
-_SAMPLE = 1 << 16  # the elements of each result that are compared
-_TOLERANCE = 0.2  # a wrong kernel is a gross error, while Adam and half precision magnify rounding
+_LIKELY_GAIN = 0.1  # the share of a step's time that another plan saves, beside most launches of its loops
+_NEW_KERNELS = 0.4  # the share of a plan's kernels that the plain one lacks
 
 
-def best_runner(
-    graph: Graph, options: Options, gpu: Gpu, plain: Runner, tensors: Mapping[str, Tensor]
-) -> Runner:
-    """`plain` runs the plain plan. `tensors` are real inputs, which are left as they are."""
-    found: list[Runner] = []
+class Tuner:
+    """The plan of one program. Plans round differently, so with deterministic algorithms it stays plain."""
 
-    def fill(folder: Path) -> None:
-        plan, runner = _search(graph, options, gpu, plain, tensors)
-        (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
-        found.append(runner)
+    def __init__(self, graph: Graph, options: Options, gpu: Gpu) -> None:
+        self._graph, self._options, self._gpu = graph, options, gpu
+        self._plan, self._key = PLAIN, list[str]()
+        self.runs_before_search = math.inf
 
-    settings = (options.fusion_level, options.block_fusion, torch.backends.cuda.matmul.fp32_precision)
-    key = [gpu.identity, repr(settings), format_program(plain.layout.program), *_fingerprint(plain.layout)]
-    with cache.entry(key, fill) as folder:
-        plan = Plan(**json.loads((folder / "plan.json").read_text()))
-    if found:  # the search has just run, and has built the winner already
-        return found[0]
-    if plan == PLAIN:
-        return plain
-    return _attempt(plan, lambda: Runner(lay_out(graph, options, plan), options, gpu)) or plain
+    def first_runner(self) -> Runner:
+        """Of the plan that an earlier search found, or else of the plain one."""
+        options, plain = self._options, lay_out(self._graph, self._options, PLAIN)
+        if not torch.are_deterministic_algorithms_enabled():
+            settings = options.fusion_level, options.block_fusion, torch.backends.cuda.matmul.fp32_precision
+            self._key = [
+                self._gpu.identity,
+                repr(settings),
+                format_program(plain.program),
+                *_fingerprint(plain),
+            ]
+            if files := cache.read(self._key):
+                plan = Plan(**json.loads(files["plan.json"]))
+                if plan != PLAIN and (runner := _attempt(plan, functools.partial(self._runner, plan))):
+                    return runner
+            else:
+                self.runs_before_search = self._break_even(plain)
+        return Runner(plain, options, self._gpu)
+
+    def _runner(self, plan: Plan) -> Runner:
+        return Runner(lay_out(self._graph, self._options, plan), self._options, self._gpu)
+
+    def _break_even(self, plain: LaunchOrder) -> float:
+        """The runs after which a search would have paid for itself, had it come first."""
+        plans, kernels = len(list(_choices(self._graph))), len(set(plain.kernels.values()))
+        cost = plans * cuda_costs.COMPILING_A_KERNEL * _NEW_KERNELS * kernels
+        step = cuda_costs.work(Census.of(self._graph)) + cuda_costs.CAPTURED_LAUNCH * len(plain.stages)
+        gain = _LIKELY_GAIN * step + cuda_costs.CAPTURED_LAUNCH * (plain.launch_count - len(plain.stages))
+        return math.ceil(cost / gain) if cost else math.inf
+
+    def fastest(self, plain: Runner, tensors: Mapping[str, Tensor]) -> Runner:
+        """`tensors` are the inputs of a dry run. Those that it writes are left as they were."""
+        fastest, seen = plain, {_fingerprint(plain.layout)}
+        times: dict[Runner, float] = {}
+
+        def challenger(plan: Plan) -> Runner | None:
+            """The plan's runner, if it is new, and faster than the fastest so far."""
+            layout = lay_out(self._graph, self._options, plan)
+            if _fingerprint(layout) in seen:
+                return None
+            seen.add(_fingerprint(layout))
+            runner = Runner(layout, self._options, self._gpu)
+            times.update({x: _seconds(x, tensors) for x in (plain, runner) if x not in times})
+            _log.debug("%s takes %.1f us", plan, times[runner] * 1e6)
+            return runner if times[runner] < _MARGIN * times[fastest] else None
+
+        with memory.set_aside([tensors[name] for name in self._graph.updates]):
+            for choice in _choices(self._graph):
+                plan = dataclasses.replace(self._plan, **choice)
+                if winner := _attempt(plan, functools.partial(challenger, plan)):
+                    self._plan, fastest = plan, winner
+        return fastest
+
+    def remember(self) -> None:
+        """Has later runs start with the fastest plan."""
+        cache.write(self._key, {"plan.json": json.dumps(dataclasses.asdict(self._plan)).encode()})
 
 
 def _fingerprint(layout: LaunchOrder) -> tuple[str, ...]:
@@ -81,53 +127,13 @@ def _choices(graph: Graph) -> Iterator[dict[str, Any]]:
         yield from ({"matmul_programs": programs} for programs in (24, 256))
 
 
-def _search(
-    graph: Graph, options: Options, gpu: Gpu, plain: Runner, tensors: Mapping[str, Tensor]
-) -> tuple[Plan, Runner]:
-    best, fastest, seen = PLAIN, plain, {_fingerprint(plain.layout)}
-    times: dict[Runner, float] = {}
-    expected: list[Tensor] = []
-
-    def challenger(plan: Plan) -> Runner | None:
-        """The plan's runner, if it is new, right, and faster than the fastest so far."""
-        layout = lay_out(graph, options, plan)
-        if _fingerprint(layout) in seen:
-            return None
-        seen.add(_fingerprint(layout))
-        runner = Runner(layout, options, gpu)
-        if plain not in times:
-            expected[:], times[plain] = _trial(graph, plain, gpu, tensors)
-        results, times[runner] = _trial(graph, runner, gpu, tensors)
-        _require_close(results, expected)
-        _log.debug("%s takes %.1f us", plan, times[runner] * 1e6)
-        return runner if times[runner] < _MARGIN * times[fastest] else None
-
-    for choice in _choices(graph):
-        plan = dataclasses.replace(best, **choice)
-        if winner := _attempt(plan, functools.partial(challenger, plan)):
-            best, fastest = plan, winner
-    return best, fastest
-
-
-def _trial(
-    graph: Graph, runner: Runner, gpu: Gpu, tensors: Mapping[str, Tensor]
-) -> tuple[list[Tensor], float]:
-    """Samples of one step's results and of its changes to state, and the time of a step."""
-    scratch = {name: tensors[name].clone() for name in graph.updates}
-    step = functools.partial(runner.run, list(map(_harmless, runner.layout.stages)))
-    try:
-        runner.allocate()
-        runner.place(gpu.empty(runner.layout.arena_bytes, torch.uint8))
-        runner.bind({**tensors, **scratch})
-        gpu.run(step)
-        results = [_sample(x) for x in runner.outputs]
-        results += [_sample(x) - _sample(tensors[name]) for name, x in scratch.items()]
-        replay = gpu.capture(step)
-        fit_in_a_trial = int(_SECONDS_A_TRIAL / gpu.seconds(replay, 2))
-        count = max(1, min(_MOST_REPLAYS, fit_in_a_trial))
-        return results, min(gpu.seconds(replay, count) for _ in range(3))
-    finally:
-        runner.release()
+def _seconds(runner: Runner, tensors: Mapping[str, Tensor]) -> float:
+    gpu, stages = runner.gpu, runner.layout.stages
+    Frame(runner, tensors).run(stages, _harmless)  # the warm-up that capture needs
+    frame = Frame(runner, tensors, gpu.arena(runner.layout.arena_bytes))
+    replay = gpu.capture(functools.partial(frame.run, stages, _harmless))
+    count = max(1, min(_MOST_REPLAYS, int(_SECONDS_A_TRIAL / gpu.seconds(replay, 2))))
+    return min(gpu.seconds(replay, count) for _ in range(3))
 
 
 def _harmless(stage: Stage) -> Stage:
@@ -144,16 +150,3 @@ def _harmless(stage: Stage) -> Stage:
 def _stand_in(*alike: Tensor | None, device: torch.device) -> list[Tensor]:
     """For each result an argument of its type, or else ones."""
     return [torch.ones((), device=device) if x is None else x for x in alike]
-
-
-def _sample(x: Tensor) -> Tensor:
-    stride = (x.numel() // _SAMPLE) | 1  # odd, so that it does not keep to a few columns
-    return x.view(-1)[::stride].to(torch.float64, copy=True)
-
-
-def _require_close(results: list[Tensor], expected: list[Tensor]) -> None:
-    sizes = [x.nan_to_num(0, 0, 0).norm().item() for x in expected]
-    for result, wanted, size in zip(results, expected, sizes, strict=True):
-        error = (result - wanted).where(wanted.isfinite(), 0).norm().item()
-        if not error <= _TOLERANCE * size + 1e-3 * max(sizes):
-            raise ArithmeticError(f"a result of norm {size} is {error} away from the plain plan's")

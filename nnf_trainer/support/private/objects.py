@@ -32,6 +32,7 @@ _GLOBAL_STEP_HOOKS = [
     lookup("torch.optim.optimizer:_global_optimizer_pre_hooks"),
     lookup("torch.optim.optimizer:_global_optimizer_post_hooks"),
 ]
+copy_each = lookup("torch._foreach_copy_")  # one launch, if all the tensors are dense and of one dtype
 
 zero_all = lookup("torch._foreach_zero_")
 

@@ -1,0 +1,94 @@
+"""The jobs that are run on a GPU, in eager PyTorch and by each of our three routes."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import nnf_trainer
+
+from . import text
+from .field import FIELD, MODELS
+from .steps import STEPS
+from .workloads import WORKLOADS, Workload
+
+Step = Callable[[], Any]
+JOBS = [*WORKLOADS, *FIELD, *text.TEXT, *STEPS]
+ROUTES = ("Trainer", "compile", "back end")
+DEVICE = "cuda"
+
+
+def routes_of(name: str) -> tuple[str, ...]:
+    return ROUTES[1:] if name in STEPS else ROUTES
+
+
+def autocast(enabled: bool) -> contextlib.AbstractContextManager:
+    return torch.autocast(DEVICE, torch.bfloat16) if enabled else contextlib.nullcontext()
+
+
+def workload(name: str) -> Workload:
+    if name in MODELS:
+        return MODELS[name](DEVICE)
+    job = text.typical(name)
+    return Workload(job.model.to(DEVICE), None, job.optimizer, tuple(x.to(DEVICE) for x in job.batch))
+
+
+def loss_of(job: Workload) -> Callable[..., Tensor]:
+    if job.loss is None:
+        return job.model
+    return lambda *batch: job.loss(job.model(*batch[:-1]), batch[-1])
+
+
+def training_step(loss: Callable[..., Tensor], optimizer: torch.optim.Optimizer, halved: bool) -> Callable:
+    def step(*batch: Tensor) -> Tensor:
+        with autocast(halved):
+            value = loss(*batch)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return step
+
+
+def whole_step(name: str, halved: bool, wrap: Callable[[nn.Module], object] = id) -> tuple[Callable, tuple]:
+    """One of STEPS and its batch. `wrap` may change each of its networks in place."""
+    with torch.device(DEVICE):
+        step, draw, owners = STEPS[name]()
+        batch = draw()
+    modules = [x for owner in owners if isinstance(owner, nn.Module) for x in _networks(owner)]
+    for module in modules:
+        wrap(module)
+
+    def in_half_precision(*batch: Tensor) -> Any:
+        with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):  # as weights change inside
+            return step(*batch)
+
+    return in_half_precision if halved else step, batch
+
+
+def _networks(owner: nn.Module) -> list[nn.Module]:
+    return list(owner) if isinstance(owner, nn.ModuleList) else [owner]
+
+
+def prepared(name: str, route: str, halved: bool = False, strict: bool = True) -> Step:
+    """A function that takes one step of a new job, by one of ROUTES or by "eager"."""
+    back_end = {"backend": "nnf", "options": {"strict": strict}}
+    if name in STEPS:
+        step, batch = whole_step(
+            name, halved, (lambda x: x.compile(**back_end)) if route == "back end" else id
+        )
+    else:
+        job = workload(name)
+        loss, batch = loss_of(job), job.batch
+        if route == "Trainer":
+            trainer = nnf_trainer.Trainer(job.model, job.loss, optimizer=job.optimizer, strict=strict)
+            step = torch.autocast(DEVICE, torch.bfloat16)(trainer.__call__) if halved else trainer
+        else:
+            step = training_step(
+                torch.compile(loss, **back_end) if route == "back end" else loss, job.optimizer, halved
+            )
+    step = nnf_trainer.compile(step, strict=strict) if route == "compile" else step
+    return lambda: step(*batch)
