@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .backends import cache
-from .backends.base import Executable, Options
+from .backends.base import Executable, Interlock, Options
 from .backends.host_state import WithHostState
 from .codegen_flags import Flags
 from .errors import UnsupportedError
@@ -62,6 +62,7 @@ class Goal:
     scaled: bool = False  # whether gradients are multiplied by the input LOSS_SCALE
     planner: Callable[[Captured], UpdatePlan | None] | None = None  # says how the graph is to update weights
     averager: Averager | None = None
+    interlock: Interlock | None = None  # between programs that give gradients and one that applies them
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,11 @@ def _compile(
 ) -> Compiled:
     staged = _staged(exported, device)
     wanted = _plan(exported, goal)
-    gives_gradients = goal.differentiate and wanted is None
-    keeps_outputs = assigns or goal.averager is not None or gives_gradients
+    keeps_outputs = assigns or goal.averager is not None or (goal.differentiate and wanted is None)
     options = _options(exported, device, goal, toolchain, staged, keeps_outputs)
-    options = replace(options, among_eager=gives_gradients)
+    if device.type == "cuda" and wanted is None:
+        trips, obeys = (goal.interlock, None) if goal.differentiate else (None, goal.interlock)
+        options = replace(options, trips=trips, obeys=obeys)
 
     key = _cache_key(exported, goal, wanted, toolchain, options)
     if key and (files := cache.read(key)):
@@ -145,13 +147,15 @@ def _compile(
 
 def _build(graph: Graph, options: Options, exported: Exported, engine: str) -> Executable:
     build, state = backend_for(engine, options.device).build, _host_state(exported, options.device)
-    results = ()
+    if any(x.type != "cpu" for x in exported.elsewhere.values()):
+        raise UnsupportedError(f"it runs on {options.device}, and uses another device too")
+    results = [name for name in graph.outputs if name in exported.elsewhere]
     if not (state or results):
         return build(graph, options)
-    numbers = [name for name in exported.fed if graph.inputs[name].rank == 0]
+    fed = [name for name in exported.fed if name in exported.elsewhere or graph.inputs[name].rank == 0]
     constants = [name for name, x in exported.captured.items() if x.is_cpu and name in options.fed]
     on_host = backend_for(engine, torch.device("cpu")).build
-    return WithHostState(graph, options, state, results, [*numbers, *constants], on_host, build)
+    return WithHostState(graph, options, state, results, [*fed, *constants], on_host, build)
 
 
 def _plan(exported: Exported, goal: Goal) -> UpdatePlan | None:

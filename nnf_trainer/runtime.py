@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .backends.base import is_reported_by_device
 from .binding.batches import Batch
 from .binding.fused_update import PlainCounts, plainly_counted
 from .binding.grad_memory import accumulate
@@ -57,6 +58,14 @@ class WrongGuessError(Exception):
         return WRONG_GUESS not in str(self.__cause__)
 
 
+def is_users(error: Exception) -> bool:
+    """Whether a program that guesses has surely failed for the input's sake.
+
+    A device reports a wrong guess before any other failure.
+    """
+    return is_reported_by_device(error) and WRONG_GUESS not in str(error)
+
+
 class BoundProgram:
     """A compiled program, bound to the user's tensors and guarded by what its traces read.
 
@@ -88,6 +97,7 @@ class BoundProgram:
         # Nor may a rank send anything twice.
         may_repeat = self.device.type == "cpu" and not self.exported.communicates
         self._leaves_errors_to_eager = target.function.is_step and may_repeat
+        self._guesses_late = any(WRONG_GUESS in x.message for x in self.executable.late_checks)
         self.runs = 0
 
     def _use(self, variant: Variant) -> None:
@@ -179,6 +189,12 @@ class BoundProgram:
     def _mismatch(self, batch: Batch) -> str | None:
         if fact := self._guard.broken(self.state.replace):
             return fact.change()
+        for name, position in self.exported.fed.items() if self.target.function.is_step else ():
+            leaf = batch.leaves[position] if position < len(batch.leaves) else None
+            if isinstance(leaf, torch.Tensor) and leaf.device != self.exported.elsewhere.get(
+                name, self.device
+            ):
+                return f"argument {position} is now on {leaf.device}"
         for position, strides in self.exported.strides.items():
             if batch.leaves[position].stride() != strides:
                 return f"the strides of argument {position} changed, and the objective depends on them"
@@ -297,8 +313,11 @@ class BoundProgram:
         generator = None if self._seed is None else torch.get_rng_state()
         try:
             outputs = self._run_once(fed)
-            self.executable.wait()
+            if self._guesses_late:
+                self.executable.wait()
         except Exception as error:
+            if is_users(error):
+                raise
             if generator is not None:  # a guess may be about a draw, which the next try must make again
                 torch.set_rng_state(generator)
             raise WrongGuessError(self) from error
@@ -360,7 +379,8 @@ class BoundProgram:
     def _deliver_tensors(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         captured = self.state.captured
         for position, output in self.written_leaves.items():
-            if leaves[position].device == self.device:  # eager would write to a moved copy
+            # A Trainer's eager step would write to a moved copy.
+            if self.target.function.device_of_batch() in (None, leaves[position].device):
                 leaves[position].copy_(outputs[output])
         for name, output in self.resized.items():
             captured[name].resize_(outputs[output].shape).copy_(outputs[output])

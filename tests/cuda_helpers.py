@@ -58,7 +58,7 @@ def graph_for_cuda(trainer, batches):
     """The graph and options for the last batch. The others show the Trainer which sizes change."""
 
     def stop(graph, options):
-        raise _BuiltError(cuda.rewrites.with_deferred_checks(graph), options)
+        raise _BuiltError(cuda.rewrites.with_deferred_checks(graph, options), options)
 
     with mock.patch.object(cuda, "build", stop):
         for batch in batches:

@@ -9,6 +9,21 @@ from pathlib import Path
 
 import torch
 
+from ..graph.ir import Check
+
+
+class Interlock:
+    """Lets a program that fails on a device stop the next, so that the host need not wait between the two."""
+
+    def __init__(self) -> None:
+        self._flags: dict[torch.device, torch.Tensor] = {}
+
+    def flag(self, device: torch.device) -> torch.Tensor:
+        if device not in self._flags:
+            with torch.inference_mode(False):
+                self._flags[device] = torch.zeros((), dtype=torch.bool, device=device)
+        return self._flags[device]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,6 +39,8 @@ class Options:
     # The dropouts that a library draws in another program too. Both repeat them, from the same seed.
     shared_streams: frozenset[int] = frozenset()
     among_eager: bool = False  # whether eager PyTorch runs between its calls, and needs the memory then
+    trips: Interlock | None = None  # which a run that fails sets
+    obeys: Interlock | None = None  # if that is set, a run does nothing but clear it
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ class Executable(abc.ABC):
     interruptible = True  # whether Python runs, and so may handle a signal, in the middle of a step
     completed = 0  # how many steps the last `repeat` applied
     library_streams: frozenset[int] = frozenset()  # the dropouts that a library draws, but not in a dry run
+    late_checks: Sequence[Check] = ()  # those whose failure may show only at a later call, or at `wait`
     runs_before_tuning: float = math.inf  # after so many, `tune` is worth what it costs
     can_be_captured = False  # whether a call may go into a CUDA graph of the user's
 

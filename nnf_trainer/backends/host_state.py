@@ -1,7 +1,7 @@
 """Runs a device's step that also writes tensors on the host, such as an optimizer's step counts.
 
-What follows from the host's own values is computed there, by a CPU program, so the host never waits for it.
-That program also packs the old values for the device, so that any number of tensors take one copy.
+What follows from the host's own values is computed and checked there, by a CPU program, so the host never
+waits for it. That program also packs the old values for the device, so any number of tensors take one copy.
 """
 
 import contextlib
@@ -45,7 +45,8 @@ class WithHostState(Executable):
         self._outputs, self._results, self._host_outputs = list(graph.outputs), set(results), list(outputs)
 
         packs = {name: _packed(members.values()) for name, members in self._packs.items()}
-        host_graph = Graph(graph.inputs, outputs | packs, updates)
+        checks = tuple(x for x in graph.checks if _follows_from(x.holds, known))
+        host_graph = Graph(graph.inputs, outputs | packs, updates, checks)
         needed = set(toposort(host_graph.roots))
         inputs = {name: x for name, x in graph.inputs.items() if x in needed or name in updates}
         self._host_fed = [i for i, name in enumerate(options.fed) if name in inputs]
@@ -57,7 +58,7 @@ class WithHostState(Executable):
             {name: x for name, x in graph.outputs.items() if name not in outputs}
             | {f"{name}.next": graph.updates[name] for name in self._read_back},
             {name: x for name, x in graph.updates.items() if name not in state},
-            graph.checks,
+            tuple(x for x in graph.checks if x not in checks),
         )
         self._device_outputs = list(rest.outputs)
         device_options = dataclasses.replace(options, fed=(*options.fed, *packs))
@@ -66,6 +67,7 @@ class WithHostState(Executable):
             self._device.library_streams,
             self._device.runs_before_tuning,
         )
+        self.late_checks = self._device.late_checks
         self._state: dict[str, Tensor] = {}
         self._names = list(state)
         self._before: Sequence[Tensor] = ()  # the packs of the last run, until it is known to have held

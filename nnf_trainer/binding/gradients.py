@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from ..backends.base import Interlock
 from ..support.notices import warn
 from ..support.private.autograd import version_of
 from . import wrappers
@@ -24,6 +25,7 @@ class Gradients:
         self.norm = norm  # of the last step, before clipping. The next run of a program may write to it
         self.accumulated = accumulated  # whether `backward` has left gradients that no step has used
         self.scale: float | torch.Tensor | None = None  # of the loss, during a call of `backward`
+        self.interlock = Interlock()
         self._kept: list[tuple[int, int]] = []  # `_marks` of what `zero_grad` left after the last step
 
     def before_step(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..backends.base import Interlock
 from ..codegen_flags import Flags
 from ..frontend.dynamism import Dynamism
 from ..frontend.objective import Objective
@@ -25,6 +26,7 @@ class PythonFunction(abc.ABC):
 
     is_step = False  # whether it takes a step by itself, with any `backward()` and optimizers inside it
     is_module = False  # whether every module that it uses is inside one of its roots
+    interlock: Interlock | None = None  # that of the gradients, if it applies those of other programs
 
     @abc.abstractmethod
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -36,7 +38,15 @@ class PythonFunction(abc.ABC):
 
     @abc.abstractmethod
     def current_device(self) -> torch.device:
-        """Where it runs. The tensors of a batch are moved there."""
+        """Where it runs."""
+
+    def device_of_batch(self) -> torch.device | None:
+        """Where the tensors of a batch are moved before the function sees them, if anywhere."""
+        return self.current_device()
+
+    def move_to(self, devices: Iterable[torch.device]) -> bool:
+        """Hears of the other devices that a trace has met. True if it now runs on one of those."""
+        return False
 
     def unsupported_torch(self) -> str | None:
         """Why nothing can be compiled, if this torch lacks a private name that we need."""
@@ -102,6 +112,10 @@ class JitTarget:
     updates: bool = False
     averager: Averager | None = None
     standalone: bool = False  # whether its programs are to be exported, and so run with no Python beside them
+
+    @property
+    def interlock(self) -> Interlock | None:
+        return self.gradients.interlock if self.gradients else self.function.interlock
 
     @property
     def differentiates(self) -> bool:

@@ -59,4 +59,4 @@ def _roles(variant: Variant) -> tuple[Any, ...]:
         exported.checkpoints,
     )
     writes = exported.updates, exported.rebound, exported.resized, exported.grads, exported.requires_grad
-    return fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes
+    return fed, exported.seed, ranges, bool(exported.guesses), results, backward, writes, exported.elsewhere

@@ -98,6 +98,8 @@ class Exported:
     # What a step function does with the `.grad` of these inputs, and the flags that it leaves changed.
     grads: Mapping[str, GradUse] = field(default_factory=dict)
     requires_grad: Mapping[str, bool] = field(default_factory=dict)
+    # The device of each input and output that in eager PyTorch is not on the objective's own.
+    elsewhere: Mapping[str, torch.device] = field(default_factory=dict)
 
     def result(self, outputs: Mapping[str, torch.Tensor], given: Sequence[Any] = ()) -> Any:
         """What the objective returns, from the model's outputs and the values at all positions."""
@@ -344,7 +346,12 @@ class _Exporter:
         checkpoints = [(_added(outputs, x.inputs), _added(outputs, x.outputs)) for x in crossings]
         sparse, reached = sparse_receivers(losses), reached_from(losses)
         trained = [x.name for x in captures if x.input.live and id(x.real) in trace.captures.trained]
+        tensors = {name: x.fake for name, x in fed_tensors.items()}
+        tensors |= {next_name(name): tensors[name] for name in updates if name in tensors}
+        tensors |= {**returned.tensors, **{capture.name: capture.real for capture in captures}}
+        elsewhere = {name: x.device for name, x in tensors.items() if x.device != self.objective.device}
         return Exported(
+            elsewhere=elsewhere,
             model=serialize.to_model(inputs, outputs | next_values | grads.outputs, trace.checks),
             fed=fed,
             strides={i: trace.fed.inputs[i].strides for i in sorted(trace.strides.depended_on())},

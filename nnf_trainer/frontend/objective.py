@@ -15,7 +15,7 @@ class Objective:
     """A function of a batch. For a Trainer, it calls the model and then the loss."""
 
     function: Callable[..., Any]
-    device: torch.device  # where the batch's tensors and arrays are taken to be
+    device: torch.device  # where it runs. Unless it is a step function, the batch is taken to be there
     trained: Sequence[torch.Tensor] = ()  # the tensors to differentiate by
     needs_loss: bool = True
     standalone: bool = False  # whether the program is to run with no Python beside it

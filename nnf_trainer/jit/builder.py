@@ -59,9 +59,16 @@ class ProgramBuilder:
         self._toolchain().prepare(self._target.function.current_device())
         self.expect_to_change(self._target.function.changing_numbers())
         objective = self._target.objective(batch.objects(), dynamism)
+
+        def unless_it_moves(traced: Traced) -> Any:
+            met = traced.outcome.elsewhere.values() if isinstance(traced.outcome, Exported) else ()
+            return None if self._target.function.move_to(met) else then(traced)
+
         traced, built = trace_and_build(
-            objective, batch.arguments(), self.modules.add, self._number_inputs(batch), then
+            objective, batch.arguments(), self.modules.add, self._number_inputs(batch), unless_it_moves
         )
+        if self._target.function.current_device() != objective.device:
+            return self.trace(batch, dynamism, then)
         self.expect_to_change([*traced.places, *traced.settled])
         return traced, built
 
@@ -116,7 +123,9 @@ class ProgramBuilder:
             optimizers = target.gradients.optimizers
             planner = functools.partial(plan_update, optimizers, keeps_norm=not target.standalone)
         accumulates = target.averager is None and target.options.engine != "onnxruntime"
-        return pipeline.Goal(target.differentiates, accumulates, target.scales_loss, planner, target.averager)
+        return pipeline.Goal(
+            target.differentiates, accumulates, target.scales_loss, planner, target.averager, target.interlock
+        )
 
     def _toolchain(self) -> pipeline.Toolchain:
         options, earlier = self._target.options, len(self._record.compilations)

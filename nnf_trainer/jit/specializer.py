@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ..backends.base import is_reported_by_device
 from ..binding.batches import Batch
 from ..binding.state import NoMemoryError
 from ..binding.target import JitTarget
@@ -47,8 +46,6 @@ class Specializer(Dispatcher[Batch, Specialization]):
 
     def note_wrong_guess(self, error: WrongGuessError, batch: Batch) -> None:
         """After this, `find` passes over that program for this batch."""
-        if error.may_be_users and error.__cause__ and is_reported_by_device(error.__cause__):
-            raise error.__cause__ from None  # a device reports a wrong guess before any other failure
         if error.may_be_users:
             dry_runs.raise_users_error(self._target, batch)
         batch.missed.append(error.program)

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..backends.base import is_reported_by_device
 from ..binding.batches import Batch
 from ..binding.target import JitOptions, JitTarget, PythonFunction
 from ..errors import UnsupportedError
@@ -45,6 +46,14 @@ class StepFunction(PythonFunction):
 
     def current_device(self) -> torch.device:
         return self.device
+
+    def device_of_batch(self) -> None:
+        return None
+
+    def move_to(self, devices: Iterable[torch.device]) -> bool:
+        before = self.device
+        self.device = next((x for x in (before, *devices) if x.type != "cpu"), before)
+        return self.device != before
 
     def named_roots(self) -> dict[str, nn.Module]:
         return {name: x for name, x in _within_reach(self.function) if isinstance(x, nn.Module)}
@@ -127,6 +136,8 @@ class WholeStep(JitFunction):
         except (UnsupportedError, WrongGuessError, Warning):
             raise
         except Exception as error:
+            if is_reported_by_device(error):
+                raise
             self._error = error
 
     def _fall_back(self, batch: Batch) -> Any:

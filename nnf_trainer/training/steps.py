@@ -94,9 +94,8 @@ class Accumulation(Evaluation):
 
     def apply_gradients(self) -> None:
         """`Trainer.step`: clips, updates the weights from `.grad`, and clears it."""
-        self.wait()
         with Uninterrupted():
-            self.update()
+            self.update(self.wait)
             self.gradients.after_step()
 
 
@@ -111,8 +110,7 @@ class TrainingStep(Accumulation):
             return program.run(args)
         with self._stepping():
             result = program.run(args)
-            self.wait()
-            self.update()
+            self.update(self.wait)
         return result
 
     def _execute(self, program: Specialization | None, batch: Batch) -> Any:
@@ -121,7 +119,7 @@ class TrainingStep(Accumulation):
         with self._stepping():
             if any(map(needs_closure, self.optimizers)):
                 return self._with_closure(program, batch)
-            result = self._gradients_for(program, batch)
+            result = self._differentiate(program, batch)
             self._update(program)
         return result
 
@@ -171,7 +169,8 @@ class TrainingStep(Accumulation):
 
     def _update(self, program: Specialization | None) -> None:
         if program is not None:
-            self.update()
+            self.update(self.wait)
             return
+        self.wait()
         with self._drawing():
             self.update.in_eager()

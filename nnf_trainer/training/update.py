@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..backends.base import Interlock
 from ..binding.batches import Batch
 from ..binding.gradients import Gradients
 from ..binding.target import JitOptions
@@ -45,7 +46,8 @@ def update(optimizers: Sequence[torch.optim.Optimizer], max_norm: Sequence[Any])
 
 
 class UpdateFunction(StepFunction):
-    def __init__(self) -> None:
+    def __init__(self, interlock: Interlock) -> None:
+        self.interlock = interlock
         # Guards do not follow the attributes of our own objects, but they do the entries of these lists.
         self.optimizers: list[torch.optim.Optimizer] = []
         self.max_norm: list[float | None] = [None]
@@ -76,16 +78,26 @@ class WeightUpdate(WholeStep):
 
     def __init__(self, gradients: Gradients, options: JitOptions) -> None:
         flags = replace(options.flags, extern_result_memory=True)
-        super().__init__(UpdateFunction(), replace(options, flags=flags, workdir=None), Record(is_quiet=True))
+        super().__init__(
+            UpdateFunction(gradients.interlock),
+            replace(options, flags=flags, workdir=None),
+            Record(is_quiet=True),
+        )
         self._gradients, self._optimizers = gradients, gradients.optimizers
         self.veto: str | None = None  # a reason of the caller's for never tracing
         self._eager_updates = 0
+        self._wait: Callable[[], None] | None = None
 
-    def __call__(self) -> None:
+    def __call__(self, wait: Callable[[], None]) -> None:
+        """`wait` raises any failure of the gradients' programs. A compiled update needs no telling."""
+        self._wait = wait
         function, optimizers = self._function, self._optimizers
         function.optimizers[:], function.max_norm[0] = optimizers, optimizers.max_grad_norm
-        with eager.without_autocast(function.device):
-            self._gradients.norm = self.call((), {})
+        try:
+            with eager.without_autocast(function.device):
+                self._gradients.norm = self.call((), {})
+        finally:
+            self._wait = None  # which would keep its owner, and so all programs, in a cycle
 
     def in_eager(self) -> None:
         optimizers = self._optimizers
@@ -100,6 +112,8 @@ class WeightUpdate(WholeStep):
         self._eager_updates += 1
 
     def _run_eagerly(self, batch: Batch) -> torch.Tensor | None:
+        if self._wait:
+            self._wait()
         self.in_eager()
         return self._gradients.norm
 

@@ -80,7 +80,7 @@ cudaError_t refuse_in_capture(const char* cause) {
 
 cudaError_t wait_for(Counter counter, const char* cause) {
   pretend_counts[counter]++;
-  return own_capture ? invalidate(own_capture, cause) : cudaSuccess;
+  return refuse_in_capture(cause);
 }
 
 Recording* capture_of(void* stream) {

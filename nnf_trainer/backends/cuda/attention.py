@@ -145,7 +145,7 @@ def drawable_masks(graph: Graph) -> dict[int, Node]:
     nodes, roots = toposort(graph.roots), set(graph.roots)
     users, found = users_of(nodes), {}
     for node in nodes:
-        if node.op != "attention" or not (a := Attention.of(node)).kept:
+        if node.op not in ATTENTIONS or not (a := Attention.of(node)).kept:
             continue
         draws, other_mask = a.kept_apart()
         is_large = math.prod(a.scores_shape) >= FEWEST_DRAWN_BY_LIBRARY

@@ -42,12 +42,12 @@ class CudaStep(Executable):
 
     def __init__(self, graph: Graph, options: Options, gpu: Gpu, plan: Plan | None = None) -> None:
         """Without a `plan`, it starts with the plain one or with the one that an earlier run chose."""
-        self._options, self.gpu = options, gpu
-        self._graph = rewrites.with_deferred_checks(graph)
+        self._options, self.gpu, self.late_checks = options, gpu, graph.checks
+        self._graph = rewrites.with_deferred_checks(graph, options)
         self.library_streams = library_streams(self._graph, options)
         shares_draws = self.library_streams and options.shared_streams
         self._shared_seed = options.fed.index(seed_of(graph)) if shares_draws else None
-        self._status = Status(graph.checks, gpu)
+        self._status = Status(graph.checks, options, gpu)
         self._feeder = Feeder(gpu, [graph.inputs[name] for name in options.fed])
         self._inputs = Anchors(gpu, graph.updates)
         self._scratch: Mapping[str, Tensor] | None = None  # what a dry run has in their place
@@ -114,15 +114,12 @@ class CudaStep(Executable):
     def _follow_stream(self) -> None:
         if (stream := self.gpu.follow()) is not self._stream:
             own = [*self._feeder.memory, *self._inputs.anchors.values(), *self.runner.constants.values()]
-            self.gpu.mark_used([*own, *self._held, self._status.tensor])
+            self.gpu.mark_used([*own, *self._held, *self._status.inputs.values()])
             self._stream = stream
 
     def _tensors(self, bound: Mapping[str, Tensor], fed: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {
-            **bound,
-            **dict(zip(self._options.fed, fed, strict=True)),
-            rewrites.STATUS: self._status.tensor,
-        }
+        own = self._status.inputs if self._scratch is None else self._status.for_a_dry_run()
+        return {**bound, **dict(zip(self._options.fed, fed, strict=True)), **own}
 
     def _bound(self) -> Mapping[str, Tensor]:
         return self._inputs.given if self._scratch is None else self._scratch
@@ -231,10 +228,10 @@ class CudaStep(Executable):
         with self.gpu.tenancy, self._on_device():
             self._follow_stream()
             tensors = self._tensors(self._bound(), self._feeder.on_device(fed))
-            frame = Frame(self.runner, tensors | {rewrites.STATUS: self._status.tensor.clone()})
-            reports = [
-                StepReport(*describe(x), self._seconds_of(x, frame)) for x in self.runner.layout.stages
-            ]
+            tensors |= {name: x.clone() for name, x in self._status.inputs.items()}
+            frame, stages = Frame(self.runner, tensors), self.runner.layout.stages
+            with self.gpu.on_capturing_stream():
+                reports = [StepReport(*describe(x), self._seconds_of(x, frame)) for x in stages]
         return Report(tuple(reports), self.runner.layout.arena_bytes)
 
     def _seconds_of(self, stage: Stage, frame: Frame) -> float:

@@ -22,7 +22,7 @@ Thunk = Callable[[], None]
 Signature = tuple[Any, Sequence[torch.dtype], int]  # a Triton kernel, its buffers' dtypes, and its warps
 
 # Torch allows one capture at a time in a process, and may hand out one side stream twice.
-_side_streams = threading.Lock()
+_side_streams = threading.RLock()
 _mailboxes: list[Tensor] = []  # never freed: the allocator cannot know of a replay that has yet to write one
 # With no fused multiply-adds, a value that two kernels compute is the same in both. The gradient of a maximum
 # relies on that when it compares values.
@@ -96,6 +96,17 @@ class Gpu:
         """Tells the allocator that the stream we follow uses `memory`, whichever one it was allocated on."""
         for tensor in memory:
             tensor.record_stream(self._latest)
+
+    @contextlib.contextmanager
+    def on_capturing_stream(self) -> Iterator[None]:
+        """For work that is captured in parts: autograd runs a gradient on the stream of its forward pass."""
+        current = torch.cuda.current_stream(self.device)
+        with _side_streams, torch.cuda.stream(self._side):
+            self._side.wait_stream(current)
+            try:
+                yield
+            finally:
+                current.wait_stream(self._side)
 
     def capture(self, work: Thunk, pooled: bool = False) -> Thunk:
         """Records `work` without running it. This thread must have run it before.

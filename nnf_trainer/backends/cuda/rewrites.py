@@ -3,35 +3,42 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 
 import torch
 
 from ...graph import ops
 from ...graph.ir import HALVES, Check, Graph, Node, apply, behind_views, full, make, originating
 from ...schedule.lowering import register_type
+from ..base import Options
 
 # int64 state: failed steps * the number of checks + the number of the check that failed last.
 STATUS = "<status>"
+INTERLOCK = "<interlock>"  # bool state
 
 
-def with_deferred_checks(graph: Graph) -> Graph:
+def with_deferred_checks(graph: Graph, options: Options) -> Graph:
     """A step cannot stop half way without waiting for the host. So a failed check makes it do nothing.
 
     State keeps its value, results are NaN, gradients that are outputs are zero, and STATUS changes.
     """
-    if not graph.checks:
+    if not (graph.checks or options.obeys):
         return graph
-    status = ops.placeholder(STATUS, (), torch.int64)
+    status, is_tripped = ops.placeholder(STATUS, (), torch.int64), ops.placeholder(INTERLOCK, (), torch.bool)
     with originating("checks"):
         conditions = [ops.reshape(check.holds, ()) for check in graph.checks]
-        passed = functools.reduce(operator.and_, conditions)
-        # The number of the first check that fails.
-        cause = full((), len(conditions) - 1, torch.int64)
-        for number in reversed(range(len(conditions) - 1)):
-            cause = ops.where(conditions[number], cause, number)
-        without_cause = status - apply("rem", status, len(conditions))
-        failed = without_cause + len(conditions) + cause
-        updates = {STATUS: ops.where(passed, status, failed)}
+        passed = functools.reduce(operator.and_, conditions, full((), True, torch.bool))
+        updates = (
+            {STATUS: ops.where(passed, status, _after_failing(status, conditions))} if conditions else {}
+        )
+        if options.trips:
+            updates[INTERLOCK] = is_tripped | ~passed
+        elif options.obeys:
+            updates[INTERLOCK], passed = is_tripped & ~passed, passed & ~is_tripped
+    inputs = {
+        **graph.inputs,
+        **{x: y for x, y in {STATUS: status, INTERLOCK: is_tripped}.items() if x in updates},
+    }
     outputs = {}
     for name, x in graph.updates.items():
         with originating(x.origin):
@@ -41,7 +48,16 @@ def with_deferred_checks(graph: Graph) -> Graph:
             outputs[name] = ops.where(passed, x, _after_failure(graph, name))
     # The one check that is left is never run. It has the scheduler settle `passed` before any update.
     checks = (Check(passed, AssertionError, "checks"),)
-    return Graph({**graph.inputs, STATUS: status}, outputs, updates, checks)
+    return Graph(inputs, outputs, updates, checks)
+
+
+def _after_failing(status: Node, conditions: Sequence[Node]) -> Node:
+    """The status that names the first of the conditions that is false."""
+    count = len(conditions)
+    cause = full((), count - 1, torch.int64)
+    for number in reversed(range(count - 1)):
+        cause = ops.where(conditions[number], cause, number)
+    return status - apply("rem", status, count) + count + cause
 
 
 def _after_failure(graph: Graph, output: str) -> Node:

@@ -42,12 +42,15 @@ def padded(tensor: Tensor, capacities: Sequence[int]) -> Tensor:
 
 
 class FedTensors:
-    def __init__(self, memory: Memory, strides: StrideUses, preview: Preview, device: torch.device) -> None:
+    def __init__(
+        self, memory: Memory, strides: StrideUses, preview: Preview, device: torch.device | None
+    ) -> None:
+        """`device` is where the tensors are moved before the objective sees them, if anywhere."""
         self.inputs: dict[int, FedTensor] = {}  # by position among the leaves of the batch
         self._memory, self._strides, self._preview, self._device = memory, strides, preview, device
 
     def add(self, position: int, leaf: Tensor | numpy.ndarray, capacities: Sequence[int] = ()) -> Tensor:
-        """A fake with the strides that eager PyTorch would see, once the leaf is on the program's device.
+        """A fake with the strides that eager PyTorch would see, once the leaf has been moved.
 
         With `capacities`, it stands for the leaf padded to that shape.
         """
@@ -58,10 +61,11 @@ class FedTensors:
         if leaf.is_complex():
             raise UnsupportedError("a tensor of the batch is complex: pass torch.view_as_real of it")
         real, leaf = leaf, padded(leaf, capacities) if capacities else leaf
-        moved = leaf if leaf.device == self._device else torch.empty_like(leaf, device="meta")
+        device = self._device or leaf.device
+        moved = leaf if leaf.device == device else torch.empty_like(leaf, device="meta")
         given = values.placeholder(leaf.shape, leaf.dtype)
         self._preview.give(given, leaf.detach)
-        fake = self._memory.new(given, self._device, moved.stride())
+        fake = self._memory.new(given, device, moved.stride())
         vars(fake)[_REAL_CLASS] = kind
         if issubclass(kind, torch.nn.Parameter):
             pass_for_parameter(fake)
@@ -70,7 +74,7 @@ class FedTensors:
         self._strides.add_leaf(position, storage)
         if real.is_leaf or Layout.of(fake).may_overlap:
             return fake.requires_grad_(real.requires_grad)
-        source = self._memory.fakes.new(given.shape, given.dtype, self._device).requires_grad_()
+        source = self._memory.fakes.new(given.shape, given.dtype, device).requires_grad_()
         return fake.copy_(source)  # which gives it a history too, so that the objective may write to it
 
     def conflicts(self) -> Iterator[str]:

@@ -48,7 +48,9 @@ class Trace:
         self.captures = Captures(self.memory, objective)
         self.preview = Preview(self.captures, self.device)
         self.strides = StrideUses(self.memory)
-        self.fed = FedTensors(self.memory, self.strides, self.preview, self.device)
+        self.fed = FedTensors(
+            self.memory, self.strides, self.preview, None if objective.is_step else self.device
+        )
         self.copied_views = CopiedViews(self.memory, self.captures)
         self.rebindings = Rebindings(self.memory, self.captures, self.fed)
         self.hidden_writes = HiddenWrites(self.captures, self.rebindings)

@@ -20,7 +20,7 @@ from ...graph.outline import Census
 from ...guards.watch import StopObjective
 from ...guards.writes.effects import undoing
 from ...onnx_io import collectives
-from ...runtime import BoundProgram, WrongGuessError
+from ...runtime import BoundProgram, WrongGuessError, is_users
 from ...support import memory, trees
 from ...support.interrupts import Uninterrupted
 from ...support.process import forks_held
@@ -53,7 +53,7 @@ def compiled(program: BoundProgram, batch: Batch, differentiate: bool) -> Outcom
             outputs = program.executable(program.dry_run_inputs(batch))
             program.executable.wait()
         except Exception as error:
-            if program.guesses:
+            if program.guesses and not is_users(error):
                 raise WrongGuessError(program) from error
             raise
         inputs = functools.partial(_input_afterwards, program, batch, scratch, outputs)
@@ -188,7 +188,8 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
             name: substitutes[id(x)] for name, x in (held | _inputs_needing_grad(program, batch)).items()
         }
         arguments = cut.arguments(
-            program.device, copy=bool(program.written_leaves) and not program.target.function.is_step
+            program.target.function.device_of_batch(),
+            copy=bool(program.written_leaves) and not program.target.function.is_step,
         )
         with _Substituting({id(x): substitutes[id(x)] for x in held.values()}) if held else nullcontext():
             function = program.target.function
@@ -326,4 +327,4 @@ def unseen_run(target: JitTarget, batch: Batch, rollback: Rollback) -> Any:
         if function.is_step:
             return rollback.run(function, _isolated(batch).arguments())
         rollback.copy_buffers(function)
-        return rollback.run(function, batch.arguments(device, copy=True))
+        return rollback.run(function, batch.arguments(function.device_of_batch(), copy=True))

@@ -5,7 +5,6 @@ import contextlib
 import math
 import threading
 import weakref
-from unittest import mock
 
 import pretend_gpu
 import pytest
@@ -46,9 +45,13 @@ def built():
 @pytest.fixture
 def captures(monkeypatch):
     """A function that gives the number of captures so far."""
-    capture = mock.create_autospec(Gpu.capture, side_effect=Gpu.capture)
-    monkeypatch.setattr(Gpu, "capture", capture)
-    return lambda: capture.call_count
+    made, capture = [], Gpu.capture
+    monkeypatch.setattr(Gpu, "capture", lambda *args, **kwargs: made.append(1) or capture(*args, **kwargs))
+    return lambda: len(made)
+
+
+def arena_of(step):
+    return step._held[0]
 
 
 def twins(*arguments, **options):
@@ -93,7 +96,7 @@ def counts_of(pair, batches, between=lambda model, optimizer: None):
 )
 def test_the_pretend_gpu_refuses_what_capture_does(gpu, work):
     x = torch.ones(2, 2, device=CUDA)
-    gpu.run(lambda: work(x))
+    work(x)
     with pytest.raises(RuntimeError, match="captur"), torch.cuda.stream(torch.cuda.current_stream()):
         gpu.capture(lambda: work(x))
 
@@ -111,7 +114,7 @@ def test_the_pretend_gpu_replays_on_the_addresses_that_it_captured(gpu):
     def work():
         total.add_(operands[0] * 2)
 
-    gpu.run(work)
+    work()
     replay = gpu.capture(work)
     assert total.tolist() == [2, 2]
     operands[0] = torch.zeros(2, device=CUDA)
@@ -150,12 +153,14 @@ def test_a_step_that_guesses_waits_once(built):
     assert counts_of(pair, [batch] * 4) == {"waits": 4}
 
 
-def test_dry_runs_leave_the_graph_alone(captures, built):
+def test_a_dry_run_frees_the_graphs_memory_and_moves_no_input(captures, built):
     pair, batch = twins(mlp(), F.cross_entropy), labelled()
     for _ in range(3):
         pair.step(*batch)
+        arena = weakref.ref(arena_of(built[0]).untyped_storage())
         assert pair.trainer.check(*batch).ok
-    assert captures() == 1 and not built[0]._inputs.anchors
+        assert arena() is None
+    assert captures() == 3 and not built[0]._inputs.anchors
 
 
 class Stateful(nn.Module):
@@ -169,13 +174,14 @@ class Stateful(nn.Module):
         return h
 
 
-@pytest.mark.parametrize(("loss", "waits"), [(F.mse_loss, 0), (F.cross_entropy, 1)])
-def test_state_that_is_carried_by_assignment_is_captured(built, loss, waits):
-    """With a label to check, the host must know that the step held before it assigns."""
+@pytest.mark.parametrize("loss", [F.mse_loss, F.cross_entropy])
+def test_state_that_is_carried_by_assignment_is_captured_and_never_waited_for(built, loss):
     pair = twins(Stateful(), loss, verify=False)
-    batches = [labelled() if waits else (torch.randn(4, 5), torch.randn(4, 3)) for _ in range(4)]
+    batches = [
+        labelled() if loss is F.cross_entropy else (torch.randn(4, 5), torch.randn(4, 3)) for _ in range(4)
+    ]
     assert counts_of(pair, batches)["captures"] == 2
-    assert counts_of(pair, batches) == ({"waits": 4} if waits else {})
+    assert counts_of(pair, batches) == {}
     torch.testing.assert_close(pair.model.h, pair.twin.h)
 
 
@@ -246,10 +252,10 @@ def test_batch_shapes_share_an_arena_and_a_pool(gpu, built):
     pair = twins(mlp(), F.cross_entropy, verify=False)
     small, large = labelled(2), labelled(40)
     pair.train(*small, steps=2)
-    outgrown = weakref.ref(built[0]._arena.untyped_storage())
-    assert counts_of(pair, [large, small, large])["captures"] == 2
+    outgrown = weakref.ref(arena_of(built[0]).untyped_storage())
+    assert counts_of(pair, [large, large, small])["captures"] == 2
     assert counts_of(pair, [small, large]) == {}
-    assert outgrown() is None and built[0]._arena is built[1]._arena
+    assert outgrown() is None and arena_of(built[0]) is arena_of(built[1])
     assert len({graph.pool() for graph in gpu._pooled}) == 1
 
 
@@ -257,11 +263,13 @@ def test_close_frees_graphs_and_memory_while_another_trainer_goes_on(gpu, built)
     kept, closed = (twins(mlp(), F.cross_entropy, verify=False) for _ in range(2))
     kept.train(*labelled(2), steps=2)
     closed.train(*labelled(40), steps=2)
-    memory = [weakref.ref(x.untyped_storage()) for x in (built[1]._arena, *built[1].runner.memory)]
+    memory = [
+        weakref.ref(x.untyped_storage()) for x in (arena_of(built[1]), *built[1]._places, *built[1]._outputs)
+    ]
     closed.trainer.close()
     assert not gpu._pooled and not any(x() for x in memory)
     kept.step(*labelled(2))
-    assert len(built[0]._arena) == built[0].runner.layout.arena_bytes
+    assert len(arena_of(built[0])) == built[0].runner.layout.arena_bytes
 
 
 def test_a_step_inside_a_step_is_refused():

@@ -1,8 +1,10 @@
 """How the CUDA back end runs a step: capture, late errors, the choice of a plan, and its race checks."""
 
 import contextlib
+import copy
 import dataclasses
 import gc
+import math
 import time
 import weakref
 
@@ -105,7 +107,7 @@ def test_source_is_kept_in_as_many_files_as_asked(built, tmp_path):
 
 def test_a_deleted_trainer_frees_its_memory(built):
     pair = twins().train(*labelled())
-    arena = weakref.ref(built.pop().runner.memory[0])
+    arena = weakref.ref(built.pop()._held[0])
     del pair
     gc.collect()
     assert arena() is None
@@ -167,71 +169,123 @@ def timed(monkeypatch):
     return found
 
 
+def is_persistent(step):
+    return any(
+        isinstance(task, Persistent) for x in launches_of(step.runner.layout.stages) for task in x.tasks
+    )
+
+
 @pytest.fixture
-def choose(tmp_path, monkeypatch, timed):
-    """A function that says whether the step ends up with a persistent kernel."""
+def new_step(tmp_path, monkeypatch, timed):
     if not pretend_gpu.IS_ACTIVE:
         pytest.skip("only the pretend GPU counts launches")
     monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path))
-
-    def run():
-        step, weight = build(recurrence(), OPTIONS, None), torch.zeros(3, 3, device=CUDA)
-        step.bind({"x": torch.ones(4, 2, 3, device=CUDA), "w": weight})
-        torch.testing.assert_close(step([])[0][-1].cpu(), torch.ones(2, 3).tanh())
-        assert weight.eq(1).all(), "timing touched the real state"
-        tasks = [task for launch in launches_of(step.runner.layout.stages) for task in launch.tasks]
-        return any(isinstance(task, Persistent) for task in tasks)
-
-    return run
+    return lambda graph=None: build(graph or recurrence(), OPTIONS, None)
 
 
-def test_the_fastest_plan_is_chosen_and_remembered(choose, timed):
-    assert choose() and timed
+def tuned(step):
+    """Whether the step then has a persistent kernel."""
+    weight = torch.zeros(3, 3, device=CUDA)
+    tensors = {"x": torch.ones(4, 2, 3, device=CUDA), "w": weight}
+
+    def is_right():
+        with step.dry_running(tensors, tensors):
+            result = step([])[0][-1].cpu()
+        assert weight.eq(1).all(), "timing left its mark on the state"
+        return torch.allclose(result, torch.ones(2, 3).tanh())
+
+    step.tune(is_right)
+    return is_persistent(step)
+
+
+def test_a_step_starts_plain_unless_a_faster_plan_has_been_found(new_step, timed):
+    first = new_step()
+    assert not (is_persistent(first) or timed) and 1000 < first.runs_before_tuning < math.inf
+    assert tuned(first) and first.runs_before_tuning == math.inf
     timed.clear()
-    assert choose() and not timed
+    second = new_step()
+    assert is_persistent(second) and second.runs_before_tuning == math.inf and not timed
 
 
-def test_a_plan_is_chosen_even_if_it_cannot_be_remembered(choose, tmp_path):
+def test_with_deterministic_algorithms_the_plan_stays_plain(new_step):
+    assert tuned(new_step())
+    torch.use_deterministic_algorithms(True)
+    try:
+        step = new_step()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not is_persistent(step) and step.runs_before_tuning == math.inf
+
+
+def test_a_plan_is_chosen_even_if_it_cannot_be_remembered(new_step, tmp_path):
     (tmp_path / "compiled").write_text("a file is in the way")
     with pytest.warns(UserWarning, match="NNF_TRAINER_CACHE") as caught:
-        assert choose() and choose()
+        assert tuned(new_step()) and tuned(new_step())
     assert len(caught) == 1
 
 
-def test_a_slower_plan_is_not_chosen(choose, monkeypatch):
+def test_a_slower_plan_is_not_chosen(new_step, monkeypatch):
     launches = gpu.Gpu.seconds
     monkeypatch.setattr(gpu.Gpu, "seconds", lambda *arguments: 1 / launches(*arguments))
-    assert not choose()
+    assert not tuned(new_step())
 
 
-def test_a_plan_that_does_not_compile_gives_way(choose, monkeypatch):
+def test_a_plan_that_does_not_compile_gives_way(new_step, monkeypatch):
     def compile_without_loops(gpu, kernels):
         functions = [x for kernel, *_ in kernels for x in kernel.fn.__globals__.values()]
         if any("tl.range" in str(getattr(x, "src", "")) for x in functions):
             raise MemoryError
 
     monkeypatch.setattr(gpu.Gpu, "compile", compile_without_loops)
-    assert not choose()
+    assert not tuned(new_step())
 
 
-def test_a_plan_that_is_wrong_gives_way(choose, monkeypatch):
-    def halved(loop, right=planning.persistent):
-        task = right(loop)
-        return dataclasses.replace(task, row=dataclasses.replace(task.row, extent=1))
-
-    monkeypatch.setattr(planning, "persistent", halved)
-    monkeypatch.setattr(hazards, "verify", lambda *_: None)
-    assert not choose()
-
-
-def test_plans_are_timed_without_making_calls_that_are_not_ours(choose, timed):
+def test_plans_are_timed_without_making_calls_that_are_not_ours(new_step, timed):
     graph, made = recurrence(), []
     y = graph.outputs["y"]
-    (copy,) = ops.call(lambda x: made.append(x) or x.clone(), [y], [(y.shape, y.dtype)], (Slot(0),))
-    step = build(dataclasses.replace(graph, outputs={"y": copy}), OPTIONS, None)
-    step.bind({"x": torch.ones(4, 2, 3, device=CUDA), "w": torch.zeros(3, 3, device=CUDA)})
-    step([])
+    (same,) = ops.call(lambda x: made.append(x) or x.clone(), [y], [(y.shape, y.dtype)], (Slot(0),))
+    assert tuned(new_step(dataclasses.replace(graph, outputs={"y": same})))
     assert timed and len(made) == 1
+
+
+class Recurrent(nn.RNN):
+    def forward(self, x):
+        return super().forward(x)[0].square().mean()
+
+
+def through_a_trainer(model, x):
+    pair = Twins(model, device=CUDA).train(x, steps=4)
+    return [program.executable for program in pair.trainer._main.programs()]
+
+
+def through_the_back_end(model, x):
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="nnf", options={"strict": True})
+    with torch._dynamo.config.patch(allow_rnn=True), cuda_back_end(None) as built:
+        for _ in range(4):
+            compiled(x).backward()
+            twin(x).backward()
+    torch.testing.assert_close(*([weight.grad for weight in m.parameters()] for m in (model, twin)))
+    return built
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+@pytest.mark.parametrize(
+    "train", [through_a_trainer, pytest.param(through_the_back_end, marks=pytest.mark.slow)]
+)
+def test_a_long_job_changes_its_plan_if_eager_pytorch_agrees(new_step, monkeypatch, train, is_wrong):
+    def with_one_row(loop, right=planning.persistent):
+        task = right(loop)
+        return task and dataclasses.replace(task, row=dataclasses.replace(task.row, extent=1))
+
+    if is_wrong:
+        monkeypatch.setattr(planning, "persistent", with_one_row)
+        monkeypatch.setattr(hazards, "verify", lambda *_: None)
+    monkeypatch.setattr(tuning.Tuner, "_break_even", lambda *_: 2)
+    monkeypatch.setattr(tuning, "_choices", lambda graph: [{"persistent": True}])
+    torch.compiler.reset()
+    steps = train(Recurrent(2, 3).to(CUDA), torch.randn(5, 2, 2, device=CUDA))
+    assert all(step.runs_before_tuning == math.inf for step in steps)
+    assert any(map(is_persistent, steps)) != is_wrong
 
 
 def test_only_choices_that_matter_are_timed():
