@@ -238,6 +238,8 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(ranked := set(filter(None, shapes))) <= 1:  # as beside scalars
+        return tuple(max(ranked, default=()))
     last_axis_first = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         other_than_one = set(sizes) - {1}

@@ -1,5 +1,6 @@
 """Coordinates of a value's elements that mean the same under any reshape, and how each op passes them on."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from ..op_table import REDUCTIONS
 from ..selections import POINTWISE
 
 _ALONG_AXES = REDUCTIONS | {"softmax", "log_softmax", "normalize", "first_max", "slice", "concat", "gather"}
+_REMEMBERED = 4096  # answers. Every layer asks about the same few shapes
 
 
 class Coordinate(NamedTuple):
@@ -38,6 +40,7 @@ def merged(dims: Sequence[Coordinate]) -> Coordinates:
     return tuple(joined)
 
 
+@functools.lru_cache(_REMEMBERED)
 def axes_of(shape: Shape) -> Coordinates:
     return tuple(Coordinate(math.prod(shape[axis + 1 :]), size) for axis, size in enumerate(shape))
 
@@ -112,9 +115,16 @@ class AxisMap(NamedTuple):
 
     def __call__(self, dims: Coordinates) -> Coordinates | None:
         """The same coordinates in the target, if it has them all."""
-        pieces = pieces_of(dims, self.source)
-        found = [dim for piece in pieces or () if (dim := self.moved(piece))]
-        return merged(found) if pieces is not None and len(found) == len(pieces) else None
+        return _mapped(dims, self.source, self.target, tuple(self.axes))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _mapped(
+    dims: Coordinates, source: Shape, target: Shape, axes: Sequence[int | None]
+) -> Coordinates | None:
+    pieces = pieces_of(dims, source)
+    found = [dim for piece in pieces or () if (dim := AxisMap(source, target, axes).moved(piece))]
+    return merged(found) if pieces is not None and len(found) == len(pieces) else None
 
 
 def operands(node: Node) -> Sequence[Node]:
