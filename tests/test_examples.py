@@ -100,6 +100,11 @@ def test_the_heat_equation_is_roughly_solved(run):
     assert closing_figure(run("heat_equation.py", *options), "relative error") < 15
 
 
+def test_the_gan_finds_every_cluster(run):
+    output = run("ring_gan.py", "--steps", 3000)
+    assert "found: 8 of 8" in output and closing_figure(output, "samples in a cluster") > 50
+
+
 @pytest.mark.slow
 @needs_digits
 @pytest.mark.parametrize(

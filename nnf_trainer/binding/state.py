@@ -44,6 +44,7 @@ class State:
         # How many users the storage of each rebound tensor has while nobody else holds it.
         self._sharers: list[int] | None = None
         names = [*compiled.exported.trained, *self.captured.keys() & compiled.exported.autograd_inputs]
+        names += self.captured.keys() & compiled.exported.grads  # a step function may unfreeze others
         self._hooks = {name: hooks_of(self.captured[name]) for name in names}
         self.grads = BoundGrads(compiled.exported, compiled.outline) or None
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()

@@ -163,6 +163,11 @@ def sparse_table(w):
     return lambda x, y: descend(w, (w.model(y) * x[:, :3]).sum())
 
 
+def wider_gradient(w):
+    w.model[0].bias.grad_dtype = torch.float64
+    return lambda x, y: F.cross_entropy(w.model(x), y).backward()
+
+
 def line_search(w):
     w.optimizer = torch.optim.LBFGS(w.model.parameters(), max_iter=2, history_size=2)
 
@@ -178,7 +183,7 @@ def line_search(w):
     return step
 
 
-@pytest.mark.parametrize("build", [writes_a_file, sparse_table, line_search])
+@pytest.mark.parametrize("build", [writes_a_file, sparse_table, wider_gradient, line_search])
 def test_a_function_that_cannot_be_compiled_has_each_effect_once(build):
     with pytest.warns(FallbackWarning, match="runs in eager PyTorch"):
         assert StepTwins(build, strict=False, rtol=0, atol=0).train(labelled, calls=12).runs == 0
@@ -244,3 +249,39 @@ def test_gradients_that_are_views_of_one_buffer_stay_so():
     twins.both(share)
     with pytest.warns(FallbackWarning, match="share memory"):
         twins.train(labelled, calls=3)
+
+
+def test_a_hook_on_a_weight_that_only_the_step_unfreezes_is_noticed():
+    def build(w):
+        def step(x, y):
+            w.model[0].bias.requires_grad_(True)
+            plain(w)(x, y)
+            w.model[0].bias.requires_grad_(False)
+
+        return step
+
+    def add_hook(w):
+        w.model[0].bias.requires_grad_(True).register_hook(torch.neg)
+        w.model[0].bias.requires_grad_(False)
+
+    twins = StepTwins(build).train(labelled, calls=3)
+    twins.both(add_hook)
+    twins.train(labelled, calls=2)
+
+
+def test_the_closure_of_a_line_search_compiles():
+    def build(w):
+        def closure():
+            w.optimizer.zero_grad()
+            loss = F.cross_entropy(w.model(x), y)
+            loss.backward()
+            return loss
+
+        w.optimizer = torch.optim.LBFGS(w.model.parameters(), max_iter=4)
+        return closure
+
+    x, y = labelled()
+    twins = StepTwins(build, rtol=1e-3, atol=1e-4)
+    twins.ours.optimizer.step(twins.compiled), twins.theirs.optimizer.step(twins.plain)
+    twins.assert_same()
+    assert twins.runs == 3

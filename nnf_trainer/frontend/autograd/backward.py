@@ -195,6 +195,8 @@ class BackwardPasses:
             )
         if any(is_freed(x) or (x in self._used_up and _saves_tensors(x)) for x in nodes):
             raise RuntimeError("backward() goes through the graph a second time, without retain_graph")
+        if any(x.is_leaf and x.grad_dtype != x.dtype for x in receivers):
+            raise UnsupportedError("backward() reaches a leaf with a grad_dtype of its own")
         receivers += [x for x in self._retaining if x.grad_fn in nodes]
         return list({id(x): x for x in receivers}.values()), nodes
 
