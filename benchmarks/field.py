@@ -148,7 +148,7 @@ class GraphAttention(nn.Module):
         source, target = edges
         for project, score in zip(self.project, self.score):
             h = project(F.elu(x))
-            weight = F.leaky_relu(score(torch.cat([h[source], h[target]], 1)), 0.2).exp()
+            weight = F.leaky_relu(score(torch.cat([h[source], h[target]], 1)), 0.2).exp().to(h.dtype)
             total = weight.new_zeros(len(h), 1).index_add(0, target, weight)
             x = torch.zeros_like(h).index_add(0, target, h[source] * weight / total[target])
         return x

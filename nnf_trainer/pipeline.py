@@ -37,7 +37,7 @@ from .graph.text import format_graph
 from .graph.verify import verify_graph
 from .guards.retrace import Traced
 from .onnx_io.files import write_traced_model
-from .onnx_io.importer import to_graph
+from .onnx_io.importer import origin_of, to_graph
 from .support.files import write_file
 from .support.fingerprint import FINGERPRINT
 from .support.process import compiling
@@ -214,10 +214,24 @@ def _options(
     last_inputs = [name for name in (LOSS_SCALE if goal.scaled else None, exported.seed) if name]
     options = options_for(device, (*exported.fed, *staged, *last_inputs), toolchain.flags)
     fresh_results = toolchain.flags.extern_result_memory or keeps_outputs
+    if device.type == "cuda":
+        options = replace(options, tf32_origins=_tf32_origins(exported))
     options = replace(options, may_draw=not (exported.checkpoints or exported.guesses))
     return replace(
         options, fresh_results=fresh_results, workdir=toolchain.workdir, background=toolchain.background
     )
+
+
+def _tf32_origins(exported: Exported) -> frozenset[str]:
+    """The modules that have a recurrent layer and no other product, if cuDNN would use TF32 for those."""
+    cudnn: Any = torch.backends.cudnn
+    if not cudnn.enabled or cudnn.rnn.fp32_precision != "tf32":
+        return frozenset()
+
+    def origins(*op_types: str) -> frozenset[str]:
+        return frozenset(origin_of(x) for x in exported.model.graph.node if x.op_type in op_types)
+
+    return origins("LSTM", "GRU", "RNN") - origins("MatMul", "Gemm", "Einsum", "Attention", "Conv")
 
 
 def options_for(device: torch.device, fed: tuple[str, ...], flags: Flags) -> Options:

@@ -38,6 +38,8 @@ class Options:
     may_draw: bool = False  # whether a library may replace draws with its own, as nothing has to repeat them
     # The dropouts that a library draws in another program too. Both repeat them, from the same seed.
     shared_streams: frozenset[int] = frozenset()
+    # The modules whose float32 products cuDNN would make in TF32, whatever the setting for matmuls says.
+    tf32_origins: frozenset[str] = frozenset()
     among_eager: bool = False  # whether eager PyTorch runs between its calls, and needs the memory then
     trips: Interlock | None = None  # which a run that fails sets
     obeys: Interlock | None = None  # if that is set, a run does nothing but clear it

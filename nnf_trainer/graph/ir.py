@@ -44,7 +44,7 @@ class Node(Operators):
     attrs: Mapping[str, Any]
     shape: Shape
     dtype: torch.dtype
-    origin: str  # the module that first needed this value; for reports only
+    origin: str  # the module that first needed this value; it never changes a result but for rounding
     serial: int  # greater than that of every input
 
     @property

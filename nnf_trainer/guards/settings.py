@@ -72,5 +72,7 @@ def _interceptors() -> dict[str, Any]:
     }
 
 
-def _cudnn_precision() -> str:
-    return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+def _cudnn_precision() -> tuple[str, str | bool]:
+    """For convolutions, and for recurrent layers."""
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv.fp32_precision, cudnn.enabled and cudnn.rnn.fp32_precision

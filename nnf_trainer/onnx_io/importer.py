@@ -104,6 +104,11 @@ def require_rules(model: onnx.ModelProto, domains: Container[str] = _TABLES) -> 
         raise UnsupportedError(f"unsupported ONNX ops: {', '.join(sorted(missing))}")
 
 
+def origin_of(node: onnx.NodeProto) -> str:
+    """The module that the node came from, or else its own name."""
+    return next((entry.value for entry in node.metadata_props if entry.key == "module"), node.name)
+
+
 def _predates_its_rule(op: str, opset: int) -> bool:
     """Whether the op changed between `opset` and the oldest one that the rules know."""
     if opset >= OLDEST_OPSET:
@@ -156,9 +161,8 @@ def _apply_rule(ctx: Context, node: onnx.NodeProto) -> Sequence[Node]:
     }
     if ctx.is_ours:
         attributes |= read_notes(node, ctx.values)
-    module = next((entry.value for entry in node.metadata_props if entry.key == "module"), node.name)
     try:
-        with originating(module):
+        with originating(origin_of(node)):
             results = rule(replace(ctx, outputs=len(node.output)), *inputs, **attributes)
     except TypeError:
         _require_fit(rule, [ctx, *inputs], attributes)

@@ -6,6 +6,8 @@ Each function here returns new tensors, in the layout that its library computes 
 import math
 from collections.abc import Collection
 
+import torch
+
 from ...graph.attention import Attention
 from ...graph.ir import Graph, Node, Rewrite, Shape, toposort
 from ...graph.op_table import ATTENTIONS, CONVOLUTIONS
@@ -31,6 +33,16 @@ def size_and_depth(matmul_node: Node) -> Shape:
     return matmul_node.size, matmul_node.inputs[0].shape[-1]
 
 
+def products_from(graph: Graph, origins: Collection[str]) -> set[Shape]:
+    """The size and depth of each float32 matmul, in loops too, that only these modules make."""
+    nodes = toposort(graph.roots)
+    for node in nodes:
+        nodes += toposort(Scan.of(node).body.results) if node.op == "scan" else []
+    products = [x for x in nodes if x.op == "matmul" and x.inputs[0].dtype == torch.float32]
+    others = {size_and_depth(x) for x in products if x.origin not in origins}
+    return set(map(size_and_depth, products)) - others
+
+
 def _between_loops(graph: Graph) -> set[Shape]:
     """The matmuls that carry one layer's sequence to the next, each as its size and depth."""
     nodes = toposort(graph.roots)
@@ -48,9 +60,16 @@ def _between_loops(graph: Graph) -> set[Shape]:
 
 
 def library_calls(
-    graph: Graph, largest_matmul: int, fused_attention: bool, wavefront: bool, streams: Collection[int]
+    graph: Graph,
+    largest_matmul: int,
+    fused_attention: bool,
+    wavefront: bool,
+    streams: Collection[int],
+    tf32_origins: Collection[str],
 ) -> Rewrite:
     """Matmuls of up to `largest_matmul` multiplications stay ours, as do those that a wavefront needs.
+
+    So do the float32 ones from `tf32_origins`, since torch has no TF32 for one call of cuBLAS alone.
 
     Attention whose dropout has one of `streams` goes to the library in any case, so all plans draw alike.
     """
@@ -59,7 +78,8 @@ def library_calls(
 
     def is_large(product: Node) -> bool:
         sizes = size_and_depth(product)
-        return math.prod(sizes) > largest_matmul and sizes not in in_wavefronts
+        is_tf32 = product.dtype == torch.float32 and product.origin in tf32_origins
+        return math.prod(sizes) > largest_matmul and sizes not in in_wavefronts and not is_tf32
 
     def replace(node: Node) -> Node | None:
         if node.size == 0 or any(x.size == 0 for x in node.inputs):

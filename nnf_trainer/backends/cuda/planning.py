@@ -14,7 +14,7 @@ from ..base import Options
 from . import hazards, library, wavefront
 from .attention import library_streams
 from .capturing import is_capturable
-from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of
+from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of, points
 from .persistent import persistent
 from .render import KernelText, render
 from .rewrites import with_half_operands, with_wide_atomics
@@ -70,7 +70,11 @@ def lay_out(graph: Graph, options: Options, plan: Plan) -> LaunchOrder:
     merges = options.block_fusion  # whether one launch may do the work of several kernels
     overlaps_loops = merges and plan.wavefront
     streams = library_streams(graph, options)
-    calls = library.library_calls(graph, plan.largest_matmul, plan.fused_attention, overlaps_loops, streams)
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    origins = frozenset() if tf32 else options.tf32_origins
+    calls = library.library_calls(
+        graph, plan.largest_matmul, plan.fused_attention, overlaps_loops, streams, origins
+    )
     graph = to_primitives(graph, calls).rewritten(with_half_operands).rewritten(with_wide_atomics)
     program = schedule(graph, options.fusion_level)
     runnables: list[Runnable] = []
@@ -86,8 +90,12 @@ def lay_out(graph: Graph, options: Options, plan: Plan) -> LaunchOrder:
     outside = _left_in_place(stages)
     offsets, arena_bytes = plan_arena([_in_arena(stage, outside) for stage in stages])
     hazards.verify(stages, offsets)
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    kernels = {launch: render(launch, tf32) for launch in launches_of(stages)}
+    shortened = library.products_from(graph, origins) if origins else set()
+
+    def is_tf32(matmul: Kernel) -> bool:
+        return tf32 or (points(matmul.outer), points(matmul.inner)) in shortened
+
+    kernels = {launch: render(launch, is_tf32) for launch in launches_of(stages)}
     return LaunchOrder(program, tuple(stages), kernels, offsets, arena_bytes)
 
 

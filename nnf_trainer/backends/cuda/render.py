@@ -1,14 +1,14 @@
 """Writes launches as Triton: one device function for each task, and one kernel that dispatches to them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ...graph.op_table import REDUCTIONS
 from ...schedule.index import Index
-from ...schedule.program import Access, Store
+from ...schedule.program import Access, Kernel, Store
 from .instructions import Function, Values, type_of
 from .launches import Launch, Persistent, Task, Tiled, points, power_of_two, reads_of, writes_of
 from .persistent import Piece, Source, register_sources
@@ -36,12 +36,12 @@ def module_text(kernels: Iterable[KernelText]) -> str:
     return "\n\n".join([_HEADER, *dict.fromkeys(text for kernel in kernels for text in kernel.functions)])
 
 
-def render(launch: Launch, tf32: bool) -> KernelText:
+def render(launch: Launch, is_tf32: Callable[[Kernel], bool]) -> KernelText:
     pointers = {buffer: f"p{i}" for i, buffer in enumerate(launch.buffers)}
     lines, functions = ["    program = tl.program_id(0)"], []
     first = 0  # the first program of each task
     for task in launch.tasks:
-        body = _task(task, tf32)
+        body = _task(task, is_tf32)
         name, text = _function("task", "@triton.jit", ["program", "step", *body.buffers.values()], body.lines)
         functions.append(text)
         arguments = [_less("program", first), _less("wave", task.start), *(pointers[x] for x in body.buffers)]
@@ -78,7 +78,7 @@ def _function(kind: str, decorator: str, parameters: Sequence[str], lines: Seque
     return name, f"{decorator}\ndef {name}{rest}"
 
 
-def _task(task: Task, tf32: bool) -> Function:
+def _task(task: Task, is_tf32: Callable[[Kernel], bool]) -> Function:
     sizes = [access.buffer.size for access in (*reads_of(task), *writes_of(task))]
     sizes += [points(part) for kernel in task.kernels for part in (kernel.outer, kernel.inner)]
     out = Function(torch.int64 if max(sizes) > _LARGEST_INT32_SPACE else torch.int32)
@@ -91,7 +91,7 @@ def _task(task: Task, tf32: bool) -> Function:
         out.scalar(task.time, "step")
     values = Values(out, task.kernel, task.blocks)
     if task.kernel.operands:
-        _matmul(values, task, tf32)
+        _matmul(values, task, is_tf32(task.kernel))
         return out
     (x,) = task.kernel.outer
     out.tile(x, task.blocks[x], 0, f"program * {task.blocks[x]}")

@@ -61,10 +61,12 @@ def _without_values():
 def footprint(make_step):
     """Of a job that has the GPU to itself."""
     torch.compiler.reset()
-    gc.collect()
+    while gc.collect():
+        pass
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     others = _held() + _idle_in_pools()
+    assert others < 1 << 20, f"{others} bytes are still held"
     with _without_values():
         step = make_step()
         first = _peak(step, FIRST_STEPS)

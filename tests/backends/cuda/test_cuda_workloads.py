@@ -15,7 +15,8 @@ from helpers import Twins
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS
 from nnf_trainer import Trainer
-from nnf_trainer.backends.cuda.planning import Plan, lay_out
+from nnf_trainer.backends.cuda.planning import PLAIN, Plan, lay_out
+from nnf_trainer.backends.cuda.render import module_text
 
 pytestmark = pytest.mark.cuda
 
@@ -119,3 +120,23 @@ def test_an_adam_epilogue_on_a_wide_layer_stays_in_registers(capability):
     )
     graph = graph_for_cuda(trainer, [(torch.randn(64, 1024), torch.randn(64, 1024))])
     assert compile_for(lay_out(*graph, Plan()), capability)
+
+
+class WideLstm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(512, 1024), nn.Linear(1024, 16)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0]).square().mean()
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_recurrent_layer_uses_tf32_where_cudnn_would_and_its_neighbours_do_not(allowed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32" if allowed else "ieee")
+    monkeypatch.setattr(type(torch.backends.cudnn), "enabled", True)
+    trainer = Trainer(WideLstm(), device=CUDA, strict=True)
+    layout = lay_out(*graph_for_cuda(trainer, [(torch.randn(20, 32, 512),)]), PLAIN)
+    text = module_text(layout.kernels.values())
+    assert text.count('input_precision="tf32"') == (5 if allowed else 0)
+    assert text.count('input_precision="ieee"') == (3 if allowed else 5)

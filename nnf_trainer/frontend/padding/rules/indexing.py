@@ -131,6 +131,7 @@ class _Subscript:
     """The index tensors of `x[a, :, b]`, broadcast together, and the axes of what they select."""
 
     def __init__(self, operation: Operation, x: Padded, indices: Sequence[Padded | None]) -> None:
+        indices = [y and y.holding(y.tensor.to(x.tensor.device)) for y in indices]  # they may be on the host
         indices = [y for index in indices for y in selections.without_mask(operation, x, index, indices)]
         given = {dim: index for dim, index in enumerate(indices) if index is not None}
         self.dims = list(given)
