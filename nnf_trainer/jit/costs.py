@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..backends import cuda_costs
 from ..graph.outline import Census
 
 # In seconds, on two cores. Only their ratios matter, and only to a factor of two.
@@ -23,10 +24,10 @@ _EAGER_MODULE = 5e-5
 _COMPILED_START = 2e-5
 _CHECK_START = 6e-4
 _OPERATORS_OF_AN_UPDATE = 10  # for each parameter
-_MULTIPLY_ADD = {"cpu": 2e-11, "cuda": 1e-13}
+_MULTIPLY_ADD = {"cpu": 2e-11, "cuda": cuda_costs.MULTIPLY_ADD}
 _SKIPPED = {"cpu": 0.97, "cuda": 0.0}  # the share of the time on masked rows that is saved
 _NEARLY_FREE = 0.1
-_ELEMENT = {"cpu": 1e-10, "cuda": 2e-12}
+_ELEMENT = {"cpu": 1e-10, "cuda": cuda_costs.ELEMENT}
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,14 @@ class Costs:
         verifying = 4 * (products + traffic)
         generating = _COMPILING_A_NODE * max(0, census.distinct_nodes - _SIMPLE_NODES)
         compiling = _COMPILING_START + tracing + generating + verifying
-        if kind == "cuda":  # Triton compiles each kernel for its own sizes
-            compiling, building = compiling + building, 0.0
+        launching = 0.0
+        if kind == "cuda":  # Triton compiles each kernel for its own sizes, so programs share no code
+            compiling, building = compiling + cuda_costs.compiling(census.distinct_nodes), 0.0
+            launching = cuda_costs.launching(operators)
         return Costs(
             compiling,
             eager_step=dispatching + products + traffic,
-            compiled_step=_COMPILED_START + products + traffic / 4,
+            compiled_step=_COMPILED_START + launching + products + traffic / 4,
             padded_work=(products + traffic / 4) * (1 - skipped),
             tracing=tracing,
             building=building,
@@ -82,8 +85,11 @@ class Costs:
         """Of a typical optimizer's step, before it has been traced."""
         kind, operators = "cuda" if gradients[0].is_cuda else "cpu", _OPERATORS_OF_AN_UPDATE * len(gradients)
         traffic = _ELEMENT[kind] * _OPERATORS_OF_AN_UPDATE * sum(x.numel() for x in gradients)
+        building = _BUILDING_START + _BUILDING_A_NODE / 2 * operators
+        if kind == "cuda":
+            building = cuda_costs.compiling(_OPERATORS_OF_AN_UPDATE * len({x.shape for x in gradients}))
         return Costs(
-            compiling=_BUILDING_START + (_TRACING_AN_OPERATOR + _BUILDING_A_NODE / 2) * operators,
+            compiling=building + _TRACING_AN_OPERATOR * operators,
             eager_step=_EAGER_START + _EAGER_OPERATOR / 2 * operators + traffic,
             compiled_step=_COMPILED_START + traffic / 4,
         )

@@ -10,6 +10,7 @@ import pretend_gpu
 import torch
 
 from benchmarks import gpu_jobs
+from nnf_trainer.jit.verification import comparison
 from nnf_trainer.jit.verification.schedule import Retries
 
 FIRST_STEPS, LATER_STEPS = 9, 4  # each phase of a job that updates on every fourth call comes twice at first
@@ -48,14 +49,18 @@ def _peak(step, count):
 
 @contextlib.contextmanager
 def _without_values():
-    """Every read gives zero. Verification could then never tell, and a distribution's checks would fail."""
-    validates = torch.distributions.Distribution._validate_args
-    torch.distributions.Distribution.set_default_validate_args(False)
-    try:
-        with pretend_gpu.skipping_values(), mock.patch.object(Retries, "wait_after", lambda *_: math.inf):
-            yield
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(validates)
+    """Every read gives zero, with which a distribution's checks would fail, and verification never end.
+
+    Here that takes its longer way, which half precision often needs: one more eager run, on nudged inputs.
+    """
+    with (
+        pretend_gpu.skipping_values(),
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+        mock.patch.object(Retries, "wait_after", lambda *_: math.inf),
+        mock.patch.object(comparison._Noise, "note", lambda noise, gap: setattr(noise, "error", 1.0)),
+        mock.patch.object(comparison, "_is_explained", lambda gap, noise, precision: noise.error > 0),
+    ):
+        yield
 
 
 def footprint(make_step):

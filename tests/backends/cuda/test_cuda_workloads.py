@@ -15,8 +15,11 @@ from helpers import Twins
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS
 from nnf_trainer import Trainer
+from nnf_trainer.backends import cuda_costs
 from nnf_trainer.backends.cuda.planning import PLAIN, Plan, lay_out
 from nnf_trainer.backends.cuda.render import module_text
+from nnf_trainer.graph.outline import Census
+from nnf_trainer.jit.costs import Costs
 
 pytestmark = pytest.mark.cuda
 
@@ -96,6 +99,14 @@ def full_size(name, autocast=False):
 @pytest.mark.parametrize("name", MOST_LAUNCHES)
 def test_launches_per_step(name):
     assert lay_out(*full_size(name), Plan()).launch_count <= MOST_LAUNCHES[name]
+
+
+@pytest.mark.parametrize("name", ["mlp_b5", "char_gpt"])
+def test_the_budget_knows_how_many_kernels_triton_will_compile(name):
+    graph, options = full_size(name)
+    kernels = len(set(lay_out(graph, options, PLAIN).kernels.values()))
+    estimate = Costs.of_step(0, Census.of(graph), CUDA).compiling
+    assert 0.5 < estimate / (kernels * cuda_costs.COMPILING_A_KERNEL) < 2
 
 
 @pytest.mark.slow
