@@ -136,6 +136,21 @@ def gradients_assigned(w):
 
 
 @case
+def gradients_of_each_sample(w):
+    def loss(weights, x, y):
+        return F.cross_entropy(torch.func.functional_call(w.model, weights, x), y)
+
+    def step(x, y):
+        weights = {name: weight.detach() for name, weight in w.model.named_parameters()}
+        gradients = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y)
+        for name, weight in w.model.named_parameters():
+            weight.grad = gradients[name].clamp(-0.1, 0.1).mean(0)
+        w.optimizer.step()
+
+    return step
+
+
+@case
 def descent_by_hand(w):
     def step(x, y):
         loss_of(w, x, y).backward()

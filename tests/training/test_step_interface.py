@@ -168,6 +168,14 @@ def wider_gradient(w):
     return lambda x, y: F.cross_entropy(w.model(x), y).backward()
 
 
+def moved_gradient(w):
+    def step(x, y):
+        F.cross_entropy(w.model(x), y).backward()
+        w.model[0].bias.grad.data = w.model[0].bias.grad / 2
+
+    return step
+
+
 def line_search(w):
     w.optimizer = torch.optim.LBFGS(w.model.parameters(), max_iter=2, history_size=2)
 
@@ -183,7 +191,7 @@ def line_search(w):
     return step
 
 
-@pytest.mark.parametrize("build", [writes_a_file, sparse_table, wider_gradient, line_search])
+@pytest.mark.parametrize("build", [writes_a_file, sparse_table, wider_gradient, moved_gradient, line_search])
 def test_a_function_that_cannot_be_compiled_has_each_effect_once(build):
     with pytest.warns(FallbackWarning, match="runs in eager PyTorch"):
         assert StepTwins(build, strict=False, rtol=0, atol=0).train(labelled, calls=12).runs == 0

@@ -85,6 +85,7 @@ class _Slot:
     before: Before = Before.ANYTHING
     first: Tensor | None = None  # the fake for what `.grad` held when the call began
     given: Value | None = None  # and its input
+    place: Location | None = None  # and where it was
     current: Tensor | None = None
 
 
@@ -163,7 +164,7 @@ class Grads:
         slot.is_open = True
         if self._is_fed(leaf):
             slot.before = Before.NONE
-        elif not isinstance(leaf, FakeTensor):
+        elif _is_real(leaf):
             added, slot.current = slot.current, None
             self._load(slot)
             if added is not None:
@@ -189,9 +190,10 @@ class Grads:
             trace.preview.give(slot.given, lambda: in_memory_order(real))
             initial = values.permute(slot.given, inverse(capture.order))
             slot.first = slot.current = trace.memory.new(initial, leaf.device, leaf.stride())
+            slot.place = trace.memory.place(slot.first)
 
     def _set_flag(self, function: Any, leaf: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if leaf.is_leaf and (self._is_fed(leaf) or not isinstance(leaf, FakeTensor)):
+        if leaf.is_leaf and (self._is_fed(leaf) or _is_real(leaf)):
             if not self._is_fed(leaf):
                 with self._trace.recording():
                     self._capture(leaf)  # so that its first flag is guarded
@@ -213,7 +215,7 @@ class Grads:
     def left(self) -> list[Tensor]:
         """The gradients that the caller can find in a `.grad`."""
         slots = [
-            x for x in self._slots.values() if self._is_fed(x.leaf) or not isinstance(x.leaf, FakeTensor)
+            x for x in self._slots.values() if self._is_fed(x.leaf) or _is_real(x.leaf)
         ]
         return [slot.current for slot in slots if slot.current is not None]
 
@@ -221,6 +223,8 @@ class Grads:
         """Why a gradient could not have memory of its own. `others` says what else outlives the call."""
         memory, places = self._trace.memory, list[Location]()
         firsts = {memory.storage(x.first): x.first for x in self._slots.values() if x.first is not None}
+        if any(x.first is not None and memory.place(x.first) != x.place for x in self._slots.values()):
+            yield "it assigns the .data of a .grad from an earlier call. Use copy_, or assign the .grad"
         for storage in firsts.keys() & others.keys():
             yield f"the .grad from an earlier call is also {others[storage]}: clone it"
         for grad in self.left():
@@ -243,7 +247,7 @@ class Grads:
                 traced.uses[name] = GradUse(slot.before, After.SAME if slot.current is None else After.ADDED)
                 if slot.current is not None:
                     traced.outputs[next_name(gradient_name(name))] = trace.value_of(slot.current)
-            elif not isinstance(slot.leaf, FakeTensor):
+            elif _is_real(slot.leaf):
                 self._add_captured(traced, self._capture(slot.leaf), slot)
         return traced
 
@@ -269,6 +273,11 @@ class Grads:
                 traced.updates[name] = last_value(slot.first)
         if slot.current is not None and after is After.NEW:
             traced.updates[name] = last_value(slot.current)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """`torch.func` wraps the fakes that it transforms."""
+    return not isinstance(torch.func.debug_unwrap(tensor), FakeTensor)
 
 
 def _kind(tensor: Tensor) -> str:
