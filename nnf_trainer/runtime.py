@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy
 import torch
 
 from .backends.base import is_reported_by_device
@@ -88,8 +89,9 @@ class BoundProgram:
         self._capacities = {i: inputs[name].shape for name, i in self.exported.fed.items() if i in ranged}
         self._settings = Settings(self.device)
         self._seed = torch.zeros_like(DRY_RUN_SEED) if self.exported.seed else None
+        self._scale_memory = numpy.ones(())  # which is quicker to write to than a tensor
         with torch.inference_mode(False):
-            self._scale = torch.ones((), dtype=torch.float64, device="cpu") if target.scales_loss else None
+            self._scale = torch.from_numpy(self._scale_memory) if target.scales_loss else None
         plan, optimizers = self.plan, self._grads.optimizers
         self._counts = PlainCounts(optimizers, plan) if plan and plainly_counted(plan) else None
         self._needs_shield = self.executable.interruptible or self._settings.autocasts or bool(self._counts)
@@ -123,6 +125,10 @@ class BoundProgram:
         to_tensors = self.gradients or self.resized or self.written_leaves or self.state.grads
         has_objects = self.variant.returns_objects or exported.returns_inputs
         self._delivers = bool(to_tensors or self.effects or has_objects)
+        fed = {i: name for name, i in exported.fed.items() if i not in self._numbers.inputs}
+        # Where each tensor of the batch must be. A Trainer moves it there.
+        placed = fed if self.target.function.is_step else {}
+        self._devices = {i: exported.elsewhere.get(name, self.device) for i, name in placed.items()}
         self._positions = positions
         self._evaluate, self._replay = self.variant.evaluators(positions)
         self._lone_result = exported.structure is None and isinstance(exported.leaves[0], Output)
@@ -189,11 +195,8 @@ class BoundProgram:
     def _mismatch(self, batch: Batch) -> str | None:
         if fact := self._guard.broken(self.state.replace):
             return fact.change()
-        for name, position in self.exported.fed.items() if self.target.function.is_step else ():
-            leaf = batch.leaves[position] if position < len(batch.leaves) else None
-            if isinstance(leaf, torch.Tensor) and leaf.device != self.exported.elsewhere.get(
-                name, self.device
-            ):
+        for position, device in self._devices.items():
+            if (leaf := batch.leaves[position]).device != device:
                 return f"argument {position} is now on {leaf.device}"
         for position, strides in self.exported.strides.items():
             if batch.leaves[position].stride() != strides:
@@ -210,11 +213,11 @@ class BoundProgram:
 
     def takes_directly(self, args: Sequence[torch.Tensor]) -> bool:
         """Whether `run` can be given these arguments as they are. If so, it remembers their layouts."""
-        tensors = len(self.exported.fed) - len(self._numbers.inputs)
         needs_python = self.state.staged or self.written_leaves or self.ranges or self.argument_guard
-        if self.state.grads and self.state.grads.concerns_batch:
+        if needs_python or (self.state.grads and self.state.grads.concerns_batch):
             return False
-        if needs_python or tensors != len(args) or any(self._as_fed(x) is not x for x in args):
+        tensors = len(self.exported.fed) - len(self._numbers.inputs)
+        if tensors != len(args) or any(self._as_fed(x) is not x for x in args):
             return False
         self._argument_count, self._same_layouts = len(args), layout_guard(args)
         return True
@@ -292,7 +295,8 @@ class BoundProgram:
         if isinstance(scale, torch.Tensor):
             return self._as_fed(scale.detach().to(torch.float64, copy=True).reshape(()))
         assert self._scale is not None
-        return self._scale.fill_(1.0 if scale is None else float(scale))
+        self._scale_memory[()] = 1.0 if scale is None else scale
+        return self._scale
 
     def _apart(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy, if the program would overwrite its own input."""

@@ -300,6 +300,8 @@ def _require_optimizers(given: Any) -> None:
 
 
 def _is_one_number(value: Any) -> bool:
+    if isinstance(value, float):  # the other two tests are slow
+        return True
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, numbers.Real)
 
 

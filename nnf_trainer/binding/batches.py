@@ -32,6 +32,7 @@ class Batch:
         self.given_leaves, self.structure = trees.flatten(self.given)
         self.leaves = _mapped(_from_numpy, (np.ndarray, np.floating), self.given_leaves)
         self._signatures: dict[bool, tuple[Hashable, ...]] = {}
+        self._sizes: dict[tuple[int, int], int] | None = None
         self.missed: list[Any] = []  # the programs that have guessed wrong about it
         self.compiled: Any = None  # the program that was compiled for it
 
@@ -63,8 +64,11 @@ class Batch:
 
     def sizes(self) -> dict[tuple[int, int], int]:
         """By the position of a leaf and one of its axes. A tensor that is given twice counts once."""
-        tensors = {id(x): (i, x) for i, x in reversed(list(enumerate(self.leaves))) if _is_dense(x)}
-        return {(i, dim): size for i, x in reversed(tensors.values()) for dim, size in enumerate(x.shape)}
+        if self._sizes is None:
+            tensors = {id(x): (i, x) for i, x in reversed(list(enumerate(self.leaves))) if _is_dense(x)}
+            axes = ((i, dim, size) for i, x in reversed(tensors.values()) for dim, size in enumerate(x.shape))
+            self._sizes = {(i, dim): size for i, dim, size in axes}
+        return self._sizes
 
     def lacks_memory(self) -> bool:
         return any(isinstance(leaf, torch.Tensor) and not has_memory(leaf) for leaf in self.leaves)
@@ -112,7 +116,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
     """False if the tensor's storage has been shrunk under it, as offloading libraries do."""
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return True
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    if tensor.is_contiguous():
+        last = tensor.numel() - 1
+    else:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return (
         int(tensor.storage_offset() + last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
     )

@@ -132,9 +132,7 @@ class BoundGrads:
         self._outputs = {name: position for position, name in enumerate(outline.outputs)}
         self.concerns_batch = bool(self._of_batch or self._flags.keys() & exported.fed.keys())
         self.added_to = [name for name, use in self._uses.items() if use == ONLY_ADDS]
-
-    def __bool__(self) -> bool:
-        return bool(self._uses or self._of_batch or self._flags)
+        self.is_needed = bool(self._uses or self._of_batch or self._flags)
 
     def bind(self, captured: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors behind the program's inputs for gradients."""

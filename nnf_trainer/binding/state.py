@@ -46,7 +46,8 @@ class State:
         names = [*compiled.exported.trained, *self.captured.keys() & compiled.exported.autograd_inputs]
         names += self.captured.keys() & compiled.exported.grads  # a step function may unfreeze others
         self._hooks = {name: hooks_of(self.captured[name]) for name in names}
-        self.grads = BoundGrads(compiled.exported, compiled.outline) or None
+        grads = BoundGrads(compiled.exported, compiled.outline)
+        self.grads = grads if grads.is_needed else None
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
         self._training = self._current_training()
         self.held: dict[str, torch.Tensor] = {}  # the user's tensors, by input

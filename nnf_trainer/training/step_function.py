@@ -118,27 +118,26 @@ class WholeStep(JitFunction):
         if self._has_run and self._error is None:
             if not self.record.compilations:
                 self.prepare(batch)
-            with self._expecting_errors():
+            try:
                 return super()._find(batch)
+            except Exception as error:
+                self._expect(error)
         self._recent = None
         return None
 
     def _note_wrong_guess(self, error: WrongGuessError, batch: Batch) -> None:
-        with self._expecting_errors():
+        try:
             if not error.program.guesses:
                 raise error.__cause__ or error
             super()._note_wrong_guess(error, batch)
+        except Exception as failure:
+            self._expect(failure)
 
-    @contextlib.contextmanager
-    def _expecting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (UnsupportedError, WrongGuessError, Warning):
-            raise
-        except Exception as error:
-            if is_reported_by_device(error):
-                raise
-            self._error = error
+    def _expect(self, error: Exception) -> None:
+        """Has eager PyTorch run the call, if it may raise this error too."""
+        if isinstance(error, UnsupportedError | WrongGuessError | Warning) or is_reported_by_device(error):
+            raise error
+        self._error = error
 
     def _fall_back(self, batch: Batch) -> Any:
         error, self._error = self._error, None

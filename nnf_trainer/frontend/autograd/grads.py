@@ -214,9 +214,7 @@ class Grads:
 
     def left(self) -> list[Tensor]:
         """The gradients that the caller can find in a `.grad`."""
-        slots = [
-            x for x in self._slots.values() if self._is_fed(x.leaf) or _is_real(x.leaf)
-        ]
+        slots = [x for x in self._slots.values() if self._is_fed(x.leaf) or _is_real(x.leaf)]
         return [slot.current for slot in slots if slot.current is not None]
 
     def conflicts(self, others: Mapping[Storage, str]) -> Iterator[str]:
