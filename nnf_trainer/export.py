@@ -14,8 +14,9 @@ from .binding.batches import Batch
 from .binding.target import JitTarget
 from .errors import UnsupportedError
 from .frontend.eager_draws import same_draws
-from .frontend.exporter import Exported, Output
+from .frontend.exporter import Exported
 from .frontend.objective import Objective
+from .frontend.results import Output
 from .frontend.tracing.captures import in_memory_order
 from .graph import optimizers
 from .guards.retrace import trace_unguarded

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from helpers import Twins
 from torch import nn
 
-from nnf_trainer import pipeline
 from nnf_trainer.backends import cache
+from nnf_trainer.graph import optimizers
+from nnf_trainer.pipeline import cache_keys, stages
 
 adam = functools.partial(torch.optim.Adam, eps=1e-3)
 
@@ -31,8 +32,8 @@ def imports(monkeypatch, tmp_path):
     """The models that have been imported as graphs."""
     found = []
     monkeypatch.setenv("NNF_TRAINER_CACHE", str(tmp_path))
-    monkeypatch.setattr(pipeline, "_FEWEST_OPERATORS_TO_CACHE", 0)
-    monkeypatch.setattr(pipeline, "to_graph", lambda x, real=pipeline.to_graph: found.append(x) or real(x))
+    monkeypatch.setattr(cache_keys, "_FEWEST_OPERATORS_TO_CACHE", 0)
+    monkeypatch.setattr(stages, "to_graph", lambda x, real=stages.to_graph: found.append(x) or real(x))
     return found
 
 
@@ -62,7 +63,7 @@ def test_whatever_decides_the_code_is_in_the_key(imports, monkeypatch):
     assert train(max_grad_norm=0.1) == 3
     assert train(bias=False) == 4
     assert train(codegen_flags={"kernel_fusion_level": 1}) == 5
-    monkeypatch.setattr(pipeline, "FINGERPRINT", "of other source")
+    monkeypatch.setattr(cache_keys, "FINGERPRINT", "of other source")
     assert train() == 6
     for manifest in cache.root().glob("*/manifest.json"):
         manifest.write_text("{")
@@ -70,8 +71,8 @@ def test_whatever_decides_the_code_is_in_the_key(imports, monkeypatch):
 
 
 def test_the_key_has_no_address_and_no_set_order():
-    rule = pipeline.optimizers.RULES[torch.optim.Adam]
-    plan = pipeline.optimizers.WeightGroup(rule, ("w",), frozenset("abcdefgh"), torch.float32)
-    text = pipeline._canonical(plan)
+    rule = optimizers.RULES[torch.optim.Adam]
+    plan = optimizers.WeightGroup(rule, ("w",), frozenset("abcdefgh"), torch.float32)
+    text = cache_keys._canonical(plan)
     assert "0x" not in text
     assert str(list("abcdefgh")) in text

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from helpers import Twins, compilations, labelled, mlp, training_state
 from torch import nn
 
-from nnf_trainer import FallbackWarning, Trainer, UnsupportedError, pipeline
+from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.backends import reference
+from nnf_trainer.graph import autodiff
 
 QUICK = {"engine": "reference", "strict": True}
 
@@ -77,11 +78,11 @@ def test_check_lists_the_loss_buffers_and_gradients():
     [torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.Adadelta],
 )
 def test_verification_catches_a_wrong_gradient(monkeypatch, optimizer):
-    def doubled(*arguments, correct=pipeline.autodiff.gradients):
+    def doubled(*arguments, correct=autodiff.gradients):
         first, *rest = correct(*arguments)
         return [first * 2, *rest]
 
-    monkeypatch.setattr(pipeline.autodiff, "gradients", doubled)
+    monkeypatch.setattr(autodiff, "gradients", doubled)
     pair, batch = Twins(mlp(), F.cross_entropy, optimizer, engine="reference"), labelled()
     assert [row.name for row in pair.trainer.check(*batch).rows if not row.ok] == ["0.weight.grad"]
     with pytest.raises(UnsupportedError, match=r"differs from eager PyTorch in 0\.weight\.grad"):

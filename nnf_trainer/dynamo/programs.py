@@ -12,6 +12,7 @@ from .. import pipeline
 from ..backends.base import Executable
 from ..codegen_flags import Flags
 from ..errors import UnsupportedError
+from ..frontend.autograd.grads import gradient_name
 from ..frontend.results import Computed, all_of, cropped, evaluator, outputs_in
 from ..frontend.tracing.batch import padded
 from ..frontend.tracing.fakes import memory_order
@@ -20,7 +21,7 @@ from ..graph.ir import Graph, Node, behind_views, substitute, toposort
 from ..graph.op_table import OPS
 from ..graph.outline import Census
 from ..graph.verify import verify_graph
-from ..pipeline import gradient_name, positions_name
+from ..pipeline import positions_name
 from ..schedule.limits import selections_among
 from .nodes import SavedTensors
 from .partition import partition

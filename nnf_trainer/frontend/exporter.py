@@ -1,7 +1,6 @@
 """Turns an objective into an ONNX model that says everything training needs to know."""
 
 import contextvars
-import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,10 +14,8 @@ import torch
 from ..errors import UnsupportedError
 from ..onnx_io import serialize
 from ..onnx_io.data_parallel import wrappers_bypassed
-from ..onnx_io.values import Value
 from ..support import trees
 from ..support.private.dispatch import without_dispatch_modes
-from .aliased_results import alias_of_input
 from .autograd import hooks
 from .autograd.backward import BackwardPasses
 from .autograd.checkpoints import Checkpoints
@@ -31,7 +28,8 @@ from .objective import Objective
 from .padding.custom_functions import wrap_backward
 from .padding.mode import Padder
 from .padding.sizes import ShapeEnv
-from .results import Computed, HostNumber, InputTensor, Output, as_tree, cropped, evaluator
+from .results import as_tree, evaluator
+from .returned import Returned
 from .scalars import symbolic_numbers
 from .scalars.caught_errors import ErrorGuessingMode
 from .scalars.equivalence import Equivalence
@@ -41,8 +39,6 @@ from .scalars.symbolic_numbers import NumberInputs
 from .tracing import frames
 from .tracing.batch import FedTensor
 from .tracing.tracer import Tracer
-
-_PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, numpy.generic, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -131,18 +127,6 @@ def export(
     return contextvars.copy_context().run(exporter.run, structure)
 
 
-@dataclass(frozen=True)
-class _Returned:
-    """What the objective returned."""
-
-    tensors: Mapping[str, torch.Tensor]  # by the name of their output
-    outputs: Mapping[str, Value]
-    structure: trees.Structure
-    leaves: Sequence[Any]
-    masked: Sequence[str]  # the outputs that have padding
-    has_inputs: bool
-
-
 class _Exporter:
     def __init__(self, objective: Objective, leaves: Sequence[Any], numbers: NumberInputs) -> None:
         self.objective, self.leaves, self.numbers = objective, leaves, numbers
@@ -188,17 +172,7 @@ class _Exporter:
             ):
                 returned = self._trace_step(batch)
                 with trace.recording():
-                    changing = list(trace.guesses.conflicts())
-                    if changing and trace.dynamism and not trace.dynamism.symbolic_buffers:
-                        trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
-                    trace.causes += [*trace.captures.conflicts(), *trace.fed.conflicts()]
-                    trace.causes += [
-                        *trace.rebindings.conflicts(),
-                        *self.autograd.hooks.conflicts(),
-                        *changing,
-                    ]
-                    trace.causes += [*self._conflicts_with_dynamism(), *self._writes_through_arrays()]
-                    trace.causes += self._conflicts_of_a_step(returned) if self.objective.is_step else ()
+                    trace.causes.extend(self._conflicts(returned))
                     if not trace.causes and trace.retrace is None:
                         return self._exported(returned)
         except Exception as error:
@@ -212,7 +186,7 @@ class _Exporter:
                 tensor.detach_()
         raise UnsupportedError("\n".join(dict.fromkeys(trace.causes))) from failure
 
-    def _trace_step(self, batch: trees.Structure) -> _Returned:
+    def _trace_step(self, batch: trees.Structure) -> Returned:
         """Traces the objective, and then the Python that eager PyTorch would run in the backward pass."""
         trace, grad_enabled = self.trace, torch.is_grad_enabled()
         given = [self._traced_leaf(position) for position in range(len(self.leaves))]
@@ -225,7 +199,7 @@ class _Exporter:
             trace.copied_views.refresh(result)
             if not trees.is_made_of((args, kwargs), batch, given):
                 trace.causes.append("it writes to a list, dict or dataclass of the batch")
-            returned = self._returned(result)
+            returned = Returned(result, self.objective, trace, self.padder)
             losses = [name for name in returned.tensors if name == "loss"]
             self.passes.follow([returned.tensors[x] for x in losses], [returned.outputs[x] for x in losses])
             trace.gradients.finish()
@@ -246,54 +220,19 @@ class _Exporter:
                 self.trace.edges.differentiate_by(fake, self.trace.fed.inputs[position].input)
         return self._fakes_by_id[id(leaf)]
 
-    def _returned(self, result: Any) -> _Returned:
-        leaves, structure = trees.flatten(result)
-        results: dict[int, Any] = self._aliases_among(leaves) if self.objective.is_step else {}
-        with self.trace.recording():
-            loss = trees.find_loss(result) if self.objective.needs_loss else None
-            own = (x for x in (loss, *leaves) if id(x) not in results)
-            distinct = {id(x): x for x in own if isinstance(x, torch.Tensor)}.values()
-            if any(x.is_complex() for x in distinct):
-                raise UnsupportedError("a result is complex: return torch.view_as_real of it")
-            tensors = {"loss" if x is loss else f"output_{i}": x for i, x in enumerate(distinct)}
-            padded = {
-                name: self.padder.for_output(x) if self.padder else (x, None) for name, x in tensors.items()
-            }
-            self.trace.edges.settle()
-            outputs = {name: self.trace.edges.read(x) for name, (x, _) in padded.items()}
-            for name, (_, shape) in padded.items():
-                sizes = [self._plain_result(size, outputs) for size in shape or ()]
-                results[id(tensors[name])] = (
-                    Computed(cropped, (Output(name), *sizes)) if shape else Output(name)
-                )
-            leaves = [results.get(id(x)) or self._plain_result(x, outputs) for x in leaves]
-        masked = [name for name in padded if padded[name][1]]
-        return _Returned(tensors, outputs, structure, leaves, masked, len(results) > len(tensors))
+    def _conflicts(self, returned: Returned) -> Iterator[str]:
+        """What only the finished trace shows to be beyond a program."""
+        trace = self.trace
+        changing = list(trace.guesses.conflicts())
+        if changing and trace.dynamism and not trace.dynamism.symbolic_buffers:
+            trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
+        for part in (trace.captures, trace.fed, trace.rebindings, self.autograd.hooks):
+            yield from part.conflicts()
+        yield from (*changing, *self._conflicts_with_dynamism(), *self._writes_through_arrays())
+        if self.objective.is_step:
+            yield from self._conflicts_of_a_step(returned)
 
-    def _aliases_among(self, leaves: Sequence[Any]) -> dict[int, Any]:
-        """By `id`. A view with a history is left to be an output, which has to have used its history up."""
-        tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
-        aliases = {key: alias for key, x in tensors.items() if (alias := alias_of_input(self.trace, x))}
-        is_plain = {key: not x.requires_grad for key, x in tensors.items()}
-        return {key: x for key, x in aliases.items() if type(x) is InputTensor or is_plain[key]}
-
-    def _plain_result(self, leaf: Any, outputs: dict[str, Value]) -> Any:
-        """Describes a result that is no tensor. A data-dependent number adds its scalars to `outputs`."""
-        if not symbolic_numbers.is_symbolic(leaf) or self.recorder.standalone:
-            if self.objective.is_step and not (leaf is None or isinstance(leaf, _PLAIN)):
-                self.trace.causes.append(f"it returns a {type(leaf).__name__}, which a program cannot make")
-            return symbolic_numbers.baked(leaf) if isinstance(leaf, _PLAIN) else None
-        if not leaf.is_data_dependent:
-            return HostNumber(leaf.origin)
-
-        def operand(x: Any) -> Any:
-            if type(x) is Value:
-                return Output(*_added(outputs, [x]))
-            return self._plain_result(x, outputs) if symbolic_numbers.is_symbolic(x) else x
-
-        return Computed(leaf.origin.function, tuple(map(operand, leaf.origin.operands)))
-
-    def _conflicts_of_a_step(self, returned: _Returned) -> Iterator[str]:
+    def _conflicts_of_a_step(self, returned: Returned) -> Iterator[str]:
         """A step function's caller must not be able to tell our results and gradients from eager's."""
         trace, results = self.trace, list(returned.tensors.values())
         yield from self.passes.conflicts(results)
@@ -319,7 +258,7 @@ class _Exporter:
         if padded & trace.strides.depended_on():
             yield "it writes to a tensor of the batch, or depends on its strides"
 
-    def _exported(self, returned: _Returned) -> Exported:
+    def _exported(self, returned: Returned) -> Exported:
         trace, captures = self.trace, self.trace.captures.inputs.values()
         given = {position: x.input for position, x in trace.fed.inputs.items()} | self.recorder.fed()
         fed = {f"input_{i}": position for i, position in enumerate(sorted(given))}
@@ -336,14 +275,10 @@ class _Exporter:
         updates |= trace.captures.updates() | grads.updates
         resized = trace.captures.resized_values()
         next_values = {next_name(name): value for name, value in (updates | resized).items()}
-        outputs, losses = (
-            dict(returned.outputs),
-            [x for name, x in returned.outputs.items() if name == "loss"],
-        )
-        crossings = (
-            [] if self.objective.standalone else self.passes.crossings(losses)
-        )  # it has no spare outputs
-        checkpoints = [(_added(outputs, x.inputs), _added(outputs, x.outputs)) for x in crossings]
+        losses = [x for name, x in returned.outputs.items() if name == "loss"]
+        has_spare_outputs = not self.objective.standalone
+        crossings = self.passes.crossings(losses) if has_spare_outputs else []
+        checkpoints = [(returned.add_outputs(x.inputs), returned.add_outputs(x.outputs)) for x in crossings]
         sparse, reached = sparse_receivers(losses), reached_from(losses)
         trained = [x.name for x in captures if x.input.live and id(x.real) in trace.captures.trained]
         tensors = {name: x.fake for name, x in fed_tensors.items()}
@@ -352,7 +287,7 @@ class _Exporter:
         elsewhere = {name: x.device for name, x in tensors.items() if x.device != self.objective.device}
         return Exported(
             elsewhere=elsewhere,
-            model=serialize.to_model(inputs, outputs | next_values | grads.outputs, trace.checks),
+            model=serialize.to_model(inputs, returned.outputs | next_values | grads.outputs, trace.checks),
             fed=fed,
             strides={i: trace.fed.inputs[i].strides for i in sorted(trace.strides.depended_on())},
             script=self.recorder.script,
@@ -395,13 +330,6 @@ class _Exporter:
             for storage in memory.storage(captures.fake(result)).with_mirrors()
             if storage in owners
         }
-
-
-def _added(outputs: dict[str, Value], values: Sequence[Value]) -> list[str]:
-    """Adds `values` to `outputs`, and gives their names."""
-    named = {f"output_{i}": x for i, x in enumerate(values, len(outputs))}
-    outputs |= named
-    return list(named)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def test_a_strict_refusal_leaves_another_models_optimizer_alone():
 
 
 def test_the_run_that_looks_for_a_users_error_takes_back_its_writes(monkeypatch):
-    monkeypatch.setattr(pipeline, "to_graph", None)  # a fault of the compiler's
+    monkeypatch.setattr(pipeline.stages, "to_graph", None)  # a fault of the compiler's
     model, count, total = mlp(), torch.zeros(2), torch.zeros(())
     twin = copy.deepcopy(model)
 

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from helpers import compilations, labelled, mlp
 from torch import nn
 
-from nnf_trainer import FallbackWarning, Trainer, pipeline
+from nnf_trainer import FallbackWarning, Trainer
 from nnf_trainer.frontend.autograd.edges import Edges
+from nnf_trainer.graph import autodiff
 
 
 class Tripled(torch.autograd.Function):
@@ -161,11 +162,11 @@ def test_an_input_that_the_objective_detaches_leaves_the_update_fused():
 
 
 def test_a_wrong_gradient_of_an_input_is_caught(monkeypatch):
-    def wrong(*arguments, correct=pipeline.autodiff.gradients):
+    def wrong(*arguments, correct=autodiff.gradients):
         *others, last = correct(*arguments)
         return [*others, last * 1.01]
 
-    monkeypatch.setattr(pipeline.autodiff, "gradients", wrong)
+    monkeypatch.setattr(autodiff, "gradients", wrong)
     x, y = labelled()
     parity = Trainer(mlp(), F.cross_entropy, engine="reference").check(x.requires_grad_(), y)
     assert [row.name for row in parity.rows if not row.ok] == ["input_0.grad"]

@@ -13,6 +13,7 @@ from torch import nn
 
 import nnf_trainer
 from nnf_trainer import FallbackWarning, UnsupportedError
+from nnf_trainer.graph import autodiff
 
 
 def descend(w, loss):
@@ -293,3 +294,24 @@ def test_the_closure_of_a_line_search_compiles():
     twins.ours.optimizer.step(twins.compiled), twins.theirs.optimizer.step(twins.plain)
     twins.assert_same()
     assert twins.runs == 3
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adamax"])
+def test_verification_finds_a_wrong_gradient_that_is_never_stored(name, monkeypatch):
+    def build(w):
+        w.optimizer = getattr(torch.optim, name)(w.model.parameters(), lr=0.01)
+
+        def step(x, y):
+            F.cross_entropy(w.model(x), y).backward()
+            w.optimizer.step()
+            w.optimizer.zero_grad()
+
+        return step
+
+    def wrong(*arguments, correct=autodiff.gradients):
+        first, *others = correct(*arguments)
+        return [first * 1.05, *others]
+
+    monkeypatch.setattr(autodiff, "gradients", wrong)
+    with pytest.warns(FallbackWarning, match="differs from eager PyTorch"):
+        assert StepTwins(build, strict=False, rtol=0, atol=0).train(labelled, calls=3).runs == 0

@@ -24,7 +24,7 @@ def fused(monkeypatch):
     monkeypatch.setattr(handwritten, "SHORTEST_FUSED", 1)
     monkeypatch.setattr(attention, "_pays", lambda a: True)
     monkeypatch.setattr(attention, "_call", lambda a, *rest: taken.append(a.q.shape) or call(a, *rest))
-    monkeypatch.setattr("nnf_trainer.pipeline._FEWEST_OPERATORS_TO_CACHE", 10**9)
+    monkeypatch.setattr("nnf_trainer.pipeline.cache_keys._FEWEST_OPERATORS_TO_CACHE", 10**9)
     return taken
 
 

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from helpers import Twins, compilations, labelled, mlp
 from torch import nn
 
-from nnf_trainer import FallbackWarning, Trainer, UnsupportedError, pipeline
+from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.binding import variants
+from nnf_trainer.graph import autodiff
 from nnf_trainer.graph.ir import apply
 from nnf_trainer.guards.guard import Guard
 from nnf_trainer.jit import costs
@@ -21,10 +22,10 @@ QUICK = {"engine": "reference", "strict": True}
 
 
 def scale_a_gradient(monkeypatch, position, factor):
-    def wrong(*arguments, correct=pipeline.autodiff.gradients):
+    def wrong(*arguments, correct=autodiff.gradients):
         return [x * factor if i == position else x for i, x in enumerate(correct(*arguments))]
 
-    monkeypatch.setattr(pipeline.autodiff, "gradients", wrong)
+    monkeypatch.setattr(autodiff, "gradients", wrong)
 
 
 @pytest.mark.parametrize(
@@ -245,10 +246,10 @@ def test_a_stale_value_that_only_the_backward_pass_reads_is_found(often):
 
 
 def test_a_gradient_that_is_wrong_only_on_later_batches_is_found(often, monkeypatch):
-    def clamping(*arguments, correct=pipeline.autodiff.gradients):
+    def clamping(*arguments, correct=autodiff.gradients):
         return [apply("minimum", x, 50.0) for x in correct(*arguments)]
 
-    monkeypatch.setattr(pipeline.autodiff, "gradients", clamping)
+    monkeypatch.setattr(autodiff, "gradients", clamping)
     trainer, x = Trainer(nn.Linear(5, 5), F.l1_loss, **QUICK), torch.randn(4, 5)
     for _ in range(9):
         trainer(x, x)

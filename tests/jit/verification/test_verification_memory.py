@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from helpers import Twins, labelled, mlp, training_state
 from torch import nn
 
-from nnf_trainer import FallbackWarning, Trainer, pipeline
-from nnf_trainer.graph import ops
+from nnf_trainer import FallbackWarning, Trainer
+from nnf_trainer.graph import autodiff, ops
 from nnf_trainer.jit.verification import comparison, dry_runs, sketches
 from nnf_trainer.support import memory
 
@@ -100,12 +100,12 @@ def test_a_check_with_borrowed_state_changes_nothing(files, monkeypatch):
 
 
 def test_one_wrong_element_of_a_large_gradient_is_caught(monkeypatch):
-    def wrong(*arguments, correct=pipeline.autodiff.gradients):
+    def wrong(*arguments, correct=autodiff.gradients):
         error = torch.zeros(3000, 32)
         error[2999, 5] = 0.01
         return [x + ops.constant(error) if x.shape == error.shape else x for x in correct(*arguments)]
 
-    monkeypatch.setattr(pipeline.autodiff, "gradients", wrong)
+    monkeypatch.setattr(autodiff, "gradients", wrong)
     parity = Trainer(wide(), F.cross_entropy, engine="reference").check(*tokens())
     assert {row.name for row in parity.rows if not row.ok} == {"0.weight.grad", "1.weight.grad"}
 
