@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import SeededTwins, compilations, training_state
 from padded_text import (  # noqa: F401
     ALL_HEADS,
@@ -26,6 +27,7 @@ from padded_text import (  # noqa: F401
     right_padded,
 )
 from poisoning import harsh, poison  # noqa: F401
+from torch import nn
 
 from nnf_trainer.frontend import results
 from nnf_trainer.schedule import blocks
@@ -131,6 +133,17 @@ def test_under_autocast(masking):
         for batch in awkward_batches():
             twins.step(*batch)
         assert explained(twins)[0] >= 25
+
+
+def test_under_autocast_a_bias_as_long_as_the_rows_is_not_taken_for_them():
+    twins = SeededTwins(nn.Linear(16, 24), F.cross_entropy, rtol=2e-2, atol=4e-3)
+    nn.init.normal_(twins.model.bias)
+    twins.twin.load_state_dict(twins.model.state_dict())
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        for ignored in (0, 18):
+            twins.step(
+                torch.randn(24, 16), torch.randint(24, (24,)).masked_fill(torch.arange(24) < ignored, -100)
+            )
 
 
 @pytest.mark.parametrize(

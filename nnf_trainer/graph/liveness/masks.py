@@ -127,6 +127,10 @@ def where_is(condition: Node, wanted: bool) -> Term:
             return where_is(condition.inputs[0], not wanted)
         case "and" | "or" if wanted == (condition.op == "and"):
             return where_is(condition.inputs[0], wanted) | where_is(condition.inputs[1], wanted)
+        case "where" if number(condition.inputs[2]) == (not wanted):
+            return where_is(condition.inputs[0], True) | where_is(condition.inputs[1], wanted)
+        case "where" if number(condition.inputs[1]) == (not wanted):
+            return where_is(condition.inputs[0], False) | where_is(condition.inputs[2], wanted)
         case op if op in VIEWS and (term := behind(condition, where_is(condition.inputs[0], wanted))):
             return term
     whole = Mask.of(condition if wanted else ~condition)

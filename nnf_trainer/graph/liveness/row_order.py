@@ -6,7 +6,8 @@ import torch
 
 from .. import batching, composites, ops
 from ..ir import Body, Node, Operand, apply, behind_views, make
-from .coordinates import Coordinates, shape_around, volume, without
+from ..op_table import VIEWS
+from .coordinates import Coordinates, axes_of, axis_map, shape_around, volume, without
 
 _SHORT_RUN = 32  # elements whose running sums are each added up from the start
 
@@ -44,7 +45,7 @@ class RowOrder:
 
     def zero_padded(self, x: Node) -> Node:
         """With zeros past the live rows, and so has its gradient."""
-        if (copy := behind_views(x)).op == "autocast" and copy.shape[0] == x.shape[0]:
+        if (copy := behind_views(x)).op == "autocast" and _shows_each_row(x):
             # Its readers' gradients are to be added up after it, in the wider type.
             return ops.under_views(x, composites.autocast(self.zero_padded(copy.inputs[0]), x.dtype))
         return self.filled(x, 0)
@@ -63,6 +64,16 @@ class RowOrder:
         by_rows = _reordered(self.zero_padded(packed), self.slots, self._sources)
         by_rows = ops.reshape(by_rows, [shape[axis] for axis in order])
         return ops.reshape(ops.permute(by_rows, ops.inverse(order)), like.shape)
+
+
+def _shows_each_row(view: Node) -> bool:
+    """Whether its first axis is that of the value behind it. A bias that is repeated may be just as long."""
+    while view.op in VIEWS:
+        relation = axis_map(view, 0)
+        if not relation or relation(axes_of(view.shape)[:1]) != axes_of(view.inputs[0].shape)[:1]:
+            return False
+        view = view.inputs[0]
+    return True
 
 
 def _rows_first(rows: Coordinates, size: int) -> tuple[list[int], list[int]]:
