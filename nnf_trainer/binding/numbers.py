@@ -1,7 +1,7 @@
 """The Python numbers that a program takes as inputs, and those that it has baked in."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import onnx
@@ -29,6 +29,12 @@ class BakedIntegers:
         return None
 
 
+class OtherBranch(str):
+    """A mismatch that names the numbers' values, though calls with other values may need the same program."""
+
+    key: Hashable  # equal for such calls
+
+
 class Numbers:
     """Works out a program's numbers. They come from the leaves, then `places`, then the trace's formulas."""
 
@@ -52,7 +58,9 @@ class Numbers:
         try:
             return self._compute(given := [*leaves, *map(as_input, self._read())])
         except AssumptionError as error:
-            return self._describe(error.assumption, given)
+            mismatch = OtherBranch(self._describe(error.assumption, given))
+            mismatch.key = error.assumption.line, error.assumption.position, repr(error.found)
+            return mismatch
         except Exception as error:  # the objective will raise it too, and may catch it
             return f"Python's arithmetic raised {type(error).__name__}"
 

@@ -134,7 +134,7 @@ class PieceDispatcher(Dispatcher[PieceCall, CompiledPiece]):
         return has_tokens(call.args) and is_large(weights) and skips_rows("native", weights[0].device)
 
     def _will_pay(self, call: PieceCall, miss: Miss) -> bool:
-        return super()._will_pay(call, replace(miss, key=(miss.key, miss.reason)) if miss.near else miss)
+        return super()._will_pay(call, replace(miss, key=(miss.key, miss.cause)) if miss.near else miss)
 
     def _specialize(self, call: PieceCall, miss: Miss) -> CompiledPiece | Fallback:
         start, history = time.perf_counter(), self.cache.history(call)

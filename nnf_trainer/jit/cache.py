@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from ..binding.batches import Identity
+from ..binding.numbers import OtherBranch
 from ..frontend.dynamism import LeafAxis
 from .account import Account
 from .costs import Costs
@@ -57,6 +58,7 @@ class Miss:
     bounds: SizeBounds | None = None  # the sizes that it should take, if more than the call's own
     near: tuple[Any, ...] = ()  # the entries that take the call's arguments, but whose guards fail
     is_outgrown: bool = False  # whether a size is past the capacity of a range
+    cause: Hashable = None  # why the first of `near` fails, equal where one program would cure it
     is_paid_for: bool = False  # whether the padding that it will save has already cost a compilation
 
 
@@ -116,7 +118,8 @@ class SpecializationCache(Generic[CachedT]):
             reason = f"{'new inputs' if self._entries else 'first call'}: {call.describe()}"
             bounds = history.bounds_for(sizes)
         key = self._key(call.signature(with_sizes=bounds is None)), bounds and history.key_of(bounds, sizes)
-        return Miss(reason + _room(bounds), key, bounds, tuple(mismatches), history.is_outgrown(sizes))
+        cause = reason.key if isinstance(reason, OtherBranch) else reason
+        return Miss(reason + _room(bounds), key, bounds, tuple(mismatches), history.is_outgrown(sizes), cause)
 
     def _ranged_for(self, call: CallArguments) -> list[CachedT]:
         """The specializations whose ranges take the call's sizes, the smallest first."""

@@ -89,11 +89,12 @@ class Specializer(Dispatcher[Batch, Specialization]):
     def _with_cause(self, miss: Miss, batch: Batch) -> Miss:
         """Adds what changed to the key of a miss, and notes the numbers that are to become inputs."""
         nearest = next((x for x in reversed(miss.near) if x in batch.missed), miss.near[0])
-        reason = nearest.mismatch(batch) if nearest in batch.missed else miss.reason
+        if nearest in batch.missed:
+            miss = replace(miss, reason=(reason := nearest.mismatch(batch)), cause=reason)
         changed = nearest.changed_numbers(batch) if isinstance(nearest, Specialization) else []
         self.builder.expect_to_change(changed)
         # Whatever values these numbers take next, a program that has them as inputs will serve.
-        return replace(miss, reason=reason, key=(miss.key, tuple(changed) or reason))
+        return replace(miss, key=(miss.key, tuple(changed) or miss.cause))
 
     def _calls_before_compiling(self, batch: Batch) -> int:
         """A second call will tell whether the length changes."""

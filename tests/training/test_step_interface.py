@@ -14,6 +14,7 @@ from torch import nn
 import nnf_trainer
 from nnf_trainer import FallbackWarning, UnsupportedError
 from nnf_trainer.graph import autodiff
+from nnf_trainer.jit import budget
 
 
 def descend(w, loss):
@@ -315,3 +316,23 @@ def test_verification_finds_a_wrong_gradient_that_is_never_stored(name, monkeypa
     monkeypatch.setattr(autodiff, "gradients", wrong)
     with pytest.warns(FallbackWarning, match="differs from eager PyTorch"):
         assert StepTwins(build, strict=False, rtol=0, atol=0).train(labelled, calls=3).runs == 0
+
+
+@pytest.mark.filterwarnings("error::nnf_trainer.FallbackWarning")
+def test_a_branch_on_a_counter_is_compiled_once_it_has_come_back_often_enough(monkeypatch):
+    def build(w):
+        w.calls = 0
+
+        def step(x, y):
+            F.cross_entropy(w.model(x), y).backward()
+            w.calls += 1
+            if w.calls % 4 == 0:
+                w.optimizer.step()
+                w.optimizer.zero_grad()
+
+        return step
+
+    monkeypatch.setattr(budget, "_MOST_CHANGES_AT_ONCE", 0)  # as for a large model
+    monkeypatch.setattr(budget, "EVIDENCE", 0.05)
+    twins = StepTwins(build, strict=False).train(labelled, calls=80)
+    assert twins.runs + 4 == twins.train(labelled, calls=4).runs and len(twins.compilations) == 2

@@ -45,8 +45,8 @@ Script = Sequence[Formula | Assumption]
 class AssumptionError(Exception):
     """These numbers need another trace."""
 
-    def __init__(self, assumption: Assumption) -> None:
-        self.assumption = assumption
+    def __init__(self, assumption: Assumption, found: Any) -> None:
+        self.assumption, self.found = assumption, found
 
 
 def shapes_for_tensors(leaves: Sequence[Any]) -> list[Any]:
@@ -64,7 +64,7 @@ def script_function(script: Script, leaf_count: int) -> Callable[[list[Any]], li
         if isinstance(line, Assumption):
             name = names[line.position]
             holds = f"{name} is {source.name(line.value)} or {source.call(line.holds_for, [name])}"
-            source.add(f"if not ({holds}): raise {source.call(AssumptionError, [source.name(line)])}")
+            source.add(f"if not ({holds}): raise {source.call(AssumptionError, [source.name(line), name])}")
         elif line.operands:
             names.append(source.variable(source.call(line.function, [names[i] for i in line.operands])))
         else:
