@@ -10,6 +10,8 @@ from ..graph.ir import exact_key
 from ..guards.python.introspection import is_atom
 from ..support import trees
 
+_COMMON = frozenset({torch.Tensor, int, float, bool, str, type(None)})
+
 
 class Identity:
     """A key that keeps an object alive, and equals only a key of the same object."""
@@ -30,7 +32,8 @@ class Batch:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.given = tuple(args), dict(kwargs)
         self.given_leaves, self.structure = trees.flatten(self.given)
-        self.leaves = _mapped(_from_numpy, (np.ndarray, np.floating), self.given_leaves)
+        is_plain = _COMMON.issuperset(map(type, leaves := self.given_leaves))
+        self.leaves = leaves if is_plain else _mapped(_from_numpy, (np.ndarray, np.floating), leaves)
         self._signatures: dict[bool, tuple[Hashable, ...]] = {}
         self._sizes: dict[tuple[int, int], int] | None = None
         self.missed: list[Any] = []  # the programs that have guessed wrong about it
@@ -150,6 +153,8 @@ def _leaf_key(leaf: Any) -> Any:
         return float
     if type(leaf) is int:
         return int
+    if type(leaf) in _COMMON:
+        return type(leaf), leaf
     if is_atom(leaf):
         return type(leaf), repr(leaf) if isinstance(leaf, slice) else exact_key(leaf)
     return Identity(leaf)

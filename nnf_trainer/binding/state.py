@@ -49,6 +49,9 @@ class State:
         grads = BoundGrads(compiled.exported, compiled.outline)
         self.grads = grads if grads.is_needed else None
         self._layouts, self._offsets = self._current_layouts(), self._alias_offsets()
+        others = {*self._outline.updates, *self.staged, *self._hooks, *compiled.exported.grads}
+        others |= {*compiled.exported.requires_grad, *(name for x in self._offsets for name, _ in x)}
+        self._only_read = (self.captured.keys() & self._outline.inputs.keys()) - others
         self._training = self._current_training()
         self.held: dict[str, torch.Tensor] = {}  # the user's tensors, by input
         self.bound: dict[str, torch.Tensor] = {}  # contiguous views of those, and the hyperparameters
@@ -173,11 +176,28 @@ class State:
 
     def replace(self, old: torch.Tensor, new: torch.Tensor) -> bool:
         """Takes `new` for `old`, unless that would change which tensors share memory."""
-        if any(x is old for x in self._aliases) or any(x is new for x in self.captured.values()):
+        names = dict(zip(map(id, self.captured.values()), self.captured))
+        if id(new) in names or any(x is old for x in self._aliases):
             return False
-        for name, tensor in self.captured.items():
-            if tensor is old:
-                self.captured[name], self._addresses = new, None
+        if (name := names.get(id(old))) is not None:
+            self.captured[name] = new
+            if not self._bind_alone(name, new):
+                self._addresses = None
+        return True
+
+    def _bind_alone(self, name: str, tensor: torch.Tensor) -> bool:
+        """Follows a tensor that is only read, as a hidden state is, which each call may replace."""
+        if self._addresses is None or name not in self._only_read or not has_memory(tensor):
+            return False
+        start, view = address(tensor), in_memory_order(tensor)
+        first, last = (bisect(self.written_memory, x) for x in (start, start + max(tensor.nbytes - 1, 0)))
+        if first & 1 or first != last:
+            return False
+        position = list(self.held).index(name)
+        self._executable.bind({name: view})
+        self.held[name], self.bound[name], self._bound_addresses = tensor, view.detach(), None
+        self._placed[position], self._addresses[position] = tensor, start
+        self._used = (*self.captured.values(), *self._aliases)
         return True
 
     def unshare_rebound(self) -> None:

@@ -1,7 +1,7 @@
 """Checks many facts at once, with one generated function."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
@@ -15,6 +15,7 @@ from .python.places import Place
 from .python.structure import counterparts
 
 Rebind = Callable[[torch.Tensor, torch.Tensor], bool]
+_STALE = object()  # fails a line's test, until the line is armed again
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -28,13 +29,16 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 @functools.lru_cache(maxsize=64)
-def _guard_code(tests: tuple[str, ...]) -> CodeType:
-    """Defines `first_failure`. A test that raises has failed too, and its line number tells which it was."""
+def _guard_code(tests: tuple[tuple[str, str], ...]) -> CodeType:
+    """Defines `first_failure`. Each test comes with the assignments that it needs, on a line before it.
+
+    A test that raises has failed too, and its line number tells which it was.
+    """
     head = ["def first_failure():", "  try:"]
-    body = [f"    if not ({test}): return {position}" for position, test in enumerate(tests)]
+    body = [f"    {before}\n    if not ({test}): return {i}" for i, (before, test) in enumerate(tests)]
     tail = [
         "    return None",
-        f"  except Exception as error: return error.__traceback__.tb_lineno - {len(head) + 1}",
+        f"  except Exception as error: return (error.__traceback__.tb_lineno - {len(head) + 1}) // 2",
     ]
     return compile("\n".join([*head, *body, *tail]), "<nnf_trainer guard>", "exec")
 
@@ -55,6 +59,10 @@ class Guard:
             if fact.table not in self._tables:
                 self._lines.append(Untouched(fact.path, fact.table, table=fact.table))
             self._tables[fact.table].append(fact)
+        places = [x for line in self._lines for x in (line.owner, line.key) if type(x) is Place]
+        self._uses = Counter(prefix for place in places for prefix in place.prefixes())
+        self._variables: dict[Place, str] = {}  # for the places that several tests go through
+        self._renewed: list[int] = []  # the lines that failed harmlessly at the last call
         tests = tuple(self._test(position, line) for position, line in enumerate(self._lines))
         exec(_guard_code(tests), self._scope)
         # The position of the first line whose test fails.
@@ -65,6 +73,7 @@ class Guard:
 
     def broken(self, rebind: Rebind | None = None) -> Fact | None:
         """The first fact that no longer holds. `rebind(old, new)` may agree to take another tensor."""
+        self._renew_as_before(rebind)
         armed = None
         while (position := self.first_failure()) is not None:
             line = self._lines[position]
@@ -74,7 +83,17 @@ class Guard:
                 return fact
             self._arm(position)
             armed = position
+            self._renewed += [position] if line.table is None else []
         return None
+
+    def _renew_as_before(self, rebind: Rebind | None) -> None:
+        """What each call replaces is seen to first. The generated function would start anew after each."""
+        positions, self._renewed = self._renewed, []
+        for position in positions:
+            line = self._lines[position]
+            if self._first_broken(line, rebind) is None and line.value is not self._scope[f"v{position}"]:
+                self._arm(position)
+                self._renewed.append(position)
 
     def moved_numbers(self) -> list[Place]:
         """The places of the ints and floats that differ from those of the trace."""
@@ -86,13 +105,29 @@ class Guard:
             if type(old) in NUMBERS and type(new) in NUMBERS and not equivalent(old, new)
         ]
 
-    def _test(self, position: int, line: Fact) -> str:
-        operands = {"owner": line.owner, "key": line.key}
-        sources = {
-            name: x.source(self._name) if type(x) is Place else self._name(x) for name, x in operands.items()
+    def _test(self, position: int, line: Fact) -> tuple[str, str]:
+        assignments: list[str] = []
+        operands = {
+            name: x for name, x in (("owner", line.owner), ("key", line.key)) if f"{{{name}}}" in line.test
         }
+        sources = {name: self._source(x, assignments) for name, x in operands.items()}
         self._scope[f"v{position}"] = None
-        return line.test.format(value=f"v{position}", **sources)
+        return "; ".join(assignments), line.test.format(value=f"v{position}", **sources)
+
+    def _source(self, operand: Any, assignments: list[str]) -> str:
+        if type(operand) is not Place:
+            return self._name(operand)
+        if operand in self._variables:
+            return self._variables[operand]
+        if len(operand.keys) > 1:
+            source = f"{self._source(operand.parent(), assignments)}[{self._name(operand.keys[-1])}]"
+        else:
+            source = operand.source(self._name)
+        if self._uses[operand] < 2:
+            return source
+        variable = self._variables[operand] = f"x{len(self._variables)}"
+        assignments.append(f"{variable} = {source}")
+        return variable
 
     def _name(self, value: Any) -> str:
         if type(value) in (str, int) or value is None:
@@ -123,14 +158,19 @@ class Guard:
             return False
         if old.is_leaf != new.is_leaf or layout_of(old) != layout_of(new):
             return False
-        holders = [other for other in self.facts if other.value is old]
+        holders = [other for other in self._about_tensors if other.value is old]
         if any(type(holder) is not Holds or holder.owner.held() is not new for holder in holders):
             return False
         if not rebind(old, new):
             return False
         for holder in holders:
             holder.value = new
-        for position, line in enumerate(self._lines):
-            if line.value is new:
-                self._arm(position)
+            if (position := self._about_tensors[holder]) is not None:
+                self._scope[f"v{position}"] = _STALE
         return True
+
+    @functools.cached_property
+    def _about_tensors(self) -> dict[Fact, int | None]:
+        """With the position of each that has a line to itself."""
+        positions = {line: position for position, line in enumerate(self._lines)}
+        return {x: positions.get(x) for x in self.facts if issubclass(type(x.value), torch.Tensor)}

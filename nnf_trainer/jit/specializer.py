@@ -1,7 +1,7 @@
 """The dispatcher of a function that we guard ourselves: what follows from a miss, a refusal or a mismatch."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +38,7 @@ class Specializer(Dispatcher[Batch, Specialization]):
         super().__init__(record, target.options.strict)
         self._target, self.builder = target, ProgramBuilder(target, record)
         self.latest: Specialization | None = None  # the last that was found for a call
+        self._last_served: tuple[Specialization | None, Hashable] = None, ()  # with the call's signature
         self._times_stale = 0
         self._last_refused: Any = None
         self._created, self._settling_calls = set[Any](), 0
@@ -51,6 +52,17 @@ class Specializer(Dispatcher[Batch, Specialization]):
         batch.missed.append(error.program)
 
     # Finding
+
+    def find(self, batch: Batch, insist: bool = False) -> Specialization | None:
+        """A call with numbers or containers is mostly like the last one too, and needs no search."""
+        program, signature = self._last_served
+        if program is not None and signature == batch.signature() and _still_serves(program, batch):
+            return program
+        self._last_served = None, ()
+        program = super().find(batch, insist)
+        if program is not None and not program.ranges:
+            self._last_served = program, batch.signature()
+        return program
 
     def ready(self, batch: Batch) -> Specialization | None:
         """What `find` would return, if that takes no compiling or comparing."""
@@ -271,6 +283,15 @@ class Specializer(Dispatcher[Batch, Specialization]):
 
     def _replacement(self, batch: Batch, miss: Miss) -> Found:
         return self._verify(self._usable(self._compile(batch, miss), batch), batch)
+
+
+def _still_serves(program: Specialization, batch: Batch) -> bool:
+    if program.runs >= program.next_check or batch.missed or batch.lacks_memory():
+        return False
+    try:
+        return program.mismatch(batch) is None and program.fallback_for(batch) is None
+    except NoMemoryError:
+        return False
 
 
 def _may_adopt(miss: Miss, batch: Batch) -> list[Specialization]:

@@ -20,9 +20,10 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         self._received: float | None = None
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        handler = signal.getsignal(self._number) if in_main_thread else None
-        self._handler = handler if callable(handler) else None
+        handler = signal.getsignal(self._number)
+        is_held = type(getattr(handler, "__self__", None)) is Uninterrupted  # by a block around this one
+        can_hold = callable(handler) and not is_held and threading.current_thread() is threading.main_thread()
+        self._handler = handler if can_hold else None
         if self._handler:
             signal.signal(self._number, self._hold)
 

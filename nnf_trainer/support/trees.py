@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from .private.dispatch import FakeTensor
@@ -31,7 +32,9 @@ _COMMON_LEAVES = {
     str,
     type(None),
     torch.dtype,
+    numpy.ndarray,
 }
+_SEQUENCES = (tuple, list)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -43,12 +46,15 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 def _outline(tree: Any, leaves: list[Any]) -> Structure:
     keys: tuple[Any, ...] | None
     children: Iterable[Any]
-    if type(tree) in _COMMON_LEAVES:  # the other tests are slow
+    kind = type(tree)
+    if kind in _COMMON_LEAVES:  # the other tests are slow
         leaves.append(tree)
         return None
-    if isinstance(tree, tuple | list):
+    if kind is dict:
+        keys, children = tuple(tree), tree.values()
+    elif isinstance(tree, _SEQUENCES):
         keys, children = None, tree
-    elif type(tree) is dict or isinstance(tree, Mapping):
+    elif isinstance(tree, Mapping):
         keys, children = tuple(tree), tree.values()
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         keys = tuple(field.name for field in dataclasses.fields(tree))
@@ -56,7 +62,14 @@ def _outline(tree: Any, leaves: list[Any]) -> Structure:
     else:
         leaves.append(tree)
         return None
-    return Container(type(tree), keys, tuple([_outline(child, leaves) for child in children]))
+    outlines: list[Structure] = []
+    for child in children:
+        if type(child) in _COMMON_LEAVES:  # which saves a call
+            leaves.append(child)
+            outlines.append(None)
+        else:
+            outlines.append(_outline(child, leaves))
+    return tuple.__new__(Container, (kind, keys, tuple(outlines)))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

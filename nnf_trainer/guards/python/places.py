@@ -177,8 +177,13 @@ def reader_of(places: Sequence[Place]) -> Callable[[], list[Any]]:
     source = PythonSource()
 
     def expression(place: Place) -> str:
-        may_gain_it = any(hasattr(type(x.parent().held()), "__missing__") for x in place.prefixes())
-        return source.call(place.held, ()) if may_gain_it else place.source(source.name)
+        if not place.keys or (len(place.keys) == 1 and place.accessor is not Accessor.ITEM):
+            return place.source(source.name)
+        holder, key = expression(place.parent()), source.name(place.keys[-1])
+        may_gain_it = hasattr(type(place.parent().held()), "__missing__")
+        return (
+            source.call(dict.get, [holder, key, source.name(ABSENT)]) if may_gain_it else f"{holder}[{key}]"
+        )
 
     read_all = source.returning(f"[{', '.join(map(expression, places))}]")
 

@@ -324,9 +324,9 @@ class Walker:
                 self.read(place, WHOLE)
         if is_users:  # a notebook's autoreload replaces these in place
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                self.read(
-                    Place(joined(function.__name__, name), function, (name,), Accessor.ATTRIBUTE), WHOLE
-                )
+                place = Place(joined(function.__name__, name), function, (name,), Accessor.ATTRIBUTE)
+                if place.held() is not None:  # a default that comes later changes no call that works now
+                    self.read(place, WHOLE)
 
     def _cached_function(self, path: str, function: Any) -> None:
         """Follows the function and its cached results, which code can reach as it can a global."""

@@ -63,7 +63,7 @@ def gaps(ours: Outcome, expected: Outcome) -> Iterator[tuple[str, Gap]]:
         name = f"result {i}" if len(expected.results) > 1 else "loss"
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             yield name, _value_gap(a, b)
-        elif type(a) is float and type(b) is float:  # it may be a tensor's item
+        elif isinstance(a, float) and type(b) is type(a):  # it may be a tensor's item
             yield name, _value_gap(*torch.tensor([a, b], dtype=torch.float64, device="cpu"))
         elif type(a) is not type(b) or repr(a) != repr(b):
             yield name, Gap(math.nan, math.nan)

@@ -15,7 +15,9 @@ from helpers import Twins, compilations
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
+import nnf_trainer
 from nnf_trainer import Trainer
+from nnf_trainer.binding.state import State
 
 
 def strictly(function, engine="reference"):
@@ -238,3 +240,28 @@ def test_a_detector_compiles_with_its_loss(name):
         twins.step(
             list(torch.rand(2, 3, 32, 32)), [{"boxes": x, "labels": torch.randint(3, (2,))} for x in boxes]
         )
+
+
+def test_a_tensor_that_each_call_replaces_is_bound_alone(monkeypatch):
+    state = types.SimpleNamespace(total=torch.zeros(2), sums=torch.zeros(2))
+
+    @nnf_trainer.compile(strict=True)
+    def step(x):
+        state.sums.add_(x)
+        state.total = state.total + state.sums
+
+    for _ in range(3):
+        step(torch.ones(2))
+    with monkeypatch.context() as patch:
+        patch.delattr(State, "_bind")
+        step(torch.ones(2))
+    assert state.total.tolist() == [10, 10]
+    state.total = state.sums[:]  # which the step writes before it reads it
+    step(torch.ones(2))
+    assert state.total.tolist() == [10, 10]
+
+
+def test_a_mean_of_items_is_verified_as_a_float():
+    step = nnf_trainer.compile(lambda x: np.mean([x.exp().sum().item(), 1.0]), strict=True)
+    for x in torch.randn(4, 999, generator=torch.Generator().manual_seed(0)):
+        assert type(mean := step(x)) is np.float64 and mean == pytest.approx((x.exp().sum() + 1) / 2, 1e-5)
