@@ -4,13 +4,14 @@ Dynamo guards the Python, and hands over each piece between two graph breaks. A 
 the forward pass and another for the backward pass, which `nodes.py` puts into autograd's graph.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..codegen_flags import parse_flags, require_defaults
-from .fx_code import FxCode
+from .fx_code import FxCode, with_held_tensors_first
 from .piece import DynamoPiece
 from .routes import Routes
 
@@ -24,7 +25,7 @@ def backend(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-) -> DynamoPiece:
+) -> Callable[..., Sequence[Any]]:
     """The entry point. Compiling waits for a call, as only that has real tensors of definite sizes."""
     if mode is not None:
         raise ValueError(f'backend="nnf" has no mode {mode!r}. Its options are codegen flags')
@@ -34,4 +35,6 @@ def backend(
         raise ValueError(f"the option strict must be True or False, not {strict!r}")
     flags = parse_flags(given)
     require_defaults(flags, _TRAINER_FLAGS, 'backend="nnf"')
-    return DynamoPiece(FxCode(module, example_inputs), Routes.of(module), flags, strict)
+    lifted, held = with_held_tensors_first(module)
+    piece = DynamoPiece(FxCode(lifted, [*held, *example_inputs]), Routes.of(module), flags, strict)
+    return functools.partial(piece, *held) if held else piece

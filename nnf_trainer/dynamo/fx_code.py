@@ -1,6 +1,7 @@
 """The graph that Dynamo hands over, as an ordinary function of tensors and numbers."""
 
 import linecache
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -77,6 +78,18 @@ class FxCode:
             return next((_user_line(x) for x in self._calls if x.name == assigned), None) or self.start
 
         return _GENERATED_LINE.sub(user_line, message)
+
+
+def with_held_tensors_first(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
+    """A module that takes them as arguments. Dynamo has a graph hold an optimizer's weights and state."""
+    values = {x.name: operator.attrgetter(x.target)(module) for x in module.graph.find_nodes(op="get_attr")}
+    held = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+    if not held:
+        return module, []
+    graph = fx.Graph()  # Dynamo still reads its own
+    copies = {x: graph.placeholder(x.name) for x in module.graph.nodes if x.name in held}
+    graph.output(graph.graph_copy(module.graph, dict(copies)))
+    return fx.GraphModule(module, graph), [held[x.name] for x in copies]
 
 
 def _name_of(node: fx.Node) -> str:

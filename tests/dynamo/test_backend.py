@@ -36,6 +36,23 @@ def test_a_plain_loop(device, specializations):
     assert [x.runs for x in specializations] == [3, 1]
 
 
+def test_an_optimizers_step_is_a_piece_too(specializations):
+    def trained(compile):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1, eps=1e-3)
+        update = compile(lambda: optimizer.step())
+        for x in torch.randn(4, 8, 4):
+            optimizer.zero_grad()
+            model(x).tanh().square().mean().backward()
+            update()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    ours = trained(lambda update: torch.compile(update, backend="nnf", options={"strict": True}))
+    torch.testing.assert_close(ours, trained(lambda update: update), rtol=1e-4, atol=1e-5)
+    assert [x.runs for x in specializations] == [4]
+
+
 def test_accumulation_two_forwards_and_a_retained_graph(specializations):
     def job(model, x, y):
         train_once(model, x)

@@ -264,4 +264,5 @@ def test_a_tensor_that_each_call_replaces_is_bound_alone(monkeypatch):
 def test_a_mean_of_items_is_verified_as_a_float():
     step = nnf_trainer.compile(lambda x: np.mean([x.exp().sum().item(), 1.0]), strict=True)
     for x in torch.randn(4, 999, generator=torch.Generator().manual_seed(0)):
-        assert type(mean := step(x)) is np.float64 and mean == pytest.approx((x.exp().sum() + 1) / 2, 1e-5)
+        assert type(mean := step(x)) is np.float64
+        assert mean == pytest.approx((x.exp().sum().item() + 1) / 2, rel=1e-5)
