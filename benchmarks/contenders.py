@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+import nnf_trainer
 from nnf_trainer import Trainer
 
 from .timing import Step
@@ -14,7 +15,7 @@ from .torch_steps import eager, eager_fused, our_backend, torch_compile
 from .workloads import Workload
 
 Contender = Callable[[Workload], Step | None]  # None where it does not apply
-OURS, BACKEND = "Trainer", 'backend="nnf"'
+OURS, WHOLE, BACKEND = "Trainer", "nnf_trainer.compile", 'backend="nnf"'
 
 
 def installed(distribution: str) -> bool:
@@ -23,6 +24,10 @@ def installed(distribution: str) -> bool:
 
 def ours(w: Workload) -> Step:
     return functools.partial(Trainer(w.model, w.loss, optimizer=w.optimizer, strict=True), *w.batch)
+
+
+def whole_step(w: Workload) -> Step:
+    return nnf_trainer.compile(eager(w), strict=True)
 
 
 def onnxruntime(w: Workload) -> Step | None:

@@ -101,16 +101,20 @@ def gpytorch_svgp(compile: Compile) -> tuple[Step, nn.Module]:
     return functools.partial(step, x, x.sum(1).sin()), elbo
 
 
-def _off_policy(algorithm: str, compile: Compile) -> tuple[Step, nn.Module]:
+def _off_policy(algorithm: str, compile: Compile, **policy: Any) -> tuple[Step, nn.Module]:
     import stable_baselines3
+    from stable_baselines3.common.buffers import ReplayBuffer
 
-    options = {"optimizer_kwargs": {"eps": 1e-5}}
-    agent = getattr(stable_baselines3, algorithm)(
-        "MlpPolicy", "Pendulum-v1", buffer_size=10_000, seed=0, device="cpu", policy_kwargs=options
-    )
+    class Buffer(ReplayBuffer):
+        sample = nnf_trainer.host(ReplayBuffer.sample)
+
+    class Agent(base := getattr(stable_baselines3, algorithm)):
+        train = compile(base.train)
+
+    policy["optimizer_kwargs"] = {"eps": 1e-5}
+    options = {"buffer_size": 10_000, "seed": 0, "device": "cpu", "policy_kwargs": policy}
+    agent = Agent("MlpPolicy", "Pendulum-v1", replay_buffer_class=Buffer, **options)
     agent.learn(agent.learning_starts)
-    agent.replay_buffer.sample = nnf_trainer.host(agent.replay_buffer.sample)
-    agent.train = compile(agent.train)
 
     def step():
         agent.policy.set_training_mode(False)  # as each rollout does
@@ -126,6 +130,14 @@ def stable_baselines_sac(compile: Compile) -> tuple[Step, nn.Module]:
 
 def stable_baselines_td3(compile: Compile) -> tuple[Step, nn.Module]:
     return _off_policy("TD3", compile)
+
+
+def stable_baselines_sac_64(compile: Compile) -> tuple[Step, nn.Module]:
+    return _off_policy("SAC", compile, net_arch=[64, 64])
+
+
+def stable_baselines_td3_64(compile: Compile) -> tuple[Step, nn.Module]:
+    return _off_policy("TD3", compile, net_arch=[64, 64])
 
 
 def transformers_llama(compile: Compile) -> tuple[Step, nn.Module]:
@@ -159,6 +171,8 @@ STEPS = (
     gpytorch_svgp,
     stable_baselines_sac,
     stable_baselines_td3,
+    stable_baselines_sac_64,
+    stable_baselines_td3_64,
     transformers_llama,
 )
 

@@ -14,7 +14,8 @@ from torch import nn
 
 from nnf_trainer import Trainer
 
-from .contenders import AGAINST_EAGER, ALL, OURS, Contender, ours, peers_for, prepared
+from .ada_belief import AdaBelief
+from .contenders import AGAINST_EAGER, ALL, OURS, WHOLE, Contender, ours, peers_for, prepared, whole_step
 from .field import MODELS
 from .timing import Race, duration, print_table, race
 from .workloads import WORKLOADS, Workload
@@ -144,11 +145,13 @@ def optimizers(rounds: int) -> None:
 
     def row(kind: type) -> list[str]:
         contenders = {name: AGAINST_EAGER[name] for name in ("eager", OURS)}
-        result = race(prepared(functools.partial(build, kind), contenders), rounds)
-        return [kind.__name__, duration(result.seconds(OURS)), f"{result.speedup(OURS):.1f}"]
+        result = race(prepared(functools.partial(build, kind), contenders | {WHOLE: whole_step}), rounds)
+        speeds = [f"{result.speedup(name):.1f}" for name in (OURS, WHOLE)]
+        return [kind.__name__, duration(result.seconds("eager")), *speeds]
 
-    kinds += [lion_pytorch.Lion, timm.optim.Lamb, schedulefree.AdamWScheduleFree]
-    print_table("tabular_adam's model with other optimizers", ["optimizer", "step", "speed"], map(row, kinds))
+    kinds += [lion_pytorch.Lion, timm.optim.Lamb, schedulefree.AdamWScheduleFree, AdaBelief]
+    header = ["optimizer", "eager", OURS, WHOLE]
+    print_table("tabular_adam's model with other optimizers, as speed over eager", header, map(row, kinds))
 
 
 class LibraryLSTM(nn.Module):

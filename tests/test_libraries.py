@@ -6,6 +6,7 @@ import pytest
 import torch
 from test_docs import ROOT, samples
 
+import nnf_trainer
 from benchmarks import libraries, library_steps
 from nnf_trainer import FallbackWarning
 from nnf_trainer.frontend.eager_draws import program_draws
@@ -38,23 +39,59 @@ def with_our_draws(function):
     return drawing
 
 
-QUICK_STEPS = (library_steps.gpytorch_svgp, library_steps.stable_baselines_td3)
+QUICK_STEPS = (library_steps.gpytorch_svgp, library_steps.stable_baselines_td3_64)
 
 
 @pytest.mark.parametrize(
     "build",
     [pytest.param(x, marks=[] if x in QUICK_STEPS else pytest.mark.slow) for x in library_steps.STEPS],
 )
-def test_a_librarys_own_step_compiles_and_learns_the_same(build):
+def test_a_librarys_own_step_compiles_and_learns_the_same(build, caplog):
     def trained(compile):
         step, module = build(compile)
         results = [step() for _ in range(10)]
         return results, module.state_dict(), [x.grad for x in module.parameters()]
 
-    compiled = []
-    ours = trained(lambda step: compiled.append(library_steps.STRICTLY(step)) or compiled[0])
-    assert 1 <= len(compiled[0]._record.compilations) <= 3
+    with caplog.at_level("INFO", "nnf_trainer"):
+        ours = trained(library_steps.STRICTLY)
+    assert 1 <= sum(x.startswith("compiled") for x in caplog.messages) <= 3
     torch.testing.assert_close(ours, trained(with_our_draws), rtol=2e-3, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_an_agent_with_a_compiled_step_learns_and_is_saved(tmp_path, monkeypatch):
+    from stable_baselines3 import TD3
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    def learnt(train):
+        monkeypatch.setattr(TD3, "train", train)
+        policy = {"net_arch": [16, 16], "optimizer_kwargs": {"eps": 1e-3}}
+        agent = TD3("MlpPolicy", "Pendulum-v1", buffer_size=200, seed=0, policy_kwargs=policy).learn(130)
+        agent.save(tmp_path / "agent"), agent.save_replay_buffer(tmp_path / "buffer")
+        return TD3.load(tmp_path / "agent").policy.state_dict()
+
+    monkeypatch.setattr(ReplayBuffer, "sample", nnf_trainer.host(ReplayBuffer.sample))
+    ours, theirs = library_steps.STRICTLY(TD3.train), with_our_draws(TD3.train)
+    torch.testing.assert_close(learnt(ours), learnt(theirs), rtol=2e-3, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_an_automatic_guide_keeps_its_first_batch_and_is_traced_once(caplog):
+    import pyro
+
+    def model(x, y):
+        weight = pyro.sample("weight", pyro.distributions.Normal(torch.zeros(3), 1.0).to_event(1))
+        pyro.sample("y", pyro.distributions.Normal(x @ weight, 1.0).to_event(1), obs=y)
+
+    def losses(compile):
+        pyro.clear_param_store(), torch.manual_seed(0)
+        guide, optimizer = pyro.infer.autoguide.AutoDelta(model), pyro.optim.ClippedAdam({"lrd": 0.9})
+        step, x = compile(pyro.infer.SVI(model, guide, optimizer, pyro.infer.Trace_ELBO()).step), torch.eye(3)
+        return [step(x, x[0]) for _ in range(5)]
+
+    with caplog.at_level("DEBUG", "nnf_trainer"):
+        assert losses(library_steps.STRICTLY) == pytest.approx(losses(with_our_draws), rel=1e-4)
+    assert "kept the program" not in caplog.text
 
 
 def after_running(source, *replacements):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..frontend.scalars.traced_arrays import TracedArray
+from ..frontend.tracing.batch import real_class
 from ..support import trees
 from .python.introspection import ABSENT, namespace_of
 from .python.places import Place, reader_of
@@ -51,10 +52,12 @@ class ArgumentUses:
         self.compares_identities = self.compares_containers = self.compares_arrays = False
         self._attributes: set[str] = set()
         self._given: dict[int, Any] = {}
+        self._has_parameter = False  # among the arguments, whose classes are a part of the call's signature
 
     def note_batch(self, arguments: Sequence[Any]) -> None:
         """Notes the tensors and containers that the objective is given."""
         self._given = {id(x): x for x in (*trees.flatten(arguments)[0], *trees.containers_in(arguments))}
+        self._has_parameter = any(real_class(x) is not torch.Tensor for x in trees.tensors_in(arguments))
 
     def note_identity_test(self, sides: Sequence[Any]) -> None:
         """Notes an `is` between two values. A side whose value is not known is `ABSENT`.
@@ -62,6 +65,8 @@ class ArgumentUses:
         With one side, it is a use of `id` or of a hash.
         """
         known = [type(side) for side in sides if side is not ABSENT]
+        if torch.nn.Parameter in known and not self._has_parameter:
+            return
         are_containers = all(issubclass(kind, _MUTABLE) for kind in known)
         self.compares_containers |= are_containers and bool(known)
         if any(side is ABSENT or id(side) in self._given for side in sides):

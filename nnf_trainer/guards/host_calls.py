@@ -41,12 +41,17 @@ def host(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Res
 
     @functools.wraps(function, updated=())
     def host_function(*args: Any, **kwargs: Any) -> Any:
-        playback = getattr(_this_thread, "playback", None)
-        if playback is None:
-            return unwatched.function(*args, **kwargs)
-        return playback.call(sys._getframe(1), unwatched, args, kwargs)
+        return call_marked(unwatched, args, kwargs)
 
     return host_function
+
+
+def call_marked(unwatched: "_Unwatched", args: Any, kwargs: Any) -> Any:
+    """The body of each host function. It is apart, since cloudpickle stores a closure with its globals."""
+    playback = getattr(_this_thread, "playback", None)
+    if playback is None:
+        return unwatched.function(*args, **kwargs)
+    return playback.call(sys._getframe(2), unwatched, args, kwargs)
 
 
 class _Unwatched:
@@ -58,14 +63,17 @@ class _Unwatched:
         self.function = function
         self.run = getattr(_this_thread, "playback", None)  # of the compiled function in which it is made
 
+    def __reduce__(self) -> Any:
+        return _Unwatched, (self.function,)
 
-ANY_HOST_FUNCTION = host(print)  # all have the same code
+
+_CODE = host(print).__code__  # of every host function
 
 
 def is_host(value: Any) -> bool:
     """Whether it is `host` or a function that `host` has made, in a place where that matters."""
     value = value.__func__ if type(value) is MethodType else value
-    is_made = type(value) is type(host) and value.__code__ is ANY_HOST_FUNCTION.__code__
+    is_made = type(value) is type(host) and value.__code__ == _CODE
     return (is_made or value is host) and getattr(_this_thread, "playback", None) is not None
 
 

@@ -27,7 +27,7 @@ from ..support.profile_hooks import Unobserved, observe, observed_by
 from .arguments import ArgumentUses
 from .calls import Calls
 from .facts import Fact
-from .host_calls import ANY_HOST_FUNCTION, HostCall, plainly_called, taken_by
+from .host_calls import HostCall, call_marked, plainly_called, taken_by
 from .python import origins
 from .python.bytecode import WHOLE, Line, Reference, UseKind, summarize
 from .python.expressions import container_searched
@@ -183,9 +183,7 @@ class Watch:
             self._on_each_call(function, lambda frame: self._overrides.add(frame.f_globals, "getattr"))
         self._on_each_call(torch.Tensor.__hash__, self._hashed)  # a lookup in a dict or a set
         self._on_each_call(SymbolicNumber.__hash__, _number_hashed)
-        self._on_each_call(
-            ANY_HOST_FUNCTION, lambda x: self.walker.find("a host function", plainly_called(x))
-        )
+        self._on_each_call(call_marked, lambda x: self.walker.find("a host function", plainly_called(x)))
         self._on_each_call(dumps, self._pickling)
         self._on_each_call(_LOAD_MODULE, self._importing)
         self._on_each_call(_SHOW_WARNING, self._skip_frame)

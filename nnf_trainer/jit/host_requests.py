@@ -23,7 +23,10 @@ from ..guards.writes.effects import Logging, Write
 from ..guards.writes.journal import Journal
 
 _MOST_ALIKE = 16  # requests for one signature
-_MOST_REQUESTS = 512
+_MOST_SIGNATURES = 512
+_MOST_CALLS = 8  # in one step. Each has all that comes before it traced once more
+_WORTH_A_TRACE = 8  # uses of a request
+_FIRST_REST = 1024  # calls
 
 
 class Performed(NamedTuple):
@@ -49,6 +52,7 @@ class HostRequest:
             if isinstance(measured := fact.owner.held(), list | dict | set | deque):
                 needed.journal.keep_container(fact.path, measured)
         self.lasting_cause: str | None = None  # for never making the call early again
+        self.follows_operators, self.uses = bool(traced.outcome.captured), 0
 
     def numbers_for(self, batch: Batch) -> list[Any] | None:
         """The values of its formulas, if it applies."""
@@ -62,9 +66,14 @@ class HostRequest:
     def changed_numbers(self, batch: Batch) -> list[Any]:
         return [*self._guard.moved_numbers(), *self._numbers.baked.changed(batch.leaves)]
 
+    def change(self) -> str | None:
+        """The value for which it no longer applies."""
+        fact = self._guard.broken()
+        return f"{fact.path} changed" if fact else None
+
     def perform(self, batch: Batch, numbers: list[Any]) -> Performed:
         """Makes the call. For that time, Python's state has the assignments that the step makes before it."""
-        journal, self._journal = self._journal, None
+        journal, self._journal, self.uses = self._journal, None, self.uses + 1
         operands, before = self._operands(batch.leaves, numbers, batch.containers), self._read()
         try:
             self._write(batch.leaves, numbers, batch.containers)
@@ -110,18 +119,22 @@ class HostRequest:
 
 
 class HostRequests:
-    """Those of one function."""
+    """Those of one function. Each costs a trace, so it rests in eager PyTorch where they would not pay."""
 
-    def __init__(self, expect_to_change: Callable[[Sequence[Any]], None]) -> None:
+    def __init__(self, expect_to_change: Callable[[Sequence[Any]], None], strict: bool) -> None:
         self._by_signature: dict[Hashable, list[HostRequest]] = {}
-        self._expect_to_change, self.count = expect_to_change, 0
+        self._expect_to_change, self._strict = expect_to_change, strict
+        self._cause, self._rest, self._next_rest = "", 0, _FIRST_REST  # the last two count calls
 
     def perform_next(self, batch: Batch) -> Performed | str | None:
         """Makes the host call that follows those whose outcomes the batch has, if one is known to.
 
         Gives a cause instead, if the step has to run in eager PyTorch and make the call itself.
         """
-        requests = self._by_signature.get(batch.signature(), ()) if self.count else ()
+        if self._rest:
+            self._rest -= 1
+            return self._cause
+        requests = self._by_signature.get(batch.signature(), ()) if self._by_signature else ()
         for request in requests:
             if request.lasting_cause:
                 return request.lasting_cause
@@ -131,11 +144,22 @@ class HostRequests:
             self._expect_to_change(request.changed_numbers(batch))
         return None
 
-    def add(self, needed: HostCallNeeded, batch: Batch) -> str | None:
-        """Gives a cause for falling back instead, if requests never last."""
+    def add(self, needed: HostCallNeeded, batch: Batch, earlier_calls: int) -> str | None:
+        """Gives a cause for falling back instead."""
         requests, request = self._by_signature.setdefault(batch.signature(), []), HostRequest(needed, batch)
-        if len(requests) >= _MOST_ALIKE or self.count >= _MOST_REQUESTS:
-            return f"what it does before a host call keeps changing ({request.line})"
-        requests.insert(0, request)
-        self.count += 1
+        if request.follows_operators and earlier_calls >= _MOST_CALLS and not self._strict:
+            return self._rest_for(f"it needs the results of over {_MOST_CALLS} host calls ({request.line})")
+        if len(requests) >= _MOST_ALIKE and sum(x.uses for x in requests) < _MOST_ALIKE * _WORTH_A_TRACE:
+            change = requests[0].change() or "a number changed"
+            cause = f"what it does before a host call keeps changing ({request.line}): {change}"
+            requests.clear()
+            return self._rest_for(cause)
+        requests[:] = request, *requests[: _MOST_ALIKE - 1]
+        if len(self._by_signature) > _MOST_SIGNATURES:
+            self._by_signature.clear()
+            return self._rest_for(f"its arguments or host results keep changing in size ({request.line})")
         return None
+
+    def _rest_for(self, cause: str) -> str:
+        self._cause, self._rest, self._next_rest = cause, self._next_rest, 2 * self._next_rest
+        return cause

@@ -29,6 +29,7 @@ from .verification import dry_runs
 MOST_STALE = 3  # a function whose programs have gone stale this often is left to eager PyTorch
 FEWEST_TRIES = 2  # of programs that guess wrong. More are tried only while that costs less than eager does
 _MOST_SETTLING_CALLS = 8
+_MOST_RECENT = 4
 
 Found = Specialization | Fallback
 
@@ -38,7 +39,8 @@ class Specializer(Dispatcher[Batch, Specialization]):
         super().__init__(record, target.options.strict)
         self._target, self.builder = target, ProgramBuilder(target, record)
         self.latest: Specialization | None = None  # the last that was found for a call
-        self._last_served: tuple[Specialization | None, Hashable] = None, ()  # with the call's signature
+        self._signature: Hashable = None  # of the last call
+        self._recent: list[Specialization] = []  # the programs that have lately served it
         self._times_stale = 0
         self._last_refused: Any = None
         self._created, self._settling_calls = set[Any](), 0
@@ -54,15 +56,21 @@ class Specializer(Dispatcher[Batch, Specialization]):
     # Finding
 
     def find(self, batch: Batch, insist: bool = False) -> Specialization | None:
-        """A call with numbers or containers is mostly like the last one too, and needs no search."""
-        program, signature = self._last_served
-        if program is not None and signature == batch.signature() and _still_serves(program, batch):
-            return program
-        self._last_served = None, ()
-        program = super().find(batch, insist)
-        if program is not None and not program.ranges:
-            self._last_served = program, batch.signature()
-        return program
+        """Most calls are like one of the last few, numbers and containers included, and need no search."""
+        if batch.signature() != self._signature:
+            self._signature, self._recent = batch.signature(), []
+        likely = recent = self._recent
+        if len(recent) > 1:  # programs mostly take turns by a count, which is quicker to test than the rest
+            likely = [x for x in recent if not isinstance(x.variant.numbers.values_for(batch.leaves), str)]
+        if likely and _still_serves(likely[0], batch):
+            self.latest = likely[0]
+            return self.latest
+        self._recent = []
+        found = super().find(batch, insist)
+        if found is not None and not found.ranges:
+            cached = self.cache.specializations()
+            self._recent = [found, *(x for x in recent if x is not found and x in cached)][:_MOST_RECENT]
+        return found
 
     def ready(self, batch: Batch) -> Specialization | None:
         """What `find` would return, if that takes no compiling or comparing."""

@@ -21,7 +21,7 @@ class HostedStep(WholeStep):
 
     def __init__(self, function: StepFunction, options: JitOptions, record: Record) -> None:
         super().__init__(function, options, record)
-        self._requests = HostRequests(self.specializer.builder.expect_to_change)
+        self._requests = HostRequests(self.specializer.builder.expect_to_change, options.strict)
         self._last_outcomes: list[HostOutcome] = []
 
     def run(self, given: Batch) -> Any:
@@ -42,9 +42,8 @@ class HostedStep(WholeStep):
             except HostCallUnobserved:
                 return self._run_in_eager(batch, None)
             except HostCallNeeded as needed:
-                cause = self._requests.add(needed, batch)
+                cause = self._requests.add(needed, batch, len(outcomes))
             if cause:
-                self.specializer.final_fallback = Fallback(cause)
                 return self._run_in_eager(batch, cause)
 
     def _run_in_eager(self, batch: Batch, cause: str | None) -> Any:

@@ -1,7 +1,7 @@
 """Each host call is made once for each call of a step, in eager's order, and sees what it would there."""
 
 import collections
-import contextlib  # noqa: F401  for the steps' source
+import contextlib
 import copy
 import logging
 import random
@@ -200,6 +200,21 @@ def test_what_is_only_passed_to_a_host_function_may_be_replaced():
         assert [step(), step()] == [2 * epoch, 2]
 
 
+@pytest.mark.parametrize("calls", [1, 10])
+def test_a_step_gives_up_only_if_it_changes_before_a_host_call_too_often(calls):
+    memory, draw = [], host(lambda: torch.ones(()))
+    step = nnf_trainer.compile(lambda: draw() if len(memory) > 1 else 0, strict=True)
+    with pytest.raises(UnsupportedError, match="memory changed") if calls == 1 else contextlib.nullcontext():
+        for size in range(1, 22):
+            memory.append(None)
+            assert [step() for _ in range(calls)] == [size > 1] * calls
+
+
+def test_a_long_loop_of_host_calls_is_not_traced_for_each():
+    with pytest.warns(FallbackWarning, match="over 8 host calls"):
+        assert_like_eager(["for _ in range(30): w.model.bias.data += torch.tensor(w.noise(1))"], 3)
+
+
 def test_numbers_are_formatted_for_messages(caplog):
     def build():
         lines, state, logger = [], types.SimpleNamespace(calls=0), logging.getLogger("formatted")
@@ -292,6 +307,13 @@ def test_checking_makes_no_host_call():
     step(), step()
     assert step.check().ok and "is compiled" in str(step.explain())
     assert [event[0] for event in world.events] == ["sample", "log"] * 2
+
+
+def test_a_host_function_survives_cloudpickle():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    draw = cloudpickle.loads(cloudpickle.dumps(host(iter(range(9)).__next__)))
+    step = nnf_trainer.compile(lambda x: x * draw(), strict=True)
+    assert [step(torch.ones(())) for _ in range(4)] == [0, 1, 2, 3]
 
 
 def test_elsewhere_it_is_the_plain_function():

@@ -26,6 +26,7 @@ OPTIMIZERS = {
     "NAdam with foreach": functools.partial(optim.NAdam, foreach=True, weight_decay=0.1),
     "Adamax with foreach": functools.partial(optim.Adamax, foreach=True, maximize=True),
     "a subclass of AdamW": type("Mine", (optim.AdamW,), {}),
+    "AdaBelief by hand": from_library("benchmarks.ada_belief", "AdaBelief"),
     "Lion": from_library("lion_pytorch", "Lion", lr=1e-3, weight_decay=0.1),
     "Lamb": from_library("timm.optim", "Lamb"),
     "schedule-free": from_library("schedulefree", "AdamWScheduleFree", warmup_steps=4),

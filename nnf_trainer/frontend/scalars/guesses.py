@@ -6,18 +6,22 @@ checked *early*, before the program starts. That costs no run of the program, wo
 does not wait for a GPU if the tensor is on the host, as an optimizer's step count is.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ...graph.interpreter import evaluate
-from ...graph.ir import Graph
+from ...graph import composites
+from ...graph.interpreter import evaluate, value_of
+from ...graph.ir import Graph, rewrite, toposort
 from ...onnx_io import serialize, values
 from ...onnx_io.importer import to_graph
 from ...onnx_io.values import OnnxNode, Value
+from ...support.python_source import PythonSource
 from ..aten_rules import Site
 from ..autograd.custom_gradients import CustomGradients
 from ..dynamism import WRONG_GUESS
@@ -26,16 +30,39 @@ from ..tracing.captures import Capture, Captures, in_memory_order
 from .preview import Preview
 
 _MOST_PREVIEWS = 1000  # `tolist` reads each element by itself
+_HOST = torch.device("cpu")
 
 
-class EarlyGuesses(NamedTuple):
+@dataclass(frozen=True)
+class EarlyGuesses:
     """The guesses that are checked before the program: each output of `graph` must be as expected."""
 
     graph: Graph
     expected: Sequence[Tensor]
 
     def hold(self, captured: Mapping[str, Tensor]) -> bool:
-        return all(map(torch.equal, _evaluate(self.graph, captured), self.expected))
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                return self._test(captured)
+        return self._test(captured)
+
+    @functools.cached_property
+    def _test(self) -> Callable[[Mapping[str, Tensor]], bool]:
+        """The interpreter's work on this graph, in a straight line, since every call repeats it."""
+        source, roots = (
+            PythonSource("captured"),
+            rewrite(list(self.graph.outputs.values()), composites.expand),
+        )
+        names = {
+            node: source.variable(source.call(_on_host, [f"captured[{source.name(name)}]"]))
+            for name, node in self.graph.inputs.items()
+        }
+        for node in toposort(roots, stop=set(names)):
+            operands = f"[{', '.join(names[x] for x in node.inputs)}]"
+            value = source.call(value_of, [source.name(node), operands, source.name(_HOST)])
+            names[node] = source.variable(value) if node.inputs else source.name(value_of(node, [], _HOST))
+        tests = (source.call(torch.equal, [names[x], source.name(y)]) for x, y in zip(roots, self.expected))
+        return source.returning(" and ".join(tests))
 
 
 class _EarlyRead(NamedTuple):
@@ -130,7 +157,11 @@ def _graph(results: Sequence[Value], sources: Sequence[Capture]) -> Graph:
     return to_graph(serialize.to_model(inputs, {f"output_{i}": x for i, x in enumerate(results)}))
 
 
+def _on_host(tensor: Tensor) -> Tensor:
+    return in_memory_order(tensor.detach()).cpu()
+
+
 def _evaluate(graph: Graph, captured: Mapping[str, Tensor]) -> list[Tensor]:
-    given = {node: in_memory_order(captured[name].detach()).cpu() for name, node in graph.inputs.items()}
+    given = {node: _on_host(captured[name]) for name, node in graph.inputs.items()}
     with torch.autocast("cpu", enabled=False):
-        return evaluate(list(graph.outputs.values()), given, torch.device("cpu"))
+        return evaluate(list(graph.outputs.values()), given, _HOST)

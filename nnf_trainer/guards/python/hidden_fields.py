@@ -19,7 +19,7 @@ _OPAQUE_WRAPPERS = (operator.itemgetter, operator.methodcaller, types.GenericAli
 def slots_of(path: str, value: Any) -> Iterator[Place]:
     kind = type(value)
     if hasattr(kind, "__slots__") and not origins.is_library_module(str(kind.__module__)):
-        for base in kind.__mro__:
+        for base in (base for base in kind.__mro__ if "__slots__" in vars(base)):
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType):
                     yield Place(joined(path, name), value, (name,), Accessor.ATTRIBUTE)

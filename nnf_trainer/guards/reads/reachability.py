@@ -365,7 +365,7 @@ class Walker:
 
     def _open(self, path: str, value: Any) -> None:
         if issubclass(type(value), type | types.ModuleType):
-            for name in list(vars(value)):
+            for name in [name for name in vars(value) if name != "__builtins__"]:
                 self.note_attribute(name)
             return
         for place in slots_of(path, value):
