@@ -18,10 +18,12 @@ Step = Callable[[], Any]
 JOBS = [*WORKLOADS, *FIELD, *text.TEXT, *STEPS]
 ROUTES = ("Trainer", "compile", "back end")
 DEVICE = "cuda"
+_SECOND_ORDER = ("pinn", "gan")  # behind torch.compile, these go back to eager PyTorch
 
 
 def routes_of(name: str) -> tuple[str, ...]:
-    return ROUTES[1:] if name in STEPS else ROUTES
+    lacking = {"Trainer": name in STEPS, "back end": name in _SECOND_ORDER}
+    return tuple(route for route in ROUTES if not lacking.get(route))
 
 
 def autocast(enabled: bool) -> contextlib.AbstractContextManager:
@@ -73,9 +75,9 @@ def _networks(owner: nn.Module) -> list[nn.Module]:
     return list(owner) if isinstance(owner, nn.ModuleList) else [owner]
 
 
-def prepared(name: str, route: str, halved: bool = False, strict: bool = True) -> Step:
+def prepared(name: str, route: str, halved: bool = False) -> Step:
     """A function that takes one step of a new job, by one of ROUTES or by "eager"."""
-    back_end = {"backend": "nnf", "options": {"strict": strict}}
+    back_end = {"backend": "nnf", "options": {"strict": True}}
     if name in STEPS:
         step, batch = whole_step(
             name, halved, (lambda x: x.compile(**back_end)) if route == "back end" else id
@@ -84,11 +86,11 @@ def prepared(name: str, route: str, halved: bool = False, strict: bool = True) -
         job = workload(name)
         loss, batch = loss_of(job), job.batch
         if route == "Trainer":
-            trainer = nnf_trainer.Trainer(job.model, job.loss, optimizer=job.optimizer, strict=strict)
+            trainer = nnf_trainer.Trainer(job.model, job.loss, optimizer=job.optimizer, strict=True)
             step = torch.autocast(DEVICE, torch.bfloat16)(trainer.__call__) if halved else trainer
         else:
             step = training_step(
                 torch.compile(loss, **back_end) if route == "back end" else loss, job.optimizer, halved
             )
-    step = nnf_trainer.compile(step, strict=strict) if route == "compile" else step
+    step = nnf_trainer.compile(step, strict=True) if route == "compile" else step
     return lambda: step(*batch)

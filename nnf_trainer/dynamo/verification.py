@@ -6,17 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import UnsupportedError
 from ..frontend.eager_draws import same_draws
 from ..frontend.tracing.captures import in_memory_order
 from ..jit.fallback import Fallback
 from ..jit.verification.comparison import Gap, Nudge, Parity, gaps, judge, precision_for
-from ..jit.verification.differences import Outcome
+from ..jit.verification.differences import Outcome, pieces
 from ..jit.verification.dry_runs import give_memory_back
 from ..jit.verification.sketches import sketch
 from ..runtime import DRY_RUN_SEED
+from ..support import memory
+from ..support.interrupts import Uninterrupted
 from .programs import BackwardPass, Programs, Request
 from .recording import Inspection, Recording, argument_name
 
@@ -68,8 +70,16 @@ def verify(
         return _with_gradients(_values_of(programs, outputs), programs, found)
 
     def eagers_own(nudged: Nudge) -> Iterator[tuple[str, Gap]]:
+        """A GPU may have no room for a copy of the weights, so large ones are nudged where they are."""
+        weights = [x for x in args if isinstance(x, nn.Parameter) and x.is_cuda and x.is_floating_point()]
+        borrowed = {id(x): x for x in weights if memory.can_be_borrowed(x)}
         with contextlib.suppress(Exception):  # the code insists on exact values
-            yield from gaps(in_eager(nudged), expected)
+            with Uninterrupted(), memory.set_aside(list(borrowed.values())):
+                for weight in borrowed.values():
+                    for piece in pieces(in_memory_order(weight.data)):
+                        piece.copy_(nudged(piece))
+                outcome = in_eager(lambda x: x.detach() if id(x) in borrowed else nudged(x))
+            yield from gaps(outcome, expected)
 
     expected = in_eager(Tensor.detach, inspect)
     with recording.as_when_traced():

@@ -76,6 +76,7 @@ def noting_calls():
 
 
 def written_out(kernel):
+    @torch._disable_dynamo
     def noted(*args, **kwargs):
         for names in _listeners:
             names.append(kernel.__name__)

@@ -136,6 +136,11 @@ class Gpu:
             if self.tenancy.evict():
                 torch.cuda.empty_cache()  # only this returns a pool's memory
 
+    def release_workspaces(self) -> None:
+        """Frees those of cuBLAS, as the capture that follows a dry run would."""
+        with _side_streams:
+            private.objects.clear_cublas_workspaces()
+
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 

@@ -37,6 +37,7 @@ def gradients(model):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_small_piece_replays_graphs_and_a_large_one_copies_nothing(monkeypatch, is_large):
     monkeypatch.setattr(executable, "_MOST_HELD", 0 if is_large else executable._MOST_HELD)
+    monkeypatch.setattr(executable, "_FEWEST_LAUNCHES", 0)
     model, (x, y) = mlp(5, 7, 7, 7, 3).to(CUDA), to_cuda(labelled())
     twin, loss = copy.deepcopy(model), compiled(lambda x, y: F.cross_entropy(model(x), y))
     for _ in range(4):
