@@ -1,7 +1,7 @@
 """The jobs that are run on a GPU, in eager PyTorch and by each of our three routes."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ Step = Callable[[], Any]
 JOBS = [*WORKLOADS, *FIELD, *text.TEXT, *STEPS]
 ROUTES = ("Trainer", "compile", "back end")
 DEVICE = "cuda"
+_BACK_END = {"backend": "nnf", "options": {"strict": True}}
 _SECOND_ORDER = ("pinn", "gan")  # behind torch.compile, these go back to eager PyTorch
 
 
@@ -55,14 +56,14 @@ def training_step(loss: Callable[..., Tensor], optimizer: torch.optim.Optimizer,
     return step
 
 
-def whole_step(name: str, halved: bool, wrap: Callable[[nn.Module], object] = id) -> tuple[Callable, tuple]:
-    """One of STEPS and its batch. `wrap` may change each of its networks in place."""
+def whole_step(name: str, halved: bool, compiling: Mapping[str, Any] | None = None) -> tuple[Callable, tuple]:
+    """One of STEPS and its batch. `compiling` has the arguments of torch.compile for each of its networks."""
     with torch.device(DEVICE):
         step, draw, owners = STEPS[name]()
-        batch = draw()
+    batch = tuple(x.to(DEVICE) for x in draw())
     modules = [x for owner in owners if isinstance(owner, nn.Module) for x in _networks(owner)]
-    for module in modules:
-        wrap(module)
+    for module in modules if compiling is not None else ():
+        module.compile(**compiling)
 
     def in_half_precision(*batch: Tensor) -> Any:
         with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):  # as weights change inside
@@ -75,22 +76,22 @@ def _networks(owner: nn.Module) -> list[nn.Module]:
     return list(owner) if isinstance(owner, nn.ModuleList) else [owner]
 
 
+def step_of(job: Workload, route: str, halved: bool) -> Step:
+    """`route` is one of ROUTES, or "eager"."""
+    loss = torch.compile(loss_of(job), **_BACK_END) if route == "back end" else loss_of(job)
+    step = training_step(loss, job.optimizer, halved)
+    if route == "compile":
+        step = nnf_trainer.compile(step, strict=True)
+    elif route == "Trainer":
+        trainer = nnf_trainer.Trainer(job.model, job.loss, optimizer=job.optimizer, strict=True)
+        step = torch.autocast(DEVICE, torch.bfloat16)(trainer.__call__) if halved else trainer
+    return lambda: step(*job.batch)
+
+
 def prepared(name: str, route: str, halved: bool = False) -> Step:
-    """A function that takes one step of a new job, by one of ROUTES or by "eager"."""
-    back_end = {"backend": "nnf", "options": {"strict": True}}
-    if name in STEPS:
-        step, batch = whole_step(
-            name, halved, (lambda x: x.compile(**back_end)) if route == "back end" else id
-        )
-    else:
-        job = workload(name)
-        loss, batch = loss_of(job), job.batch
-        if route == "Trainer":
-            trainer = nnf_trainer.Trainer(job.model, job.loss, optimizer=job.optimizer, strict=True)
-            step = torch.autocast(DEVICE, torch.bfloat16)(trainer.__call__) if halved else trainer
-        else:
-            step = training_step(
-                torch.compile(loss, **back_end) if route == "back end" else loss, job.optimizer, halved
-            )
+    """A function that takes one step of a new job."""
+    if name not in STEPS:
+        return step_of(workload(name), route, halved)
+    step, batch = whole_step(name, halved, _BACK_END if route == "back end" else None)
     step = nnf_trainer.compile(step, strict=True) if route == "compile" else step
     return lambda: step(*batch)

@@ -9,6 +9,7 @@ COMPILING_A_KERNEL = 0.18  # on two cores
 CAPTURED_LAUNCH = 2e-6  # of a small kernel in a CUDA graph
 MULTIPLY_ADD = 4e-14  # in float32
 ELEMENT = 2e-12  # that is written and read again
+_CHECK_START, _CHECKING_AN_OPERATOR = 0.03, 2e-4
 _FEWEST_KERNELS = 6
 _SIMPLE_NODES = 70  # so many are inputs and scalars in any program
 _KERNELS_FOR_A_NODE = 0.22
@@ -21,6 +22,11 @@ def compiling(distinct_nodes: int) -> float:
 
 def launching(operators: int) -> float:
     return CAPTURED_LAUNCH * _LAUNCHES_FOR_AN_OPERATOR * operators
+
+
+def recapturing(operators: int) -> float:
+    """A check frees the graph and the allocator's cache, and waits for each value that it compares."""
+    return _CHECK_START + _CHECKING_AN_OPERATOR * operators
 
 
 def work(census: Census) -> float:

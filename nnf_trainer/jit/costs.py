@@ -42,11 +42,12 @@ class Costs:
     # What the C++ compiler adds the first time. Programs of one `kind` share most of their compiled code.
     building: float = 0.0
     kind: Hashable = None
+    recapturing: float = 0.0  # what a check adds on a GPU
 
     @property
     def spot_check(self) -> float:
         """One run of the program on copies of the state, and one in eager PyTorch."""
-        return _CHECK_START + 2 * self.compiled_step + self.eager_step
+        return _CHECK_START + 2 * self.compiled_step + self.eager_step + self.recapturing
 
     @property
     def skips_padding(self) -> bool:
@@ -66,10 +67,10 @@ class Costs:
         verifying = 4 * (products + traffic)
         generating = _COMPILING_A_NODE * max(0, census.distinct_nodes - _SIMPLE_NODES)
         compiling = _COMPILING_START + tracing + generating + verifying
-        launching = 0.0
+        launching = recapturing = 0.0
         if kind == "cuda":  # Triton compiles each kernel for its own sizes, so programs share no code
             compiling, building = compiling + cuda_costs.compiling(census.distinct_nodes), 0.0
-            launching = cuda_costs.launching(operators)
+            launching, recapturing = cuda_costs.launching(operators), cuda_costs.recapturing(operators)
         return Costs(
             compiling,
             eager_step=dispatching + products + traffic,
@@ -78,6 +79,7 @@ class Costs:
             tracing=tracing,
             building=building,
             kind=(operators, census.ops),
+            recapturing=recapturing,
         )
 
     @staticmethod

@@ -40,10 +40,10 @@ def _peak(step, count):
     peak = 0
     for _ in range(count):
         torch.cuda.reset_peak_memory_stats()
-        idle_before = _idle_in_pools()
-        step()
-        idle = _idle_in_pools()
-        peak = max(peak, _held("peak") + min(idle_before, idle), _held() + idle)
+        with pretend_gpu.counting() as counts:
+            step()
+        idle = _idle_in_pools()  # during a capture, the pool's memory counts as held already
+        peak = max(peak, _held("peak") + (0 if counts["captures"] else idle), _held() + idle)
     return peak
 
 
