@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..graph.ir import Check
+from ..graph.ir import Check, Graph
 
 
 class Interlock:
@@ -41,6 +41,7 @@ class Options:
     # The modules whose float32 products cuDNN would make in TF32, whatever the setting for matmuls says.
     tf32_origins: frozenset[str] = frozenset()
     among_eager: bool = False  # whether eager PyTorch runs between its calls, and needs the memory then
+    packed: Callable[[], Graph] | None = None  # builds the same step with its live rows gathered
     trips: Interlock | None = None  # which a run that fails sets
     obeys: Interlock | None = None  # if that is set, a run does nothing but clear it
 

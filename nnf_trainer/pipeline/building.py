@@ -77,20 +77,43 @@ def _compile(
         objective = (exported.model, exported.loss, differentiated(exported), exported.updates)
         executable = backend(toolchain.engine).build(*objective, plan, graph, options)
     else:
-        executable = _build(graph, options, exported, toolchain.engine)
+        packed = _with_live_rows(exported, goal, wanted, toolchain, staged, device)
+        executable = _build(graph, options, exported, toolchain.engine, packed)
     outline = Outline.of(graph)
     if key and (files := backend("cpu").stored(executable)):
         cache.write(key, files | {"outline.json": json.dumps(outline.to_json()).encode()})
     return Compiled(exported, outline, lambda: graph, executable, options, staged, plan)
 
 
-def _build(graph: Graph, options: Options, exported: Exported, engine: str) -> Executable:
+def _with_live_rows(
+    exported: Exported,
+    goal: Goal,
+    plan: UpdatePlan | None,
+    toolchain: Toolchain,
+    staged: Sequence[str],
+    device: torch.device,
+) -> Callable[[], Graph] | None:
+    """For CUDA, which may ask much later. So the graph must follow from the model alone."""
+    if device.type != "cuda" or goal.averager or not toolchain.flags.training_mode:
+        return None
+    source, quiet = replace(exported, captured={}), replace(toolchain, workdir=None)
+
+    def build() -> Graph:
+        with compiling(), torch.autocast(device.type, enabled=False):
+            return step_graph(source, goal, plan, quiet, staged, device, as_alternative=True)[0]
+
+    return functools.cache(build)
+
+
+def _build(
+    graph: Graph, options: Options, exported: Exported, engine: str, packed: Callable[[], Graph] | None
+) -> Executable:
     build, state = backend_for(engine, options.device).build, _host_state(exported, options.device)
     if any(x.type != "cpu" for x in exported.elsewhere.values()):
         raise UnsupportedError(f"it runs on {options.device}, and uses another device too")
     results = [name for name in graph.outputs if name in exported.elsewhere]
     if not (state or results):
-        return build(graph, options)
+        return build(graph, replace(options, packed=packed))
     fed = [name for name in exported.fed if name in exported.elsewhere or graph.inputs[name].rank == 0]
     constants = [name for name, x in exported.captured.items() if x.is_cpu and name in options.fed]
     on_host = backend_for(engine, torch.device("cpu")).build

@@ -17,7 +17,7 @@ from .toolchain import BACKENDS
 
 
 def skips_rows(engine: str, device: torch.device) -> bool:
-    """Whether loops can stop at a count, without which gathering the live rows would only add work."""
+    """Whether every loop can stop at a count. cuBLAS cannot, so CUDA times the step both ways."""
     return engine == "native" and BACKENDS.get(device.type) == "cpu"
 
 
@@ -26,9 +26,10 @@ def losses_of(graph: Graph, exported: Exported, goal: Goal) -> list[Node]:
     return [*own, *training_ops.losses(graph.roots)]
 
 
-def with_packed_rows(graph: Graph, exported: Exported, losses: Sequence[Node]) -> Graph:
+def with_packed_rows(graph: Graph, exported: Exported, losses: Sequence[Node], crops: bool = True) -> Graph:
     edges = [name for checkpoint in exported.checkpoints for names in checkpoint for name in names]
-    return pack_live_rows(graph, liveness_of(graph, exported, losses), exported.masked_outputs, edges)
+    masked = exported.masked_outputs if crops else ()
+    return pack_live_rows(graph, liveness_of(graph, exported, losses), masked, edges)
 
 
 def liveness_of(graph: Graph, exported: Exported, losses: Sequence[Node]) -> Liveness:

@@ -35,15 +35,20 @@ def step_graph(
     toolchain: Toolchain,
     staged: Sequence[str],
     device: torch.device,
+    as_alternative: bool = False,
 ) -> tuple[Graph, UpdatePlan | None]:
-    """The graph of the whole step, and `plan` if that graph carries it out."""
+    """The graph of the whole step, and `plan` if that graph carries it out.
+
+    `as_alternative` gathers the live rows for a back end that does not always, and leaves the outputs alike.
+    """
     flags, record = toolchain.flags, _recorder(toolchain.workdir, exported)
     graph = record("imported", _with_state(to_graph(exported.model), exported))
     if not flags.training_mode:
         graph = record("frozen", _freeze(graph, exported, staged))
     graph = record("rolled", _streamlined(graph, exported, rolls=flags.blockfusion_level > 0))
-    if skips_rows(toolchain.engine, device):
-        graph = record("packed", with_packed_rows(graph, exported, losses_of(graph, exported, goal)))
+    if as_alternative or skips_rows(toolchain.engine, device):
+        losses = losses_of(graph, exported, goal)
+        graph = record("packed", with_packed_rows(graph, exported, losses, crops=not as_alternative))
     graph, checkpoints = without_checkpoints(graph, exported)
     graph = training_ops.expand(graph)
     if goal.differentiate:

@@ -72,7 +72,11 @@ def may_stop_early(graph: Graph) -> bool:
     """Whether limits would save enough: whether a large matmul has a factor that is zero past a count."""
     products = (x for x in toposort(graph.roots) if x.op == "matmul")
     large = (x for x in products if x.size * x.inputs[0].shape[-1] >= LEAST_WORK)
-    return any(_zero_past(factor) for x in large for factor in x.inputs)
+    return any(map(has_dead_rows, large))
+
+
+def has_dead_rows(matmul: Node) -> bool:
+    return any(map(_zero_past, matmul.inputs))
 
 
 def without_selections(graph: Graph) -> Graph:
@@ -174,7 +178,7 @@ def _zero_past(x: Node) -> Prefix | None:
     """A prefix past which `x` is zero."""
     if choice := _Choice.of(x):
         return choice.prefix if number(choice.filler) == 0 else None
-    prefix = _zero_past(x.inputs[0]) if x.op in VIEWS or x.op == "cast" else None
+    prefix = _zero_past(x.inputs[0]) if x.op in VIEWS or x.op in ("cast", "autocast") else None
     if prefix and x.op == "slice" and x.attrs["step"] == 1:
         return prefix.along(x.attrs["axis"], x.inputs[0], x, x.attrs["start"])
     return prefix and prefix.through((relation := axis_map(x, 0)) and relation.inverse())

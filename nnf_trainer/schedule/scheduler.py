@@ -50,12 +50,19 @@ def _offered(graph: Graph, library: Rewrite, candidates: Container[str]) -> Grap
     return graph.rebuilt(build)
 
 
-def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False, edit: Edit = list) -> Program:
+def schedule(
+    graph: Graph, fusion_level: int = 3, frugal: bool = False, limited: bool = False, edit: Edit = list
+) -> Program:
     """`graph` holds only primitives. `frugal` saves a CPU memory and work, with more kernels.
 
+    If it is `limited`, kernels stop at the last row that is needed, wherever that saves enough.
     With `edit`, a back end changes the statements before their memory is planned and they are verified.
     """
-    graph, limits = _economized(graph) if frugal else (graph, Limits())
+    graph = by_rows(in_blocks(graph)) if frugal else graph
+    stops_early = limited and may_stop_early(graph)
+    graph = without_selections(graph) if stops_early else graph
+    graph = recompute_operands(keep_slopes(graph)) if frugal else graph
+    limits = limits_of(graph) if stops_early else Limits()
     inputs = {x: Access(Buffer("input", name, x.dtype, x.size), Index()) for name, x in graph.inputs.items()}
     outputs = {Buffer("output", name, x.dtype, x.size): x for name, x in graph.outputs.items()}
     # A write to state must not read other state, which may be gone by then. So its value is kept, as a copy
@@ -82,14 +89,6 @@ def schedule(graph: Graph, fusion_level: int = 3, frugal: bool = False, edit: Ed
     program = Program(tuple(statements), output_shapes, *plan_arena(statements))
     verify_program(program)
     return program
-
-
-def _economized(graph: Graph) -> tuple[Graph, Limits]:
-    graph = by_rows(in_blocks(graph))
-    if not may_stop_early(graph):
-        return recompute_operands(keep_slopes(graph)), Limits()
-    graph = recompute_operands(keep_slopes(without_selections(graph)))
-    return graph, limits_of(graph)
 
 
 def _copied(x: Node) -> Node:

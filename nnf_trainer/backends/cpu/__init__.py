@@ -45,7 +45,7 @@ def lower(
     if machine and machine.bfloat16_dots:
         graph = graph.rewritten(on_bfloat16_operands)
     edit = functools.partial(share_packing, machine=machine)
-    program = schedule(graph, options.fusion_level, frugal=True, edit=edit)
+    program = schedule(graph, options.fusion_level, frugal=True, limited=True, edit=edit)
     if options.workdir:
         write_file(options.workdir / "primitives.txt", format_graph(graph))
         write_file(options.workdir / "program.txt", format_program(program))

@@ -11,7 +11,7 @@ from ...graph import ops
 from ...graph.ir import Scalar
 from ...graph.op_table import REDUCTIONS
 from ...schedule.index import Index, Lookup, Var
-from ...schedule.program import Access, Buffer, Instruction, Kernel, Store
+from ...schedule.program import Access, Buffer, Instruction, Kernel, Limit, Store
 
 _TYPES = {
     torch.bool: "tl.int1",
@@ -72,6 +72,7 @@ class Function:
         self.lines: list[str] = []
         self.buffers: dict[Buffer, str] = {}
         self.bounded: set[Var] = set()  # the variables whose tiles overhang, and so have a mask
+        self._stop: Var | None = None  # the variable that ends at a count
         self._depth = 1
 
     def line(self, text: str) -> None:
@@ -95,9 +96,19 @@ class Function:
         """Defines a variable as `block` values from `start`, along the first or second axis."""
         values = f"tl.arange(0, {block})[{('None, :' if axis else ':, None')}]{self._widening()}"
         self.line(f"{variable.name} = {start} + {values}" if start else f"{variable.name} = {values}")
-        if variable.extent % block:
+        if variable.extent % block or variable == self._stop:
             self.bounded.add(variable)
-            self.line(f"{variable.name}_ok = {variable.name} < {variable.extent}")
+            self.line(f"{variable.name}_ok = {variable.name} < {self.end(variable)}")
+
+    def stop_at(self, limit: Limit) -> None:
+        """Reads the count from the device's memory, so that the host need not know it."""
+        count = self.load(limit.count.buffer, str(limit.count.index.constant), ())
+        parts = f"tl.minimum(tl.maximum({count} - {limit.start}, 0), {limit.size})"
+        self.line(f"end = {parts}.to({self.index_type}) * {limit.variable.extent // limit.size}")
+        self._stop = limit.variable
+
+    def end(self, variable: Var) -> str:
+        return "end" if variable == self._stop else str(variable.extent)
 
     def _widening(self) -> str:
         return " + tl.full([], 0, tl.int64)" if self.index_type == "tl.int64" else ""

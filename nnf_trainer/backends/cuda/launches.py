@@ -170,7 +170,10 @@ def flattened(kernel: Kernel, suffix: str = "") -> Kernel:
     """A kernel that is no matmul, over one outer variable `x` and at most one inner variable `r`."""
     x, r = Var(f"x{suffix}", points(kernel.outer)), Var(f"r{suffix}", points(kernel.inner))
     values = unravelled(Index.of(x), kernel.outer) | unravelled(Index.of(r), kernel.inner)
-    return dataclasses.replace(substituted(kernel, values), outer=(x,), inner=(r,) if kernel.inner else ())
+    if limit := kernel.limit:  # which is on the outermost of its variables
+        limit = dataclasses.replace(limit, variable=r if limit.variable in kernel.inner else x)
+    inner = (r,) if kernel.inner else ()
+    return dataclasses.replace(substituted(kernel, values), outer=(x,), inner=inner, limit=limit)
 
 
 def power_of_two(count: int) -> int:

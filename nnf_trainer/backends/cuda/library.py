@@ -12,6 +12,7 @@ from ...graph.attention import Attention
 from ...graph.ir import Graph, Node, Rewrite, Shape, toposort
 from ...graph.op_table import ATTENTIONS, CONVOLUTIONS
 from ...graph.scan import Scan
+from ...schedule.limits import has_dead_rows
 from ..aten_calls import (
     addmm,
     conv,
@@ -66,10 +67,12 @@ def library_calls(
     wavefront: bool,
     streams: Collection[int],
     tf32_origins: Collection[str],
+    skips_rows: bool,
 ) -> Rewrite:
     """Matmuls of up to `largest_matmul` multiplications stay ours, as do those that a wavefront needs.
 
-    So do the float32 ones from `tf32_origins`, since torch has no TF32 for one call of cuBLAS alone.
+    So do the float32 ones from `tf32_origins`, since torch has no TF32 for one call of cuBLAS alone. And with
+    `skips_rows`, so do those that can stop at a count, which the host would have to wait for to tell cuBLAS.
 
     Attention whose dropout has one of `streams` goes to the library in any case, so all plans draw alike.
     """
@@ -91,7 +94,7 @@ def library_calls(
         if node.op in ATTENTIONS:
             is_wanted = fused_attention or Attention.of(node).kept
             return as_call(node, differentiates_attention, streams) if is_wanted else None
-        if node.op == "matmul" and is_large(node):
+        if node.op == "matmul" and is_large(node) and not (skips_rows and has_dead_rows(node)):
             return for_matmul(node)
         return None
 

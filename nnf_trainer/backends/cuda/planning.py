@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from ...graph.ir import Graph, Shape
+from ...graph.ir import Graph, Shape, toposort
 from ...schedule.arena import Uses, plan_arena
 from ...schedule.program import Buffer, Call, Kernel, Loop, Program, Require
 from ...schedule.scheduler import schedule, to_primitives
@@ -17,7 +17,7 @@ from .capturing import is_capturable
 from .launches import Launch, Repeat, Stage, Task, launch_count, launches_of, points
 from .persistent import persistent
 from .render import KernelText, render
-from .rewrites import with_half_operands, with_wide_atomics
+from .rewrites import with_deferred_checks, with_half_operands, with_wide_atomics
 from .sharing import into_launches
 from .tiling import tiled
 from .wavefront import Runnable, Wavefront
@@ -32,6 +32,7 @@ class Plan:
     largest_matmul: int = 2**26  # multiplications: anything larger goes to cuBLAS
     fused_attention: bool = True
     matmul_programs: int = 96  # tiles shrink until a matmul has this many
+    skips_rows: bool = False  # whether it gathers the live rows, and its kernels stop after them
 
 
 PLAIN = Plan(persistent=False, wavefront=False)
@@ -70,13 +71,15 @@ def lay_out(graph: Graph, options: Options, plan: Plan) -> LaunchOrder:
     merges = options.block_fusion  # whether one launch may do the work of several kernels
     overlaps_loops = merges and plan.wavefront
     streams = library_streams(graph, options)
+    skips_rows = plan.skips_rows and can_skip_rows(graph, options)
+    graph = _packed(graph, options) if skips_rows else graph
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     origins = frozenset() if tf32 else options.tf32_origins
     calls = library.library_calls(
-        graph, plan.largest_matmul, plan.fused_attention, overlaps_loops, streams, origins
+        graph, plan.largest_matmul, plan.fused_attention, overlaps_loops, streams, origins, skips_rows
     )
     graph = to_primitives(graph, calls).rewritten(with_half_operands).rewritten(with_wide_atomics)
-    program = schedule(graph, options.fusion_level)
+    program = schedule(graph, options.fusion_level, limited=skips_rows)
     runnables: list[Runnable] = []
     for statement in program.steps:
         if isinstance(statement, Loop):
@@ -97,6 +100,18 @@ def lay_out(graph: Graph, options: Options, plan: Plan) -> LaunchOrder:
 
     kernels = {launch: render(launch, is_tf32) for launch in launches_of(stages)}
     return LaunchOrder(program, tuple(stages), kernels, offsets, arena_bytes)
+
+
+def can_skip_rows(graph: Graph, options: Options) -> bool:
+    """A wavefront takes kernels apart by time steps, and so could not keep their limits."""
+    return options.packed is not None and all(x.op != "scan" for x in toposort(graph.roots))
+
+
+def _packed(graph: Graph, options: Options) -> Graph:
+    assert options.packed
+    packed = with_deferred_checks(options.packed(), options)
+    is_alike = list(packed.outputs) == list(graph.outputs) and packed.updates.keys() == graph.updates.keys()
+    return packed if is_alike else graph
 
 
 def _as_task(runnable: Runnable, plan: Plan, share: bool) -> Task | Repeat | Call:

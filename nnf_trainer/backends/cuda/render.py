@@ -1,7 +1,9 @@
 """Writes launches as Triton: one device function for each task, and one kernel that dispatches to them."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -89,19 +91,35 @@ def _task(task: Task, is_tf32: Callable[[Kernel], bool]) -> Function:
         out.line("program = program.to(tl.int64)")
     if task.time.extent > 1:
         out.scalar(task.time, "step")
-    values = Values(out, task.kernel, task.blocks)
-    if task.kernel.operands:
-        _matmul(values, task, is_tf32(task.kernel))
-        return out
-    (x,) = task.kernel.outer
+    with _within_limit(out, task):
+        values = Values(out, task.kernel, task.blocks)
+        if task.kernel.operands:
+            _matmul(values, task, is_tf32(task.kernel))
+        else:
+            _map_or_reduction(values, task)
+    return out
+
+
+def _within_limit(out: Function, task: Tiled) -> AbstractContextManager[None]:
+    """A program whose tile lies past the limit does nothing."""
+    if limit := task.kernel.limit:
+        out.stop_at(limit)
+    if limit is None or limit.variable not in task.kernel.outer:
+        return nullcontext()
+    later = task.kernel.outer[task.kernel.outer.index(limit.variable) + 1 :]
+    tile = f"program // {math.prod(map(task.tiles, later))}"
+    return out.block(f"if {tile} * {task.blocks[limit.variable]} < end")
+
+
+def _map_or_reduction(values: Values, task: Tiled) -> None:
+    out, (x,) = values.out, task.kernel.outer
     out.tile(x, task.blocks[x], 0, f"program * {task.blocks[x]}")
     for r in task.kernel.inner:
         if task.tiles(r) > 1:
             _in_passes(values, task)
-            return out
+            return
         out.tile(r, task.blocks[r], 1)
     values.store(task.kernel.stores)
-    return out
 
 
 def _in_passes(values: Values, task: Tiled) -> None:
@@ -115,7 +133,7 @@ def _in_passes(values: Values, task: Tiled) -> None:
         for i in reductions:
             out.line(f"partial{i} = {values.identity(i)}")
         outside = set(values.known)
-        with out.block(f"for first in range(0, {r.extent}, {task.blocks[r]})"):
+        with out.block(f"for first in range(0, {out.end(r)}, {task.blocks[r]})"):
             out.tile(r, task.blocks[r], 1, "first")
             values.compute(wanted)
             for i in reductions:
@@ -144,7 +162,7 @@ def _matmul(values: Values, task: Tiled, tf32: bool) -> None:
     out.tile(m, blocks[m], 0, f"program // {task.tiles(n)} % {task.tiles(m)} * {blocks[m]}")
     out.tile(n, blocks[n], 1, f"program % {task.tiles(n)} * {blocks[n]}")
     out.line(f"product = tl.full([{blocks[m]}, {blocks[n]}], 0, tl.float32)")
-    with out.block(f"for first in range(0, {k.extent}, {blocks[k]})"):
+    with out.block(f"for first in range(0, {out.end(k)}, {blocks[k]})"):
         for name, operand, free, axis in zip(("left", "right"), kernel.operands, (m, n), (1, 0)):
             out.tile(k, blocks[k], axis, "first")
             offset = values.offset(operand.index, (free, k))

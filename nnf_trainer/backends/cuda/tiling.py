@@ -22,6 +22,8 @@ _COALESCED = 16  # neighbouring threads that should read neighbouring elements
 
 def tiled(kernel: Kernel, wanted_programs: int, time: Var = ONCE, start: int = 0) -> Tiled:
     """A matmul takes the largest tile that still makes `wanted_programs`."""
+    if (limit := kernel.limit) and limit.variable in kernel.outer and limit.variable.extent % limit.size:
+        kernel = dataclasses.replace(kernel, limit=None)  # its parts cut through rows
     if kernel.operands and not _is_summed(kernel):
         return Tiled(kernel, _matmul_blocks(kernel, wanted_programs), time, start)
     kernel = flattened(as_reduction(kernel))

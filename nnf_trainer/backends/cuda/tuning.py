@@ -21,7 +21,7 @@ from . import library
 from .frames import Frame
 from .gpu import Gpu
 from .launches import Stage, describe
-from .planning import PLAIN, LaunchOrder, Plan, lay_out
+from .planning import PLAIN, LaunchOrder, Plan, can_skip_rows, lay_out
 from .runner import Runner
 
 _log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Tuner:
 
     def _break_even(self, plain: LaunchOrder) -> float:
         """The runs after which a search would have paid for itself, had it come first."""
-        plans, kernels = len(list(_choices(self._graph))), len(set(plain.kernels.values()))
+        plans, kernels = len(list(_choices(self._graph, self._options))), len(set(plain.kernels.values()))
         cost = plans * cuda_costs.COMPILING_A_KERNEL * _NEW_KERNELS * kernels
         step = cuda_costs.work(Census.of(self._graph)) + cuda_costs.CAPTURED_LAUNCH * len(plain.stages)
         gain = _LIKELY_GAIN * step + cuda_costs.CAPTURED_LAUNCH * (plain.launch_count - len(plain.stages))
@@ -87,7 +87,7 @@ class Tuner:
             return runner if times[runner] < _MARGIN * times[fastest] else None
 
         with memory.set_aside([tensors[name] for name in self._graph.updates]):
-            for choice in _choices(self._graph):
+            for choice in _choices(self._graph, self._options):
                 plan = dataclasses.replace(self._plan, **choice)
                 if winner := _attempt(plan, functools.partial(challenger, plan)):
                     self._plan, fastest = plan, winner
@@ -110,13 +110,15 @@ def _attempt(plan: Plan, make: Callable[[], Runner | None]) -> Runner | None:
         return None
 
 
-def _choices(graph: Graph) -> Iterator[dict[str, Any]]:
+def _choices(graph: Graph, options: Options) -> Iterator[dict[str, Any]]:
     """The changes to a plan that can matter to this graph."""
     nodes = toposort(graph.roots)
     present = {node.op for node in nodes}
     products = [math.prod(library.size_and_depth(node)) for node in nodes if node.op == "matmul"]
     if "scan" in present:
         yield from ({"persistent": persistent, "wavefront": True} for persistent in (True, False))
+    if can_skip_rows(graph, options) and any(size > PLAIN.largest_matmul for size in products):
+        yield {"skips_rows": True}
     if "attention" in present:
         yield {"fused_attention": False}
     for limit in (PLAIN.largest_matmul // 16, PLAIN.largest_matmul * 16):

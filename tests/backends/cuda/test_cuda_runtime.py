@@ -281,7 +281,7 @@ def test_a_long_job_changes_its_plan_if_eager_pytorch_agrees(new_step, monkeypat
         monkeypatch.setattr(planning, "persistent", with_one_row)
         monkeypatch.setattr(hazards, "verify", lambda *_: None)
     monkeypatch.setattr(tuning.Tuner, "_break_even", lambda *_: 2)
-    monkeypatch.setattr(tuning, "_choices", lambda graph: [{"persistent": True}])
+    monkeypatch.setattr(tuning, "_choices", lambda *_: [{"persistent": True}])
     torch.compiler.reset()
     steps = train(Recurrent(2, 3).to(CUDA), torch.randn(5, 2, 2, device=CUDA))
     assert all(step.runs_before_tuning == math.inf for step in steps)
@@ -290,7 +290,7 @@ def test_a_long_job_changes_its_plan_if_eager_pytorch_agrees(new_step, monkeypat
 
 def test_only_choices_that_matter_are_timed():
     x = ops.placeholder("x", (4,), torch.float32)
-    assert not list(tuning._choices(Graph({"x": x}, {"y": x + 1})))
+    assert not list(tuning._choices(Graph({"x": x}, {"y": x + 1}), OPTIONS))
 
 
 # Races
