@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from . import ops
+from .attention import Attention
 from .ir import HALVES, Graph, Node, behind_views, toposort
 from .liveness.masks import differing
 from .scan import Scan
@@ -21,7 +22,7 @@ class Census:
     distinct_nodes: int  # by op and shape, since like nodes share their code
     elements: int
     multiply_adds: int
-    masked_multiply_adds: int  # those of matmuls, outside loops, whose last rows or depths a mask leaves out
+    masked_multiply_adds: int  # those of matmuls and attention, outside loops, that stop at the live rows
 
     @staticmethod
     def of(graph: Graph) -> "Census":
@@ -33,9 +34,7 @@ class Census:
             elements=sum(node.size * repeats for node, repeats in runs),
             multiply_adds=sum(_multiply_adds(node) * repeats for node, repeats in runs),
             masked_multiply_adds=sum(
-                _multiply_adds(node)
-                for node, repeats in runs
-                if node.op == "matmul" and repeats == 1 and any(map(_has_masked_rows, node.inputs))
+                _multiply_adds(node) for node, repeats in runs if repeats == 1 and _skips_rows(node)
             ),
         )
 
@@ -49,6 +48,12 @@ def _with_repeats(roots: Any, repeats: int) -> list[tuple[Node, int]]:
             scan = Scan.of(node)
             runs += _with_repeats(scan.body.results, repeats * scan.length)
     return runs
+
+
+def _skips_rows(node: Node) -> bool:
+    if node.op == "attention":
+        return Attention.of(node).live is not None
+    return node.op == "matmul" and any(map(_has_masked_rows, node.inputs))
 
 
 def _has_masked_rows(x: Node) -> bool:

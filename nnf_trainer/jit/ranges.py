@@ -103,8 +103,9 @@ class SizeHistory:
         sizes = [each[axis] for each in self._latest]
         if self._widest is None or not any(axis in group for group in self._widest.groups):
             skips_padding = self._widest_costs.skips_padding if self._widest_costs else self.may_skip_padding
-            limit = _ample_limit if skips_padding and self._axes[axis][1] > 0 else _likely_limit
-            return rounded_up(limit(sizes, largest))
+            if skips_padding and self._axes[axis][1] > 0:
+                return rounded_up(_ample_limit(sizes, largest), rungs=4)
+            return rounded_up(_likely_limit(sizes, largest))
         if largest <= self._widest.most[axis]:
             return self._widest.most[axis]
         room = self._room(_keeps_growing(sizes))

@@ -231,3 +231,11 @@ def test_an_eager_step_of_a_large_model_does_not_come_on_top_of_a_programs_memor
     assert workspace._idle
     pair.step(*labelled(3))
     assert not workspace._idle and compiled_runs(pair.trainer) == 3
+
+
+def test_long_attention_counts_as_skipping_its_padding():
+    layer = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0, batch_first=True)
+    trainer = Trainer(layer, lambda y, _: y.square().mean(), strict=True, verify=False)
+    for length in (4, 190):
+        trainer(torch.randn(2, length, 32), torch.zeros(()))
+    assert trainer._main.specializer.latest.costs.skips_padding
