@@ -94,6 +94,32 @@ def test_an_automatic_guide_keeps_its_first_batch_and_is_traced_once(caplog):
     assert "kept the program" not in caplog.text
 
 
+@pytest.mark.slow
+def test_a_step_with_accelerates_accumulation_compiles():
+    import accelerate
+
+    def trained(compile):
+        torch.manual_seed(0)
+        accelerator, plain = (
+            accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2),
+            torch.nn.Linear(4, 1),
+        )
+        model, optimizer = accelerator.prepare(plain, torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9))
+
+        @compile
+        def step(x):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for x in torch.randn(8, 3, 4):
+            step(x)
+        return plain.state_dict()
+
+    torch.testing.assert_close(trained(library_steps.STRICTLY), trained(library_steps.as_it_is))
+
+
 def after_running(source, *replacements):
     """The variables of a sample from the docs, with each pair's first text replaced by its second."""
     for old, new in replacements:

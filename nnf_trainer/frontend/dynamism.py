@@ -46,6 +46,8 @@ class Dynamism:
     conversion_files: frozenset[str] = frozenset()
     # Whether scalars that come from buffers are symbolic too, because the objective changes those buffers.
     symbolic_buffers: bool = False
+    # Whether a step function's slices of one tensor are views of one input, as it writes where they overlap.
+    joins_slices: bool = False
 
     def narrowed(self, origins: Collection[Range | str], cause: str) -> "Dynamism":
         """The same, with exact sizes for these ranges and source lines."""

@@ -226,6 +226,8 @@ class _Exporter:
         changing = list(trace.guesses.conflicts())
         if changing and trace.dynamism and not trace.dynamism.symbolic_buffers:
             trace.start_again(replace(trace.dynamism, symbolic_buffers=True))
+        if trace.dynamism and trace.captures.should_join_slices():
+            trace.start_again(replace(trace.dynamism, joins_slices=True))
         for part in (trace.captures, trace.fed, trace.rebindings, self.autograd.hooks):
             yield from part.conflicts()
         yield from (*changing, *self._conflicts_with_dynamism(), *self._writes_through_arrays())

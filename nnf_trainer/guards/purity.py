@@ -49,7 +49,7 @@ _PURE_FUNCTIONS = {
         pow repr round setattr sorted sum vars"""
     ),
     "gc": _names("collect"),
-    "importlib": _names("import_module"),
+    "importlib": _names("import_module find_spec"),
     "os": _names("fspath getenv fsencode fsdecode"),
     "posix": _names("fspath _path_normpath _path_splitroot_ex"),
     "sys": _names("_getframe _getframemodulename exc_info exception getrecursionlimit getsizeof intern"),

@@ -76,6 +76,8 @@ class Captures:
         trained, names = objective.trained, objective.names
         self.differentiates_inputs = objective.differentiates_inputs
         self.trains_all = objective.is_step  # then a leaf joins `trained` when it is first used
+        dynamism = objective.dynamism
+        self._takes_slices = objective.is_step and dynamism is not None and not dynamism.joins_slices
         self.inputs: dict[int, Capture] = {}  # by the `id` of the real tensor
         self.aliases: list[Tensor] = []
         self.resized: dict[int, Tensor] = {}  # the fakes that took the place of real tensors, by `id`
@@ -140,8 +142,10 @@ class Captures:
         if id(tensor) in self.trained:
             return tensor
         base = None if self._passes_gradient_on(tensor) else base_of(tensor)
-        if base is not None and not base.requires_grad and _contains(tensor, base):
-            base = None  # guards can follow an input that is replaced, but not a view of one
+        # Guards can follow an input that is replaced, as a slice of the data is, but not a view of one.
+        is_slice = self._takes_slices and Layout.of(tensor).is_dense
+        if base is not None and not base.requires_grad and (is_slice or _contains(tensor, base)):
+            base = None
         candidates = [*self._owners[storage_id(tensor)], base]
         return next((x for x in candidates if x is not None and _contains(x, tensor)), tensor)
 
@@ -207,6 +211,9 @@ class Captures:
         for first, second in self._overlapping():
             if any(capture.input.live or self.is_written(capture) for capture in (first, second)):
                 yield f"{first.name} and {second.name} share memory that the step changes"
+
+    def should_join_slices(self) -> bool:
+        return self._takes_slices and any(self.is_written(x) for pair in self._overlapping() for x in pair)
 
     def _overlapping(self) -> Iterator[tuple[Capture, Capture]]:
         by_address = sorted(self.inputs.values(), key=lambda capture: capture.real.data_ptr())

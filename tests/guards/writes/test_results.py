@@ -63,3 +63,18 @@ def test_what_each_epoch_replaces_needs_no_new_trace(caplog):
             assert (state.log, state.sums) == ([2 * epoch] * 2, {"all": 8 * epoch})
             assert list(state.window) == [epoch] * 2
     assert len(step._record.compilations) <= 2 and "kept the program" not in caplog.text
+
+
+def test_a_slice_that_the_caller_replaces_needs_no_new_program():
+    data, state = torch.arange(12.0).view(4, 3), types.SimpleNamespace()
+    step = nnf_trainer.compile(lambda: state.row * 2, strict=True)
+    for state.row in data:
+        assert torch.equal(step(), 2 * state.row)
+    assert len(step._record.compilations) == 1
+
+
+def test_a_write_shows_through_slices_that_overlap():
+    flat = torch.zeros(4)
+    left, middle = flat[:2], flat[1:3]
+    step = nnf_trainer.compile(lambda: (left.add_(1).sum() + middle.sum() + flat.sum()).item(), strict=True)
+    assert [step() for _ in range(3)] == [5, 10, 15]
