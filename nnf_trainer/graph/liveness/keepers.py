@@ -1,7 +1,8 @@
 """Finds what keeps rows alive that a mask would otherwise let a step skip."""
 
 from ..ir import Node
-from .masks import ALL
+from .coordinates import AxisMap, Coordinates
+from .masks import ALL, Live
 from .needs import Liveness
 
 _CHOOSING = (
@@ -27,15 +28,19 @@ def keepers(liveness: Liveness) -> list[Node]:
             is_query = widest.op == "attention" and x is widest.inputs[0]
             mixes_rows = x in liveness.layouts and widest not in liveness.layouts and not is_query
             source[x] = widest if mixes_rows else source[widest]
+        if x not in liveness.layouts or x in liveness.early:
+            continue
         is_decided_by_one = any(liveness.needs[x] <= live for _, live in requests)
-        is_overruled = any(not liveness.needs[x] <= live for _, live in requests)
+        is_overruled = any(
+            not liveness.needs[x] <= live and _masks_rows(live, x, liveness.layouts[x])
+            for _, live in requests
+        )
         is_needless = liveness.needs[x] == ALL or source[x].op not in _CHOOSING
-        if (
-            is_needless
-            and x in liveness.layouts
-            and x not in liveness.early
-            and is_decided_by_one
-            and is_overruled
-        ):
+        if is_decided_by_one and is_overruled and is_needless:
             found[source[x]] = None
     return list(found)
+
+
+def _masks_rows(live: Live, x: Node, rows: Coordinates) -> bool:
+    """A factor with a value for each element, such as noise, could be a mask but hardly is one."""
+    return any(AxisMap.to_rows(rows, x.size)(mask.dims) for mask in live.masks)
