@@ -194,14 +194,16 @@ class Net(nn.Module):
 class Encoder(nn.Module):
     """Its attention is time-major, so the rows of one layer lie in two orders."""
 
-    def __init__(self):
+    def __init__(self, hidden=None):
         super().__init__()
+        self.hidden = hidden  # the bias of a pad, if the mask is to be added
         self.embedding, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
         layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 24, 0.0, batch_first=True)
         self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
     def forward(self, ids, mask, labels):
-        return mean_pooled(self, self.layers(self.embedding(ids), src_key_padding_mask=~mask), mask, labels)
+        pads = ~mask if self.hidden is None else ~mask * self.hidden
+        return mean_pooled(self, self.layers(self.embedding(ids), src_key_padding_mask=pads), mask, labels)
 
 
 def batch_of(mask):

@@ -83,11 +83,11 @@ class Attention:
                 return draws, ops.conjunction(y for y in terms if y is not x)
         return None, self.kept
 
-    def visible(self) -> Node | None:
+    def visible(self, gap: Node | None = None) -> Node | None:
         """Where the bias lets a weight be other than zero. A row of `finfo.min` hides nothing."""
         if self.bias and self.causal and not self.mask():
-            return visible(ops.where(self._is_earlier(), behind_broadcast(self.bias), -math.inf))
-        return self.bias and visible(self.bias)
+            return visible(ops.where(self._is_earlier(), behind_broadcast(self.bias), -math.inf), gap=gap)
+        return self.bias and visible(self.bias, gap=gap)
 
     def _is_earlier(self) -> Node:
         """Whether each key is one that `causal` leaves to each query."""
@@ -113,12 +113,17 @@ class Attention:
         return (ops.where(self.kept, x, 0) if self.kept else x) * self.gain
 
 
-def visible(bias: Node, axis: int = -1) -> Node:
-    """Where a softmax along `axis`, of scores with this bias, may be other than zero."""
+def visible(bias: Node, axis: int = -1, gap: Node | None = None) -> Node:
+    """Where a softmax along `axis`, of scores with this bias, may be other than zero.
+
+    `gap` takes the place of HIDING_GAP, where the scores are known to be small.
+    """
     if mask := _as_mask(bias):
         return mask
     bias = ops.widened(behind_broadcast(bias))
-    is_far_below = bias - ops.reduce("max", bias, [axis]) < -HIDING_GAP
+    is_far_below = bias - ops.reduce("max", bias, [axis]) < -(
+        ops.cast(gap, bias.dtype) if gap else HIDING_GAP
+    )
     return ~(is_far_below | apply("eq", bias, -math.inf))
 
 

@@ -110,6 +110,22 @@ def test_rows_that_something_reads_are_kept(head):
         assert cause in summary.partition("still computed, because of")[2]
 
 
+def test_a_mask_of_ten_thousand_hides_keys_only_while_the_scores_are_small():
+    twins = SeededTwins(Encoder(hidden=-1e4), rtol=2e-4, atol=2e-5)
+    for batch in itertools.islice(awkward_batches(), 5):
+        twins.step(*batch)
+    assert explained(twins)[0] >= 25
+
+    def favour_pads(model, optimizer):
+        """Their keys are then so large that they take all the weight."""
+        model.embedding.weight.data[0] = 1e5 * model.embedding.weight.data[1]
+
+    twins.both(favour_pads)
+    batch = batch_of(right_padded())
+    torch.testing.assert_close(twins.trainer(*batch), twins.twin(*batch).detach(), rtol=1e-3, atol=1e-4)
+    assert explained(twins)[0] < 25
+
+
 def test_an_encoder_of_torch():
     assert explained(followed(Encoder()))[0] >= 25
 

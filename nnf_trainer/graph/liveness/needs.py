@@ -31,6 +31,7 @@ from .coordinates import (
 )
 from .hulls import Hulls
 from .layouts import Threshold, row_layouts, rows_of_operands
+from .magnitudes import hiding_gaps
 from .masks import ALL, NO_MASKS, Live, Mask, Term, shifted, where_is
 from .zeros import Zeros
 
@@ -61,6 +62,7 @@ class Liveness:
         self.layouts = row_layouts(self._nodes, self._anchors)
         self._zeros, self._hulls = Zeros(self._nodes, set(roots), data), Hulls()
         self.early = self._zeros.early
+        self._gaps = hiding_gaps(self._nodes, self.early) if self.layouts else {}
         self.needs: dict[Node, Live] = {}
         # What each reader of a value needs, where None stands for the caller.
         self.requests: dict[Node, list[tuple[Node | None, Live]]] = {}
@@ -186,7 +188,7 @@ class Liveness:
             has_axes = [axis if size > 1 else None for axis, size in enumerate(x.shape)]
             return ALL if x in self.early else pairs.through(AxisMap(shape, x.shape, has_axes))
         bias = attention.bias and self._zeros.bias_in(attention.bias)
-        if visible := replace(attention, bias=bias).visible():
+        if visible := replace(attention, bias=bias).visible(self._gaps.get(node)):
             pairs &= where_is(ops.broadcast(visible, shape), True)
         pairs = self._hulls.with_keys(pairs, shape, attention.causal)
         return pairs.through(AxisMap(shape, x.shape, [*batch, None, queries]))
