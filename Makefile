@@ -29,9 +29,9 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks
 
-# Uses the machine's own Python, and installs nothing.
+# Uses the machine's own Python, and installs nothing. ROUND picks one of three, and OUT the folder for results.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(if $(ROUND),--round $(ROUND)) $(if $(OUT),--out "$(OUT)") $(if $(SMALL),--small)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

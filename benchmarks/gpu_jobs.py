@@ -12,11 +12,12 @@ import nnf_trainer
 from . import text
 from .field import FIELD, MODELS
 from .steps import STEPS
-from .workloads import WORKLOADS, Workload
+from .workloads import WORKLOADS, Workload, entry, sgd
 
 Step = Callable[[], Any]
 JOBS = [*WORKLOADS, *FIELD, *text.TEXT, *STEPS]
 ROUTES = ("Trainer", "compile", "back end")
+SMALL = "small_encoder"  # a job for trying a harness out
 DEVICE = "cuda"
 _BACK_END = {"backend": "nnf", "options": {"strict": True}}
 _SECOND_ORDER = ("pinn", "gan")  # behind torch.compile, these go back to eager PyTorch
@@ -31,7 +32,18 @@ def autocast(enabled: bool) -> contextlib.AbstractContextManager:
     return torch.autocast(DEVICE, torch.bfloat16) if enabled else contextlib.nullcontext()
 
 
+def _small_encoder() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    return nn.Sequential(nn.Embedding(11, 16), layer, nn.Flatten(), nn.Linear(4 * 16, 3))
+
+
+def _tokens() -> tuple[Tensor, Tensor]:
+    return torch.randint(11, (2, 4)), torch.randint(3, (2,))
+
+
 def workload(name: str) -> Workload:
+    if name == SMALL:
+        return entry(_small_encoder, nn.functional.cross_entropy, sgd(0.01), _tokens)(DEVICE)
     if name in MODELS:
         return MODELS[name](DEVICE)
     job = text.typical(name)
@@ -76,22 +88,24 @@ def _networks(owner: nn.Module) -> list[nn.Module]:
     return list(owner) if isinstance(owner, nn.ModuleList) else [owner]
 
 
-def step_of(job: Workload, route: str, halved: bool) -> Step:
+def step_of(job: Workload, route: str, halved: bool, verify: bool = True) -> Step:
     """`route` is one of ROUTES, or "eager"."""
     loss = torch.compile(loss_of(job), **_BACK_END) if route == "back end" else loss_of(job)
     step = training_step(loss, job.optimizer, halved)
     if route == "compile":
-        step = nnf_trainer.compile(step, strict=True)
+        step = nnf_trainer.compile(step, strict=True, verify=verify)
     elif route == "Trainer":
-        trainer = nnf_trainer.Trainer(job.model, job.loss, optimizer=job.optimizer, strict=True)
+        trainer = nnf_trainer.Trainer(
+            job.model, job.loss, optimizer=job.optimizer, strict=True, verify=verify
+        )
         step = torch.autocast(DEVICE, torch.bfloat16)(trainer.__call__) if halved else trainer
     return lambda: step(*job.batch)
 
 
-def prepared(name: str, route: str, halved: bool = False) -> Step:
+def prepared(name: str, route: str, halved: bool = False, verify: bool = True) -> Step:
     """A function that takes one step of a new job."""
     if name not in STEPS:
-        return step_of(workload(name), route, halved)
+        return step_of(workload(name), route, halved, verify)
     step, batch = whole_step(name, halved, _BACK_END if route == "back end" else None)
-    step = nnf_trainer.compile(step, strict=True) if route == "compile" else step
+    step = nnf_trainer.compile(step, strict=True, verify=verify) if route == "compile" else step
     return lambda: step(*batch)

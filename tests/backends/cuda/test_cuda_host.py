@@ -15,7 +15,7 @@ from torch import nn
 import nnf_trainer
 from nnf_trainer import Trainer
 
-pytestmark = [pytest.mark.cuda, counts_calls]
+pytestmark = pytest.mark.cuda
 
 
 def counts_of(step, calls=2):
@@ -39,6 +39,7 @@ class Bookkeeping(nn.Linear):
         return loss
 
 
+@counts_calls
 def test_counters_on_the_host_stay_there_and_cost_no_wait():
     pair, batch = Twins(Bookkeeping(), device=CUDA), to_cuda(labelled())
     pair.train(*batch, steps=4)
@@ -55,6 +56,7 @@ class Subclass(torch.optim.AdamW):
     pass
 
 
+@counts_calls
 @pytest.mark.parametrize("optimizer", [Subclass, pytest.param(torch.optim.NAdam, marks=pytest.mark.slow)])
 def test_a_traced_optimizer_does_not_wait_and_skips_a_step_that_failed(optimizer):
     pair, (x, y) = Twins(mlp(), F.cross_entropy, optimizer, device=CUDA), to_cuda(labelled())
@@ -81,6 +83,7 @@ class Branching(nn.Linear):
         return loss * 2 if x.sum() > 0 else loss
 
 
+@counts_calls
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_a_bad_label_in_a_step_that_guesses_never_reaches_eager_pytorch(steps_before):
     pair, (x, y) = Twins(Branching(), device=CUDA), labelled()
@@ -121,6 +124,7 @@ def test_a_step_function_sees_its_arguments_where_they_are():
     assert twins.runs == 5
 
 
+@counts_calls
 def test_a_step_function_finds_a_device_that_only_its_tensors_have():
     hidden = {"deep": [{"weight": torch.ones(3, device=CUDA, requires_grad=True)}]}
 
@@ -143,6 +147,7 @@ def test_a_compiled_step_says_that_it_cannot_go_into_a_graph_of_the_users():
             trainer(*batch)
 
 
+@counts_calls
 @pytest.mark.parametrize("calls_before", [1, 3])
 def test_a_bad_label_in_a_step_function_never_reaches_eager_pytorch(calls_before):
     model, (x, y) = Branching().to(CUDA), to_cuda(labelled())

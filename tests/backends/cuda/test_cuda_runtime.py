@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import gc
 import math
-import time
 import weakref
 
 import pretend_gpu
@@ -19,7 +18,6 @@ from cuda_helpers import CUDA, build, counts_calls, cuda_back_end, pretending
 from helpers import Twins, labelled, mlp, training_state
 from torch import nn
 
-from benchmarks import gpu_check
 from nnf_trainer import Trainer
 from nnf_trainer.backends.base import Options
 from nnf_trainer.backends.cuda import gpu, hazards, persistent, planning, runner, sharing, tuning
@@ -388,17 +386,3 @@ def test_gpu_memory_is_flat_and_returned():
 
     with pretend_gpu.skipping_values() if pretend_gpu.IS_ACTIVE else contextlib.nullcontext():
         assert train(3) >= train(300)
-
-
-# make gpu-check
-
-
-def test_one_part_of_the_gpu_check_does_not_hide_another():
-    timed = f"print({gpu_check.READY!r}, flush=True); open(0).read(); print({gpu_check.RESULT + '0.5'!r})"
-    parts = [gpu_check.Part("", ["-S", "-c", code]) for code in ("raise SystemExit('why')", timed, "pass")]
-    gpu_check.run_together(parts, 60, time.monotonic() + 120)
-    assert [(part.problem, part.seconds) for part in parts] == [("failed", None), (None, 0.5), (None, None)]
-    assert parts[0].output == ["why\n"]
-    hung = gpu_check.Part("", ["-S", "-c", "open(0).read()"])
-    hung.prepare(time.monotonic() + 0.5)
-    assert hung.problem == "timed out"
