@@ -20,11 +20,12 @@ ROUTES = ("Trainer", "compile", "back end")
 SMALL = "small_encoder"  # a job for trying a harness out
 DEVICE = "cuda"
 _BACK_END = {"backend": "nnf", "options": {"strict": True}}
-_SECOND_ORDER = ("pinn", "gan")  # behind torch.compile, these go back to eager PyTorch
+# Behind torch.compile these run in eager PyTorch: gradients of gradients, and an nn.GRU.
+_BEYOND_DYNAMO = ("pinn", "gan", "gru_forecast")
 
 
 def routes_of(name: str) -> tuple[str, ...]:
-    lacking = {"Trainer": name in STEPS, "back end": name in _SECOND_ORDER}
+    lacking = {"Trainer": name in STEPS, "back end": name in _BEYOND_DYNAMO}
     return tuple(route for route in ROUTES if not lacking.get(route))
 
 

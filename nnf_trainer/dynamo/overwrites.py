@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..support.copying import cloned
+from ..support.private.dispatch import storage_id
 from ..support.private.engine import backward_pass_id
 from .history import EagerSave
 from .nodes import saved_in_a_node
@@ -49,7 +50,7 @@ class Alarm:
         return bool(self._posted)
 
 
-def _digest(tensors: Sequence[Tensor]) -> Tensor:
+def _digest(tensors: Sequence[Tensor], is_kept: bool) -> Tensor:
     """Bytes that change with the tensors: their own, or for a large one the sums of its rows' bits."""
     parts = []
     for x in map(Tensor.detach, tensors):
@@ -57,7 +58,8 @@ def _digest(tensors: Sequence[Tensor]) -> Tensor:
             bits = x.view(_INTEGERS[x.element_size()])
             x = bits.sum(-1, dtype=bits.dtype)
         parts.append(x.contiguous().view(-1).view(torch.uint8))
-    return torch.cat(parts)
+    is_apart = not is_kept or storage_id(parts[0]) != storage_id(tensors[0])
+    return parts[0] if len(parts) == 1 and is_apart else torch.cat(parts)
 
 
 class Snapshots:
@@ -74,7 +76,7 @@ class Snapshots:
         for readers, group in self._saves.items():
             tensors = [save.among(args, outputs) for save in group]
             held = [x if save.as_itself else x.detach() for save, x in zip(group, tensors)]
-            copies = [_digest(tensors)] if alarm else cloned([x.detach() for x in tensors])
+            copies = [_digest(tensors, is_kept=True)] if alarm else cloned([x.detach() for x in tensors])
             self._nodes[readers] = saved_in_a_node([*held, *copies])
         self._found: dict[frozenset[int], dict[EagerSave, Overwrite]] = {}
         self._pass: int | None = None
@@ -92,7 +94,7 @@ class Snapshots:
     def _compare(self, saves: Sequence[EagerSave], node: Any) -> dict[EagerSave, Overwrite]:
         tensors = node.grad_fn.saved_tensors
         if self._alarm:
-            self._alarm.set_unless_equal(_digest(tensors[:-1]), tensors[-1])
+            self._alarm.set_unless_equal(_digest(tensors[:-1], is_kept=False), tensors[-1])
             return {}
         pairs = zip(saves, map(Overwrite, tensors[len(saves) :], tensors))
         return {save: pair for save, pair in pairs if not _are_equal(*pair)}

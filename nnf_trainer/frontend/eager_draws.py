@@ -38,6 +38,7 @@ _LAYERS: dict[Any, Callable[..., Any]] = {
 }
 _TRACING = (Tracer, FakeTensorMode)
 _SCRATCH = torch.empty(1, dtype=torch.int32, device="cpu")
+_DEVICE_CHUNK = 1 << 21
 _CHUNK = 1 << 16  # counters that are hashed together. They stay in the cache, and share their upper 16 bits
 
 
@@ -220,8 +221,14 @@ def _uniform(seed: Sequence[int], stream: int, device: torch.device, shape: Sequ
     """The values of `randomness.uniform`."""
     if device.type == "cpu":
         return torch.from_numpy(_hashed(seed, stream, math.prod(shape)).reshape(shape))
-    node, tensor = ops.placeholder("seed", (2,), torch.int32), torch.tensor(seed, dtype=torch.int32)
-    return evaluate([randomness.uniform(node, stream, tuple(shape))], {node: tensor.to(device)}, device)[0]
+    # In parts, since the interpreter has several temporaries for each number.
+    result, on_host = torch.empty(shape, dtype=torch.float32, device=device), torch.tensor(seed, device="cpu")
+    key = ops.placeholder("seed", (2,), torch.int32)
+    given = {key: on_host.int().to(device, non_blocking=True)}
+    for number, part in enumerate(result.view(-1).split(_DEVICE_CHUNK) if result.numel() else ()):
+        counter = ops.iota(len(part), torch.int32) + number * _DEVICE_CHUNK
+        part.copy_(evaluate([randomness.uniform(key, stream, (len(part),), counter)], given, device)[0])
+    return result
 
 
 def _folded(bits: int) -> int:

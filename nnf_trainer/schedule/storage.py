@@ -82,7 +82,7 @@ def cheap_to_recompute(nodes: Sequence[Node]) -> set[Node]:
     source: dict[Node, Node] = {}  # where each chain begins
     for node in nodes:
         full_sized = {x for x in node.inputs if not x.is_repetition}
-        halves_its_source = node.op == "cast" and node.dtype in HALVES
+        halves_its_source = node.op == "cast" and node.dtype in HALVES and node.inputs[0].dtype.itemsize > 1
         # Dropout's mask is smaller than the hash behind it, which nothing else reads.
         ends_a_draw = node.op in COMPARISONS and any(source.get(x, x).op == "mix" for x in full_sized)
         if node.op in _CHEAP and len(full_sized) <= 1 and not (halves_its_source or ends_a_draw):
