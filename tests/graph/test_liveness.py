@@ -17,6 +17,7 @@ from padded_text import (  # noqa: F401
     WORDS,
     Encoder,
     Net,
+    additive,
     at_any_size,
     awkward_batches,
     batch_of,
@@ -174,6 +175,21 @@ def test_with_a_range_of_lengths(masking, head, monkeypatch):
     for batches in zip(*(awkward_batches(n) for n in (2, 7, 17, LENGTH))):
         twins.step(*rng.choice(batches))
     assert "It skips" in twins.trainer.explain(*next(awkward_batches(7))).summary
+
+
+def test_the_padded_queries_of_a_range_keep_no_keys_alive(monkeypatch):
+    """Their rows of an additive mask are all -inf, and so have no largest entry to be far below."""
+
+    def added(mask):
+        return {"attn_mask": additive(mask[:, None, None, :].expand(-1, 1, mask.shape[1], -1), -1e30)}
+
+    monkeypatch.setitem(MASKS, "added", added)
+    twins = SeededTwins(Net("added", "mean", depth=1), rtol=2e-4, atol=2e-5)
+    for length in (LENGTH - 2, LENGTH - 1):
+        twins.step(*batch_of(right_padded(length, 0.5)))
+    one_token = (torch.arange(LENGTH - 1) == 0).expand(ROWS, -1)
+    summary = twins.trainer.explain(*batch_of(one_token)).summary
+    assert int(summary.partition("It skips ")[2].partition("%")[0]) >= 45
 
 
 @pytest.mark.parametrize("head", cases([("smoothed",)], [(x,) for x in ALL_HEADS]))
