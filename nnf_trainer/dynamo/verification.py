@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..frontend.eager_draws import same_draws
+from ..frontend.eager_draws import same_draws_but
 from ..frontend.tracing.captures import in_memory_order
 from ..jit.fallback import Fallback
 from ..jit.verification.comparison import Gap, Nudge, Parity, gaps, judge, precision_for
@@ -60,7 +60,7 @@ def verify(
             copies[i] = copies[i].detach().clone().requires_grad_(args[i].requires_grad)
         give_memory_back(programs.census)
         draws = (
-            same_draws(DRY_RUN_SEED, programs.library_streams)
+            same_draws_but(DRY_RUN_SEED, programs.library_streams)
             if recording.exported.seed
             else contextlib.nullcontext()
         )

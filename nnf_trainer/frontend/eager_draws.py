@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -53,13 +53,18 @@ def program_draws() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def same_draws(seed: Tensor, undrawn: Container[int] = ()) -> Iterator[None]:
+def same_draws(seed: Tensor) -> AbstractContextManager[None]:
     """Inside, eager PyTorch draws the random numbers that an exported model draws from `seed`.
 
     Run the objective and its backward pass inside. Torch's generators end as they began, unless another
-    thread has drawn meanwhile. Attention whose stream is among the `undrawn` runs without dropout.
+    thread has drawn meanwhile.
     """
+    return same_draws_but(seed, ())
+
+
+@contextmanager
+def same_draws_but(seed: Tensor, undrawn: Container[int]) -> Iterator[None]:
+    """Attention whose stream is among the `undrawn` runs without dropout."""
     on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
         with _Draws(seed.tolist(), undrawn).active():

@@ -191,7 +191,7 @@ def a_backward_fails():
     failures = [
         (IndexError, lambda: trainer.backward(x, y + 3 * is_bad)),
         (ValueError, lambda: trainer.backward(x, y, loss_scale="half" if is_bad else 1.0)),
-        (UnsupportedError, lambda: trainer.backward(numpy.array([None]) if is_bad else x, y)),
+        (TypeError, lambda: trainer.backward(numpy.array([None]) if is_bad else x, y)),
     ]
     for (error, call), before in itertools.product(failures, ("nothing", "averaged", "local", "own step")):
         if before != "nothing":

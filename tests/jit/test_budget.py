@@ -83,7 +83,7 @@ class Tagged(nn.Module):
         (lambda m, extra: len(extra) % 3, lambda i: None, lambda i: {f"key {i}": None}),
         (lambda m, extra: extra.size, lambda i: None, lambda i: types.SimpleNamespace(size=i % 3)),
         (lambda m, extra: len(m.tag) % 3, lambda i: "x" * i, lambda i: None),
-        (lambda m, extra: float(m.tag), lambda i: 1 / (i + 1), lambda i: None),
+        (lambda m, extra: float.fromhex(m.tag.hex()), lambda i: 1 / (i + 1), lambda i: None),
     ],
     ids=["string", "structure", "object", "attribute", "number_that_python_needs"],
 )

@@ -336,3 +336,15 @@ def test_a_branch_on_a_counter_is_compiled_once_it_has_come_back_often_enough(mo
     monkeypatch.setattr(budget, "EVIDENCE", 0.05)
     twins = StepTwins(build, strict=False).train(labelled, calls=80)
     assert twins.runs + 4 == twins.train(labelled, calls=4).runs and len(twins.compilations) == 2
+
+
+def test_a_refusal_leaves_sparse_state_as_it_was():
+    def build(w):
+        step = sparse_table(w)
+        w.optimizer = torch.optim.SGD(w.model.parameters(), 0.1, momentum=0.9)
+        return step
+
+    twins = StepTwins(build).train(labelled, calls=1)
+    with pytest.raises(UnsupportedError, match="sparse"):
+        twins.compiled(*labelled())
+    twins.assert_same()

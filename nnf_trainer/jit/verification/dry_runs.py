@@ -13,7 +13,7 @@ from ...backends.cpu import workspace
 from ...binding.batches import Batch
 from ...binding.target import JitTarget
 from ...frontend.autograd.grads import After, Before, gradient_name
-from ...frontend.eager_draws import same_draws
+from ...frontend.eager_draws import same_draws_but
 from ...frontend.tracing.captures import in_memory_order
 from ...graph import optimizers
 from ...graph.outline import Census
@@ -166,7 +166,7 @@ def in_eager(program: BoundProgram, batch: Batch, differentiate: bool, may_branc
     give_memory_back(program.outline.census)
     captured = program.state.captured
     undrawn = program.executable.library_streams
-    draws = same_draws(program.dry_run_seed(), undrawn) if program.exported.seed else nullcontext()
+    draws = same_draws_but(program.dry_run_seed(), undrawn) if program.exported.seed else nullcontext()
     # Assigning `.data` may give a tensor other strides. A program keeps these.
     strides = {name: tensor.stride() for name, tensor in captured.items()}
     with (

@@ -34,6 +34,9 @@ class Rollback(ExitStack):
         self.callback(_forget_history, [x for x in tensors if not x.requires_grad])
         self.enter_context(memory.set_aside(tensors))
 
+    def keep_sparse(self, tensor: Tensor) -> None:
+        self.callback(torch.no_grad()(tensor.copy_), tensor.detach().clone())
+
     def keep_memory(self, tensors: Iterable[Tensor]) -> None:
         """Against assignment to `.data`."""
         self.callback(_point_back, [(x, x.data) for x in tensors if not nn.parameter.is_lazy(x)])
@@ -143,7 +146,14 @@ class _KeepingBeforeWrites(TorchDispatchMode):
         self._kept: set[Hashable] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in filter(_has_storage, torch_calls.written(op, args, kwargs or {})):
+        written = torch_calls.written(op, args, kwargs or {})
+        for tensor in (
+            trees.tensors_in(args) if op.is_view else written
+        ):  # a view of its values may be written
+            if tensor.layout != torch.strided and not tensor.is_nested and id(tensor) not in self._kept:
+                self._kept.add(id(tensor))
+                self._rollback.keep_sparse(tensor)
+        for tensor in filter(_has_storage, written):
             region = storage_id(tensor), Layout.of(tensor)
             if storage_id(tensor) not in self._new and region not in self._kept:
                 self._kept.add(region)
