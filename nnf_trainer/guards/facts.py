@@ -6,6 +6,7 @@ an equal one. `renew` then decides, and updates the fact so that the quick test 
 
 import functools
 import reprlib
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -355,6 +356,8 @@ class Keys(Fact):
     """A namespace has gained no name that the trace looked for. `key` is (its names, a test for those)."""
 
     test = "version({owner}) == {value}.version or {value}.are_in({owner})"
+    if sys.version_info >= (3, 13):  # an object keeps its values inline, and changes no version
+        test = "[*{owner}] == {value}.names"
     complaint = "{} gained an attribute"
 
     @staticmethod

@@ -23,7 +23,7 @@ from ..frontend.dynamism import Dynamism
 from ..frontend.scalars.symbolic_numbers import MATH, SymbolicNumber
 from ..frontend.tracing.frames import user_line
 from ..support.private.dispatch import FakeTensor, without_dispatch_modes, without_function_modes
-from ..support.profile_hooks import Unobserved, observe, observed_by
+from ..support.profile_hooks import Unobserved, is_observing, observe, observed_by
 from .arguments import ArgumentUses
 from .calls import Calls
 from .facts import Fact
@@ -113,6 +113,8 @@ class Watch:
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> bool:
+        if kind is None and not (self._has_stopped or is_observing()):
+            self.refuse("Python's profile or trace hook was lost, so guards may have missed a line")
         self._is_open, self._entry = False, None
         self._exits.close()
         return kind is StopObjective

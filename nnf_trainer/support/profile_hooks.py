@@ -19,6 +19,11 @@ def observe(profile: Hook) -> None:
     sys.settrace(_trace_no_frame)
 
 
+def is_observing() -> bool:
+    """False once either hook has raised, since Python then drops it."""
+    return sys.gettrace() is _trace_no_frame and sys.getprofile() is not None
+
+
 @contextmanager
 def observed_by(profile: Hook) -> Iterator[None]:
     """Installs the hooks. A profiler or a debugger misses what runs inside, and goes on afterwards."""

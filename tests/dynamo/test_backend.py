@@ -48,7 +48,7 @@ def test_an_optimizers_step_is_a_piece_too(specializations):
             update()
         return model.state_dict(), optimizer.state_dict()["state"]
 
-    ours = trained(lambda update: torch.compile(update, backend="nnf", options={"strict": True}))
+    ours = trained(compiled)
     torch.testing.assert_close(ours, trained(lambda update: update), rtol=1e-4, atol=1e-5)
     assert [x.runs for x in specializations] == [4]
 

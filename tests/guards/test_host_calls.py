@@ -335,6 +335,7 @@ def test_elsewhere_it_is_the_plain_function():
         (lambda a: torch.as_tensor(1 - a.reshape(-1) * a.copy().reshape(len(a) * a.shape[1])), True),
         (lambda a: torch.FloatTensor(a).type(torch.DoubleTensor) * torch.FloatTensor([1, 2, 3]), True),
         (lambda a: torch.arange(8.0).view(2, 4)[:, a.astype(int).flatten()], True),
+        (lambda a: torch.arange(9.0)[a.astype(int)] + torch.arange(9.0)[a.astype(int)[0]], True),
         (lambda a: [torch.tensor(a).sin().numpy(), torch.tensor(a).tolist(), a[:1, :1].item()], True),
         (lambda a: torch.tensor(torch.tensor(a).numpy().mean()), False),
         (lambda a: torch.tensor(a.std()), False),

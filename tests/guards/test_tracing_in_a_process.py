@@ -19,8 +19,10 @@ from test_trust import Box, trainer_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import nnf_trainer
 from nnf_trainer import FallbackWarning, UnsupportedError
 from nnf_trainer.guards.guard import Guard
+from nnf_trainer.guards.watch import Watch
 
 
 @pytest.fixture
@@ -298,3 +300,11 @@ def test_users_code_that_torch_calls_from_c_is_watched(through):
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         for state.where in (0, 1, 2):
             assert trainer() == state.where + 1
+
+
+def test_a_trace_that_loses_its_hooks_is_refused(monkeypatch):
+    monkeypatch.setattr(Watch, "_line", lambda watch, frame: sys.settrace(None))
+    step = nnf_trainer.compile(lambda x: x + 1, strict=True)
+    step(torch.ones(2))
+    with pytest.raises(UnsupportedError, match="hook was lost"):
+        step(torch.ones(2))

@@ -1,7 +1,9 @@
 """What a step function gets in a trace for a NumPy array of its batch, or from `tensor.numpy()`."""
 
+import dis
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,9 +13,11 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...support.patches import Patch
-from ..tracing import frames
+from ..tracing.tracer import current_trace
 from .symbolic_numbers import is_symbolic
 
+_CAUSE = "a tensor's values are read in Python, by NumPy. Compute with tensors instead"
+_SUBSCRIPTS = ("BINARY_SUBSCR", "STORE_SUBSCR", *(["BINARY_OP"] if sys.version_info >= (3, 14) else []))
 _ARITHMETIC = ("add", "sub", "mul", "truediv")
 _OTHER_OPERATORS = ("floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
 _OTHER_METHODS = (
@@ -48,7 +52,10 @@ class TracedArray:
         return numpy.dtype(str(self.tensor.dtype).removeprefix("torch."))
 
     def __len__(self) -> int:
-        return len(self.tensor)
+        """Torch looks into any sequence that indexes a tensor, and leaves an error of an entry pending."""
+        caller = sys._getframe(1)
+        is_index = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _SUBSCRIPTS
+        return 0 if is_index else len(self.tensor)
 
     def astype(self, dtype: Any) -> "TracedArray":
         return TracedArray(self.tensor.to(getattr(torch, numpy.dtype(dtype).name), copy=True))
@@ -75,14 +82,15 @@ class TracedArray:
         return TracedArray(picked) if picked is not None and picked.dim() else _refuse()
 
     def __getattr__(self, name: str) -> Any:
-        getattr(numpy.ndarray, name)
-        _refuse()
+        if hasattr(numpy.ndarray, name):
+            current_trace().refuse(_CAUSE)
+        raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UnsupportedError(
-        f"a tensor's values are read in Python, by NumPy. Compute with tensors instead ({frames.user_line()})"
-    )
+    """The trace notes the cause too, since code in C may swallow the error."""
+    current_trace().refuse(_CAUSE)
+    raise UnsupportedError(_CAUSE)
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., TracedArray]:
