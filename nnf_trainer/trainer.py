@@ -28,6 +28,7 @@ from .jit.verification.comparison import Parity
 from .jit.verification.restoring import Rollback
 from .pipeline import ENGINES, backend
 from .support.process import Turn
+from .training import on_host
 from .training.model import ModelAndLoss
 from .training.steps import Accumulation, Evaluation, TrainingStep
 from .training.update import WeightUpdate, needs_closure
@@ -101,6 +102,7 @@ class Trainer:
         refuse_sharding(modules, self._optimizers)
         if self._model.device is not None and isinstance(model, nn.Module):
             modules.to(self._model.device)
+            on_host.move_moments(self._optimizers)
         self._forget_programs()
 
     def _assemble(self, model: Any, loss_func: Any, device: torch.device | None, options: JitOptions) -> None:

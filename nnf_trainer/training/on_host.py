@@ -27,3 +27,15 @@ def return_counters(optimizers: Optimizers) -> None:
                 counter = optimizer.state.get(parameter, {}).get(COUNTER)
                 if isinstance(counter, torch.Tensor) and not counter.is_cpu:
                     optimizer.state[parameter][COUNTER] = counter.cpu()
+
+
+def move_moments(optimizers: Optimizers) -> None:
+    """Has state follow its weight. Adagrad makes it at once, and any other may have been loaded."""
+    for optimizer, group in optimizers.groups():
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, x in state.items():
+                # As in `load_state_dict`, a count stays on the host unless the optimizer's kernels take it.
+                stays = key == COUNTER and not (group.get("fused") or group.get("capturable"))
+                if isinstance(x, torch.Tensor) and x.device != parameter.device and not stays:
+                    state[key] = x.to(parameter.device)

@@ -75,7 +75,7 @@ class Attends(nn.Module):
         self.table = nn.Embedding(8, 16, sparse=True)
 
     def forward(self, x):
-        x = self.layer(x) + self.table(torch.arange(3))
+        x = self.layer(x) + self.table(torch.arange(3, device=x.device))
         return x.sort(-1).values, F.softplus(x).mean()
 
 
