@@ -136,8 +136,10 @@ def contend(name: str, contender: str, halved: bool) -> None:
     say(later_peak=torch.cuda.max_memory_reserved())
     print(READY, flush=True)
     sys.stdin.readline()
-    count = max(1, int(_SECONDS_A_ROUND / _seconds(step, 2)))
-    say(step=statistics.median(_seconds(step, count) for _ in range(_ROUNDS)))
+    say(step=(roughly := _seconds(step, 1)))
+    if roughly < _SECONDS_A_ROUND * _ROUNDS:
+        count = max(1, int(_SECONDS_A_ROUND / roughly))
+        say(step=statistics.median(_seconds(step, count) for _ in range(_ROUNDS)))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ _WAITING = re.compile(
     r"nonzero|masked_select|_?unique.*|bincount|histc|repeat_interleave|equal|_ctc_loss.*"
     r"|_?linalg_(?!cross|vector_norm).*|_?cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*"
 )
+_SPARSE = "_coalesce", "add.Tensor", "add_.Tensor", "mul.Tensor", "sparse_mask"  # these read from it too
 _ALIGNMENT = 16  # bytes
 
 
@@ -46,7 +47,21 @@ def install():
                 values.pretend_wrap(name.encode(), overload.encode(), route)
         for name, kernel in _WRITTEN_OUT.items():
             _library.impl(name, kernel, "CUDA", allow_override=True)
+        for name in _SPARSE:
+            _library.impl(name, _by_way_of_the_host(name), "SparseCUDA", allow_override=True)
     _switch_cudnn_off()
+
+
+def _by_way_of_the_host(name):
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(aten, packet), overload or "default")
+
+    @torch._disable_dynamo
+    def kernel(first, *rest, **options):
+        result = op(*(x.cpu() if torch.is_tensor(x) else x for x in (first, *rest)), **options)
+        return first.copy_(result.to(first.device)) if op._schema.is_mutable else result.to(first.device)
+
+    return kernel
 
 
 def _route_of(full_name):
