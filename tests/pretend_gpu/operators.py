@@ -200,7 +200,9 @@ def _attention(q, k, v, bias, causal, scale):
 
 @written_out
 def _scaled_dot_product_efficient_attention(q, k, v, bias, keeps, dropout=0.0, causal=False, *, scale=None):
-    return _attention(q, k, v, bias, causal, scale)
+    y, sums, *generator = _attention(q, k, v, bias, causal, scale)
+    rows = math.ceil(q.shape[2] / 32) * 32 if keeps else 0
+    return y, sums.new_empty(*q.shape[:2], rows), *generator
 
 
 @written_out

@@ -18,7 +18,7 @@ class Anchors:
 
     def __init__(self, gpu: Gpu, written: Container[str]) -> None:
         self._gpu, self._written = gpu, written
-        self.given: dict[str, Tensor] = {}
+        self._given: dict[str, Tensor] = {}
         self._addresses: dict[str, int] = {}  # as they were when bound: a storage can be resized
         self._last_moves: dict[str, int] = {}  # how many runs had been made by then
         self._runs = 0
@@ -27,13 +27,13 @@ class Anchors:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return self.given | self.anchors
+        return self._given | self.anchors
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             if name in self._addresses and tensor.data_ptr() != self._addresses[name]:
                 self._note_move(name, tensor)
-            self.given[name], self._addresses[name] = tensor, tensor.data_ptr()
+            self._given[name], self._addresses[name] = tensor, tensor.data_ptr()
 
     def _note_move(self, name: str, tensor: Tensor) -> None:
         runs_since_last = self._runs - self._last_moves.get(name, -math.inf)
@@ -50,12 +50,12 @@ class Anchors:
                 del self.anchors[name]
                 self.has_moved = True
             else:
-                self.anchors[name].copy_(self.given[name])
+                self.anchors[name].copy_(self._given[name])
 
     def after_run(self) -> None:
         for name, anchor in self.anchors.items():
             if name in self._written:
-                self.given[name].data.copy_(anchor)
+                self._given[name].data.copy_(anchor)
 
 
 def misaligned(tensors: Mapping[str, Tensor]) -> frozenset[str]:

@@ -125,7 +125,7 @@ class CudaStep(Executable):
         return {**bound, **dict(zip(self._options.fed, fed, strict=True)), **own}
 
     def _bound(self) -> Mapping[str, Tensor]:
-        return self._inputs.given if self._scratch is None else self._scratch
+        return self._inputs.tensors if self._scratch is None else self._scratch
 
     def _run_directly(self, fed: list[Tensor]) -> list[Tensor]:
         draws = nullcontext() if self._shared_seed is None else drawing_from(fed[self._shared_seed])
@@ -156,17 +156,16 @@ class CudaStep(Executable):
         if len(self._replays) == 1 and not inputs.anchors:
             self._replays[0]()
             return cloned(self._outputs)
-        if not self._replays:
-            return self._run_directly(list(self._places))
         with Uninterrupted():
             for replay in self._replays:
                 replay()
+            outputs = cloned(self._outputs) if self._replays else self._run_directly(list(self._places))
             inputs.after_run()
-        return cloned(self._outputs)
+        return outputs
 
     def _is_warm(self) -> bool:
         """Whether this thread has made the same launches and calls before, as capture demands."""
-        return misaligned(self._inputs.given) in vars(self._warmed).get("alignments", ())
+        return misaligned(self._inputs.tensors) in vars(self._warmed).get("alignments", ())
 
     def _capture(self) -> None:
         layout, status = self.runner.layout, self._status

@@ -130,3 +130,17 @@ def test_both_passes_give_torchs_attention_the_same_generator(monkeypatch):
     first, second = states[:4], states[4:]
     assert sorted(first[:2]) == sorted(first[2:]) and sorted(second[:2]) == sorted(second[2:])
     assert len(set(states)) == 4 and torch.cuda.get_rng_state().equal(before)
+
+
+@pytest.mark.slow
+def test_one_piece_serves_a_range_of_lengths(caplog):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True).to(CUDA)
+    twin, piece = copy.deepcopy(layer), compiled(layer)
+    with caplog.at_level("INFO", "nnf_trainer"):
+        for length in (3, 7, 5, 4, 6, 5, 7, 4):
+            x = torch.randn(2, length, 16, device=CUDA)
+            results = [model(x) for model in (piece, twin)]
+            torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+            sum(y.sin().sum() for y in results).backward()
+    torch.testing.assert_close(gradients(layer), gradients(twin), rtol=1e-3, atol=1e-3)
+    assert 1 <= caplog.text.count("compiled the piece") <= 3
