@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..graph import ops, randomness
 from ..graph.attention import FEWEST_DRAWN_BY_LIBRARY
-from ..graph.interpreter import MIX_FACTORS, evaluate
+from ..graph.interpreter import MIX_FACTORS
 from ..onnx_io import torch_calls
 from ..onnx_io.torch_calls import Args, Kwargs
 from ..support import trees
@@ -38,7 +37,7 @@ _LAYERS: dict[Any, Callable[..., Any]] = {
 }
 _TRACING = (Tracer, FakeTensorMode)
 _SCRATCH = torch.empty(1, dtype=torch.int32, device="cpu")
-_DEVICE_CHUNK = 1 << 21
+_DEVICE_CHUNK = 1 << 23
 _CHUNK = 1 << 16  # counters that are hashed together. They stay in the cache, and share their upper 16 bits
 
 
@@ -226,14 +225,26 @@ def _uniform(seed: Sequence[int], stream: int, device: torch.device, shape: Sequ
     """The values of `randomness.uniform`."""
     if device.type == "cpu":
         return torch.from_numpy(_hashed(seed, stream, math.prod(shape)).reshape(shape))
-    # In parts, since the interpreter has several temporaries for each number.
-    result, on_host = torch.empty(shape, dtype=torch.float32, device=device), torch.tensor(seed, device="cpu")
-    key = ops.placeholder("seed", (2,), torch.int32)
-    given = {key: on_host.int().to(device, non_blocking=True)}
-    for number, part in enumerate(result.view(-1).split(_DEVICE_CHUNK) if result.numel() else ()):
-        counter = ops.iota(len(part), torch.int32) + number * _DEVICE_CHUNK
-        part.copy_(evaluate([randomness.uniform(key, stream, (len(part),), counter)], given, device)[0])
+    result = torch.empty(shape, dtype=torch.float32, device=device)
+    for number, part in enumerate(result.view(-1).split(_DEVICE_CHUNK)):
+        start = number * _DEVICE_CHUNK
+        bits = torch.arange(start, start + len(part), dtype=torch.int32, device=device)
+        for key in _keys(seed, stream):  # as Python's numbers, since to copy one to the device is to wait
+            bits ^= _signed(key)
+            for shift, factor in zip((16, 15, 16), (*MIX_FACTORS, None)):
+                bits ^= (bits >> shift).bitwise_and_((1 << 32 - shift) - 1)
+                bits = bits if factor is None else bits.mul_(_signed(factor))
+        part.copy_(bits.bitwise_and_(0xFFFFFF)).mul_(2**-24)
     return result
+
+
+def _signed(bits: int) -> int:
+    return ctypes.c_int32(bits).value
+
+
+def _keys(seed: Sequence[int], stream: int) -> tuple[int, int]:
+    first = _mix(seed[0] ^ _mix(stream + 1))
+    return first, _mix(seed[1] ^ first)
 
 
 def _folded(bits: int) -> int:
@@ -253,8 +264,7 @@ _FACTOR_1, _FACTOR_2, _15, _16, _LOW_24 = (np.array(x, np.uint32) for x in (*MIX
 
 def _hashed(seed: Sequence[int], stream: int, count: int) -> np.ndarray:
     """Those values in NumPy, in place. The folds at the start of each `mix` are done on the keys alone."""
-    first = _mix(seed[0] ^ _mix(stream + 1))
-    second = _mix(seed[1] ^ first)
+    first, second = _keys(seed, stream)
     result = np.empty(count, np.float32)
     scratch = np.empty((2, min(count, _CHUNK)), np.uint32)
     for start in range(0, count, _CHUNK):

@@ -86,10 +86,16 @@ def test_eager_pytorch_draws_the_same_on_the_device_as_on_the_host(monkeypatch):
     def draws(device):
         torch.manual_seed(0)
         with eager_draws.program_draws():
-            return torch.rand(5, 7, device=device).cpu()
+            return torch.rand(5, 7, device=device)
 
     monkeypatch.setattr(eager_draws, "_DEVICE_CHUNK", 16)
-    assert torch.equal(draws(CUDA), draws("cpu"))
+    expected = draws("cpu")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = draws(CUDA)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(found.cpu(), expected)
 
 
 def test_a_step_that_waits_leaves_large_attention_whole_and_keeps_count_of_streams():
