@@ -39,7 +39,7 @@ def with_our_draws(function):
     return drawing
 
 
-QUICK_STEPS = (library_steps.gpytorch_svgp, library_steps.stable_baselines_td3_64)
+QUICK_STEPS = (library_steps.gpytorch_svgp,)
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ AFTER = [
 ]
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 80), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 80), marks=pytest.mark.slow)])
 def test_random_steps_with_host_calls_compile(seeds):
     for seed in seeds:
         rng = random.Random(seed)

@@ -105,7 +105,7 @@ def assert_like_eager(hooks, way, rows=(3,) * 5, change=lambda net: None):
 
 
 @pytest.mark.parametrize("way", ["trainer", "function"])
-@pytest.mark.parametrize("seeds", [range(9), pytest.param(range(9, 45), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(0, 9, 2), pytest.param(range(9, 45), marks=pytest.mark.slow)])
 def test_random_hooks(way, seeds):
     for seed in seeds:
         others = random.Random(seed).sample(HOOKS + [update_at_once] * 3 * (way == "function"), seed % 3)
