@@ -121,10 +121,9 @@ def visible(bias: Node, axis: int = -1, gap: Node | None = None) -> Node:
     if mask := _as_mask(bias):
         return mask
     bias = ops.widened(behind_broadcast(bias))
-    is_excluded = apply("eq", bias, -math.inf)
-    # A row of nothing but -inf is far below too. Liveness takes each of the two terms by itself.
-    below = ops.where(is_excluded, -math.inf, bias - ops.reduce("max", bias, [axis]))
-    return ~((below < -(ops.cast(gap, bias.dtype) if gap else HIDING_GAP)) | is_excluded)
+    peak = ops.reduce("max", bias, [axis])
+    below_peak = bias - ops.where(apply("eq", peak, -math.inf), 0, peak)  # so a row of -inf hides all
+    return ~(below_peak < -(ops.cast(gap, bias.dtype) if gap else HIDING_GAP))
 
 
 def _as_mask(bias: Node) -> Node | None:
