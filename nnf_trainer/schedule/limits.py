@@ -11,6 +11,7 @@ later rows are unspecified.
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -139,15 +140,8 @@ class _Choice(NamedTuple):
 
     @staticmethod
     def of(node: Node) -> "_Choice | None":
-        for position in (1, 2) if node.op == "where" else ():
-            masks = list(where_is(node.inputs[0], position == 1))
-            if (
-                len(masks) == 1
-                and len(masks[0].dims) == 1
-                and (found := _prefix(masks[0].source, *masks[0].dims))
-            ):
-                return _Choice(node, position, found)
-        return None
+        found = _chosen_prefix(node.inputs[0]) if node.op == "where" else None
+        return found and _Choice(node, *found)
 
     @property
     def kept(self) -> Node:
@@ -156,6 +150,19 @@ class _Choice(NamedTuple):
     @property
     def filler(self) -> Node:
         return self.node.inputs[3 - self.position]
+
+
+_chosen_prefixes: WeakKeyDictionary[Node, tuple[int, Prefix] | None] = WeakKeyDictionary()
+
+
+def _chosen_prefix(condition: Node) -> tuple[int, Prefix] | None:
+    """The input that a `where` with this condition takes within a prefix, and that prefix."""
+    if condition not in _chosen_prefixes:
+        terms = {position: list(where_is(condition, position == 1)) for position in (1, 2)}
+        single = {position: x[0] for position, x in terms.items() if len(x) == 1 and len(x[0].dims) == 1}
+        found = ((position, _prefix(mask.source, *mask.dims)) for position, mask in single.items())
+        _chosen_prefixes[condition] = next(((position, x) for position, x in found if x), None)
+    return _chosen_prefixes[condition]
 
 
 def _prefix(vector: Node, dim: Coordinate) -> Prefix | None:

@@ -4,6 +4,7 @@ The exact set would differ from layer to layer, and each would gather its rows a
 run of tokens that holds the queries, and from which none looks out. So it serves all the layers before.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -21,6 +22,7 @@ class Hulls:
     def __init__(self) -> None:
         self._closed: set[tuple[Mask, Shape, Term]] = set()
         self._sources: set[Node] = set()
+        self._hull = functools.cache(self._find_hull)
 
     def with_keys(self, pairs: Live, shape: Shape, causal: bool = False) -> Live:
         """Those pairs or more, with masks of the keys in place of those of the queries, where they follow."""
@@ -45,7 +47,7 @@ class Hulls:
 
         return frozenset(of_keys(mask) or mask for mask in masks)
 
-    def _hull(self, mask: Mask, shape: Shape, links: Term) -> Mask | None:
+    def _find_hull(self, mask: Mask, shape: Shape, links: Term) -> Mask | None:
         """There is no hull of a hull, or layers that differ in their links would never agree on one."""
         if mask.source in self._sources:
             return mask if (mask, shape, links) in self._closed else None

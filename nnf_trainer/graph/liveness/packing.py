@@ -43,12 +43,20 @@ def pack_live_rows(
     return replace(graph, outputs={**graph.outputs, **special})
 
 
+class _OnDemand(dict[Node, Node]):
+    def __init__(self, build: Callable[[Node], Node]) -> None:
+        self._build = build
+
+    def __missing__(self, x: Node) -> Node:
+        return self.setdefault(x, self._build(x))
+
+
 class _Rewriter:
     """Is given the nodes in topological order."""
 
     def __init__(self, liveness: Liveness) -> None:
         self._liveness = liveness
-        self.whole: dict[Node, Node] = {}  # each value in its own shape, where dead elements may be zero
+        self.whole = _OnDemand(self._unpacked)  # each value in its own shape, where dead elements may be zero
         self._packed: dict[Node, Node] = {}
         self._products: dict[tuple[Node, RowOrder], Node] = {}  # packed matmuls, before any rows are selected
         self._order = functools.cache(lambda rows: RowOrder(*_vectors(rows)))
@@ -56,12 +64,11 @@ class _Rewriter:
     def add(self, node: Node) -> None:
         liveness = self._liveness
         if row_set := liveness.packed.get(node):
-            rows = liveness.layouts[node]
-            self._packed[node] = packed = self._by_rows(node, rows, row_set)
+            self._packed[node] = self._by_rows(node, liveness.layouts[node], row_set)
         if node in liveness.early and liveness.needs.get(node) == ALL:  # masks are made of the same nodes
             self.whole[node] = node
         elif row_set:
-            self.whole[node] = self._in_both_passes(row_set, lambda order: order.unpack(packed, rows, node))
+            return
         elif queries := liveness.queries.get(node):
             self.whole[node] = _for_queries(node.over(self.whole), queries)
         elif node.op == "gradient":
@@ -71,12 +78,19 @@ class _Rewriter:
         else:
             self.whole[node] = node.over(self.whole)
 
+    def _unpacked(self, x: Node) -> Node:
+        packed, rows = self._packed[x], self._liveness.layouts[x]
+        with originating(x.origin):
+            return self._in_both_passes(self._liveness.packed[x], lambda order: order.unpack(packed, rows, x))
+
     def edge(self, x: Node) -> Node:
         """The value through which the computation now goes, in place of `x`."""
-        return self._packed.get(behind_views(x), self.whole[x])
+        return self._packed.get(behind_views(x)) or self.whole[x]
 
     def _in_both_passes(self, row_set: RowSet, build: Callable[[RowOrder], Node]) -> Node:
         value = build(self._order(row_set))
+        if row_set.differentiated is None:
+            return value
         return ops.with_gradient_of(value, build(self._order(_backward(row_set))))
 
     def cropped(self, output: Node) -> Node | None:
