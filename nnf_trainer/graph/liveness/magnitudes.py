@@ -112,10 +112,18 @@ class _Magnitudes:
     def _length(self, x: Node, depth: int) -> Node | None:
         """Of the Euclidean length of any row. A norm's row is no longer than its largest element may be."""
         keeps_rows = x.inputs and x.inputs[0].shape[-1:] == x.shape[-1:] and depth < _LONGEST_CHAIN
-        if keeps_rows and x.op in ("reshape", "cast", "autocast") and x.inputs[0].dtype.is_floating_point:
+        if (
+            keeps_rows
+            and x.op in ("reshape", "cast", "autocast", "stop_gradient")
+            and x.inputs[0].dtype.is_floating_point
+        ):
             return self._length(x.inputs[0], depth + 1)
         if x.op == "normalize" and x.attrs["axes"] == (x.rank - 1,):
             return self._largest(x, depth)
+        if x.op == "get" and x.inputs[0].op == "custom_gradient":
+            return self._length(x.inputs[0].inputs[x.attrs["position"]], depth + 1)
+        if keeps_rows and x.op == "where":
+            return _combined(Node.__add__, [self._length(y, depth + 1) for y in x.inputs[1:]])
         if keeps_rows and x.op == "mul":
             a, b = sorted(x.inputs, key=lambda y: behind_views(y).size < y.size)  # a gain comes second
             return _combined(Node.__mul__, [self._length(a, depth + 1), self._largest(b, depth)])
