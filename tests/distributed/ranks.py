@@ -406,7 +406,8 @@ def _in_two_parts(w):
         w.optimizer.zero_grad()
         with w.model.no_sync():
             F.cross_entropy(w.model(x), y).backward()
-        (F.cross_entropy(w.model(-x), y) + w.model(2 * x).square().mean()).backward()
+        F.cross_entropy(w.model(-x), y).backward()
+        w.model(2 * x).square().mean().backward()
         norm = nn.utils.clip_grad_norm_(w.model.parameters(), 0.5)
         w.optimizer.step()
         with torch.no_grad():
