@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import nnf_trainer
+from nnf_trainer.dynamo import backend
 
 from . import text
 from .field import FIELD, MODELS
@@ -19,7 +20,7 @@ JOBS = [*WORKLOADS, *FIELD, *text.TEXT, *STEPS]
 ROUTES = ("Trainer", "compile", "back end")
 SMALL = "small_encoder"  # a job for trying a harness out
 DEVICE = "cuda"
-_BACK_END = {"backend": "nnf", "options": {"strict": True}}
+_BACK_END = {"backend": backend, "options": {"strict": True}}  # its name works only where we are installed
 # Behind torch.compile these run in eager PyTorch: gradients of gradients, and an nn.GRU.
 _BEYOND_DYNAMO = ("pinn", "gan", "gru_forecast")
 

@@ -26,7 +26,7 @@ def empty_dynamo():
 
 
 def compiled(function, strict=True):
-    return torch.compile(function, backend="nnf", options={"strict": strict})
+    return torch.compile(function, backend=backend, options={"strict": strict})
 
 
 def gradients(model):

@@ -23,6 +23,7 @@ from nnf_trainer.backends.base import Options
 from nnf_trainer.backends.cuda import gpu, hazards, persistent, planning, runner, sharing, tuning
 from nnf_trainer.backends.cuda.launches import Launch, Persistent, launches_of
 from nnf_trainer.backends.cuda.planning import Plan, lay_out
+from nnf_trainer.dynamo import backend
 from nnf_trainer.graph import ops
 from nnf_trainer.graph.ir import Graph, Slot, apply
 
@@ -257,7 +258,7 @@ def through_a_trainer(model, x):
 
 
 def through_the_back_end(model, x):
-    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="nnf", options={"strict": True})
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend=backend, options={"strict": True})
     with torch._dynamo.config.patch(allow_rnn=True), cuda_back_end(None) as built:
         for _ in range(4):
             compiled(x).backward()
