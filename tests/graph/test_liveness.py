@@ -1,5 +1,7 @@
 """Steps that skip dead rows follow eager PyTorch on awkward batches, with NaN in those rows' memory."""
 
+import copy
+import functools
 import itertools
 import random
 
@@ -29,7 +31,9 @@ from padded_text import (  # noqa: F401
 )
 from poisoning import harsh, poison  # noqa: F401
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import nnf_trainer
 from nnf_trainer.frontend import results
 from nnf_trainer.schedule import blocks
 
@@ -177,6 +181,7 @@ def test_with_a_range_of_lengths(masking, head, monkeypatch):
     assert "It skips" in twins.trainer.explain(*next(awkward_batches(7))).summary
 
 
+@pytest.mark.slow
 def test_the_padded_queries_of_a_range_keep_no_keys_alive(monkeypatch):
     """Their rows of an additive mask are all -inf, and so have no largest entry to be far below."""
 
@@ -199,3 +204,36 @@ def test_a_wide_product_goes_by_blocks(head, monkeypatch, tmp_path):
     followed(Net("causal", head, depth=1), workdir=tmp_path)
     if head in ("next token", "smoothed", "weighted", "z-loss", "distilled"):
         assert f"float32[{ROWS * LENGTH * WORDS}]" not in (tmp_path / "program.txt").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_step_function_with_two_backward_passes(checkpointed):
+    """The first is by a value in the middle, as in adversarial training. The second returns its logits."""
+
+    def step_of(net):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+        def loss_and_logits(h, mask, labels):
+            block = functools.partial(net.blocks[0], **net.masking(mask))
+            h = checkpoint(block, h, use_reentrant=False) if checkpointed else block(h)
+            return net.finish(net, h, mask, labels).values()
+
+        def step(ids, mask, labels):
+            start = net.embedding(ids).detach().requires_grad_()
+            loss, _ = loss_and_logits(start, mask, labels)
+            loss.backward()
+            loss, logits = loss_and_logits(net.embedding(ids) + start.grad, mask, labels)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach(), logits.detach(), start.grad
+
+        return step
+
+    nets = [net := Net("causal", "logits", depth=1).eval(), copy.deepcopy(net)]
+    ours, eager = nnf_trainer.compile(step_of(nets[0]), strict=True), step_of(nets[1])
+    for batch in awkward_batches():
+        found = [(step(*batch), x.state_dict()) for step, x in zip((ours, eager), nets)]
+        torch.testing.assert_close(*found, rtol=2e-4, atol=2e-5, equal_nan=True)
+    assert "It skips" in ours.explain(*batch_of(right_padded())).summary
