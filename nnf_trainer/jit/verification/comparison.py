@@ -1,7 +1,8 @@
 """Compares a program with eager PyTorch, by the norms of the differences.
 
 Most programs meet a tight bound. A deep network can miss it by rounding alone, and by how much depends on the
-batch. So eager PyTorch is then asked how far its own values move when its inputs change in their last bits.
+batch. So eager PyTorch is then asked how far its own values move when its inputs change in their last bits,
+and at last when each of its operators rounds otherwise too.
 
 Some batches cannot tell a right program from a wrong one: eager overflows, gives zeros, or moves as far by
 itself as we are from it. Such a row is no mismatch, and no confirmation. The caller tries another batch.
@@ -10,6 +11,7 @@ itself as we are from it. Such a row is no mismatch, and no confirmation. The ca
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +28,7 @@ from ...support.interrupts import Uninterrupted
 from ...support.reports import Printable, table
 from . import dry_runs
 from .differences import OVERFLOWED, Bound, Gap, Outcome, gaps, norm, pieces, widened
+from .rerounding import Rerounding
 from .restoring import Rollback
 from .sketches import sketch
 
@@ -43,7 +46,8 @@ NOISE_MULTIPLE = 8
 _ROUNDINGS_OF_A_WEIGHT = 4  # by which two sides may differ after a step function
 _ROOM_FOR_ADAPTING = 0.1  # of the distance that all weights move
 # Seeds and signs. A unit so near a kink that rounding takes it across is taken across by one of each pair.
-_NUDGES = tuple((seed, sign) for seed in range(4) for sign in (1, -1))
+_NUDGES = tuple((seed, sign) for seed in range(5) for sign in (1, -1))
+_REROUNDED = _NUDGES[-2:]  # which are the slowest
 
 
 Nudge = Callable[[torch.Tensor], torch.Tensor]  # gives a copy that differs as if by rounding
@@ -146,9 +150,10 @@ def judge(
         if all(_is_explained(gap, noise[name], precision) for name, gap in found.items()):
             break
         generator = torch.Generator().manual_seed(seed)
-        for name, gap in eagers_own(functools.partial(_nudged, generator, sign * precision.nudge)):
-            if name in noise:
-                noise[name].note(gap)
+        with Rerounding(generator) if (seed, sign) in _REROUNDED else nullcontext():
+            moved = dict(eagers_own(functools.partial(_nudged, generator, sign * precision.nudge)))
+        for name in moved.keys() & noise.keys():
+            noise[name].note(moved[name])
 
     def row(name: str, gap: Gap) -> Row:
         ok = _is_explained(gap, noise[name], precision)

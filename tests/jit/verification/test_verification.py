@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import Twins, compilations, labelled, mlp
 from torch import nn
 
+import nnf_trainer
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 from nnf_trainer.binding import variants
 from nnf_trainer.graph import autodiff
@@ -160,6 +161,42 @@ def test_a_gradient_that_is_only_rounding_is_no_mismatch():
     for _ in range(20):
         order = torch.randperm(200)
         assert trainer.check(x[order], y[order]).ok
+
+
+SATURATING = {
+    "cross-entropy": F.cross_entropy,
+    "by hand": lambda logits, y: -logits.softmax(1)[torch.arange(len(y)), y].log().mean(),
+    "binary": lambda logits, y: F.binary_cross_entropy_with_logits(logits, F.one_hot(y, 10).float()),
+    "squared": lambda logits, y: F.mse_loss(logits.softmax(1), F.one_hot(y, 10).float()),
+}
+
+
+def fitted(margin):
+    """A classifier whose right class leads by about this much, and its batch."""
+    torch.manual_seed(margin)
+    model, y = nn.Linear(10, 10), torch.arange(64) % 10
+    with torch.no_grad():
+        model.weight.mul_(0.1).add_(torch.eye(10) * margin / 2)
+    return model, (F.one_hot(y) * 2 - 1 + torch.randn(64, 10) / 50, y)
+
+
+@pytest.mark.parametrize("loss", SATURATING)
+def test_a_model_that_fits_its_data_is_no_mismatch(loss):
+    for margin in (12, 15, 18, 24, 30):
+        model, batch = fitted(margin)
+        assert Trainer(model, SATURATING[loss], strict=True).check(*batch).ok, margin
+
+
+def test_nor_is_it_in_a_step_function():
+    model, batch = fitted(15)
+    step = nnf_trainer.compile(lambda x, y: F.cross_entropy(model(x), y).backward(), strict=True)
+    assert step.check(*batch).ok
+
+
+def test_a_wrong_gradient_of_such_a_model_is_still_caught(monkeypatch):
+    scale_a_gradient(monkeypatch, 0, 1.02)
+    model, batch = fitted(10)
+    assert not Trainer(model, F.cross_entropy, strict=True, verify=False).check(*batch).ok
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e12), (torch.float16, 2e4)])
