@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,14 +31,19 @@ def set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Saves the tensors' values, and afterwards writes them back to the same memory, unseen by autograd.
 
     The values of large tensors wait on the host if they are from a GPU, and otherwise in a temporary file.
+    Zeros, such as an optimizer's first moments, need no saving.
     """
     memories = [tensor.data for tensor in tensors]
     large = [x for x in memories if x.is_cpu and x.nbytes >= _LARGE and _is_dense(x)]
+    zeros = {id(x) for x in large if not np.frombuffer(_bytes_of(x), np.bool_).any()}
+    large = [x for x in large if id(x) not in zeros]
     with contextlib.ExitStack() as restoring:
         is_filed = sum(x.nbytes for x in large) >= _WORTH_A_FILE and _file(large, restoring)
         filed = set(map(id, large)) if is_filed else set()
         for memory in memories:
-            if id(memory) not in filed:
+            if id(memory) in zeros:
+                restoring.callback(memory.zero_)
+            elif id(memory) not in filed:
                 saved = memory.to("cpu", copy=True) if memory.nbytes >= _LARGE else memory.clone()
                 restoring.callback(memory.copy_, saved)
         yield

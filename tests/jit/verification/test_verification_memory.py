@@ -71,6 +71,17 @@ def test_what_is_set_aside_comes_back_after_an_error(files, monkeypatch, has_roo
     assert [file.closed for file in files] == [True] * has_room
 
 
+@pytest.mark.parametrize("last", [0.0, -0.0, 1e-45])
+def test_only_zeros_need_no_file(files, last):
+    tensor = torch.zeros(2**20)
+    tensor[-1] = last
+    before = tensor.view(torch.int32).clone()
+    with memory.set_aside([tensor]):
+        tensor.fill_(1)
+    assert torch.equal(tensor.view(torch.int32), before)
+    assert len(files) == int(before.any())
+
+
 def test_memory_that_is_not_the_processs_own_is_not_borrowed():
     tensor = torch.zeros(2**17)
     assert memory.can_be_borrowed(tensor)
