@@ -1,11 +1,14 @@
 """Measures CPU speed, start-up time and memory, as tables in Markdown. Run it on an idle machine."""
 
 import argparse
+import compileall
 import platform
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+
+import nnf_trainer
 
 from . import (
     arithmetic,
@@ -65,6 +68,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("speed.png"), help="where to draw the race")
     parser.add_argument("--no-peers", action="store_true", help="race only eager PyTorch, and draw no chart")
     args = parser.parse_args()
+    compileall.compile_dir(nnf_trainer.__path__[0], quiet=1)  # as pip does, or each new process might have to
     capability, count = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {count} threads, {capability}")
     for part in args.parts:
