@@ -1,7 +1,7 @@
 """Chooses for each call between a specialization from the cache, a new one, and eager PyTorch."""
 
 import abc
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from .ranges import SAMPLE
 
 CallT = TypeVar("CallT", bound=CallArguments)
 
-_STEPS_BETWEEN_LOGS = 200
+_STEPS_BEFORE_A_LOG, _STEPS_BETWEEN_LOGS = 32, 200  # that wait in eager PyTorch
 LARGE_MODEL = 1 << 22  # elements of weights. Such a model takes seconds to compile
 
 
@@ -42,7 +42,7 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         self.final_fallback: Fallback | None = None  # once this is set, nothing more is compiled
         self.is_refused = False  # whether the last call that was looked at cannot be compiled
         self._has_complained = False
-        self._last_deferred: Hashable = None
+        self._next_log = _STEPS_BEFORE_A_LOG
 
     def find(self, call: CallT, insist: bool = False) -> CachedT | None:
         """A specialization to run, or None after any warning that is due. To insist overrides the budget.
@@ -109,9 +109,10 @@ class Dispatcher(abc.ABC, Generic[CallT, CachedT]):
         """Logs the reason now and then, and warns once when calls keep changing or have waited for long."""
         if self._has_complained:
             return
-        if (deferred := (miss.key, self.budget.eager_steps // _STEPS_BETWEEN_LOGS)) != self._last_deferred:
-            self._last_deferred = deferred
-            log.info("running in eager PyTorch until compiling will pay: %s", miss.reason)
+        if is_due := self.budget.eager_steps >= self._next_log:
+            self._next_log = self.budget.eager_steps + _STEPS_BETWEEN_LOGS
+        say = log.info if is_due else log.debug
+        say("running in eager PyTorch until compiling will pay: %s", miss.reason)
         compiled = self.cache.specializations()
         if compiled and self.budget.has_given_up(compiled):
             cause = (

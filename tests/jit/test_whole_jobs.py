@@ -151,6 +151,16 @@ def test_a_refusal_that_no_size_avoids_is_not_traced_for_each(caplog):
     assert len(caplog.records) == 2
 
 
+def test_a_hook_that_needs_exact_sizes_is_not_traced_for_each(caplog):
+    model = mlp()
+    model[2].register_full_backward_hook(lambda *arguments: None)
+    trainer = Trainer(model, F.cross_entropy, **LENIENT)
+    with caplog.at_level(logging.INFO, "nnf_trainer"), pytest.warns(FallbackWarning, match="hook"):
+        for rows in range(50, 70):
+            trainer(*labelled(rows))
+    assert len(caplog.records) == 2
+
+
 def test_the_warning_names_what_needs_exact_sizes():
     def loss(out, y):
         return (out - y).median(dim=1).values.square().mean()

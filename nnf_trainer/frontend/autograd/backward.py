@@ -155,10 +155,10 @@ class BackwardPasses:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Each receiver that gets a gradient, with what the hooks make of that. Grad mode creates a graph."""
         with self._trace.recording():
-            is_plain = all(x.is_leaf for x in receivers) and not any(self._autograd.hooks.inside(nodes))
+            cause = self._cause_for_engine(receivers, nodes)
             is_hooked = any(map(gradient_hooks.has_hooks, receivers))
-        if torch.is_grad_enabled() or not is_plain:
-            found = self._by_engine(roots, seeds, receivers, create_graph=torch.is_grad_enabled())
+        if cause:
+            found = self._by_engine(roots, seeds, receivers, cause)
             yield from ((x, g) for x, g in zip(receivers, found) if g is not None)
             return
         with torch.enable_grad():
@@ -171,6 +171,15 @@ class BackwardPasses:
                 gradient = torch.empty_like(leaf).copy_(gradient)  # since a hook may have kept it
             if gradient is not None:
                 yield leaf, gradient
+
+    def _cause_for_engine(self, receivers: list[Tensor], nodes: Sequence[GradFn]) -> str | None:
+        """Why a `Gradient` node will not do for this pass."""
+        if torch.is_grad_enabled():
+            return "backward() has create_graph=True"
+        if not all(x.is_leaf for x in receivers):
+            return "backward() gives a gradient to a tensor that is no leaf"
+        hook = next(self._autograd.hooks.inside(nodes), None)
+        return hook and f"{hook}, for which torch's own backward pass is traced"
 
     def _accumulate(self, receiver: Tensor, gradient: Tensor) -> None:
         self.grads.accumulate(receiver, gradient)
@@ -229,12 +238,13 @@ class BackwardPasses:
         return fake
 
     def _by_engine(
-        self, roots: Sequence[Tensor], seeds: Sequence[Tensor], receivers: list[Tensor], create_graph: bool
+        self, roots: Sequence[Tensor], seeds: Sequence[Tensor], receivers: list[Tensor], cause: str
     ) -> list[Tensor | None]:
         """Traces torch's own engine, whose results have a history and may be of any tensor."""
         with self._trace.recording():
             self._trace.causes += [x for root in roots for x in self._autograd.backward_causes(root)]
         delivered: set[int] = set()
+        create_graph = torch.is_grad_enabled()
 
         def deliver(leaf: Tensor, gradient: Tensor) -> None:
             delivered.add(id(leaf))
@@ -244,9 +254,9 @@ class BackwardPasses:
         with ExitStack() as stack:
             for leaf in filter(has_hooks_after_accumulating, receivers):  # those run in the midst of the pass
                 stack.enter_context(leaf.register_hook(functools.partial(deliver, leaf)))
-            self._trace.require_exact((roots, receivers), "torch's own backward pass is traced for it")
+            self._trace.require_exact((roots, receivers), cause)
             outputs, inputs = gradient_hooks.edges_of(roots), gradient_hooks.edges_of(receivers)
-            with self.function_mode, self._trace.capturing_gradients():
+            with self.function_mode, self._trace.tracing_engine(cause):
                 found = torch.autograd.grad(outputs, inputs, seeds, True, create_graph, allow_unused=True)
         return [
             None if g is None or id(x) in delivered else torch.empty_like(x).copy_(g)

@@ -72,7 +72,7 @@ class Trace:
         # Takes tensors and a cause. If any of them is padded, it starts the trace again with exact sizes.
         self.require_exact: Callable[[Any, str], None] = lambda tensors, cause: None
         self.note_alias: Callable[[Tensor, Tensor], None] = lambda alias, tensor: None  # is told of `detach`
-        self.captures_gradients = False
+        self.engine_cause: str | None = None  # why torch's own backward pass is traced, while it is
         self.decomposing: list[object] = []  # the operators whose decompositions are running
         self.catching: Callable[[], Catching] = lambda: Catching.NO
         # May give a placeholder for `format(number(), ...)` or the like, if that text is only for a message.
@@ -114,13 +114,13 @@ class Trace:
             self.draws = next_stream
 
     @contextlib.contextmanager
-    def capturing_gradients(self) -> Iterator[None]:
+    def tracing_engine(self, cause: str) -> Iterator[None]:
         """Inside, autograd's engine adds to no `.grad`. What runs at a leaf's node is one of its hooks."""
-        outer, self.captures_gradients = self.captures_gradients, True
+        outer, self.engine_cause = self.engine_cause, cause
         try:
             yield
         finally:
-            self.captures_gradients = outer
+            self.engine_cause = outer
 
     def refuse(self, cause: str) -> None:
         """Notes why the program cannot be compiled. Tracing goes on, to find the other causes."""

@@ -68,13 +68,13 @@ class Tracer(TorchDispatchMode):
             return op(*args, **kwargs or {})
         with self.trace.recording():
             if op is not aten.detach.default:
-                self.trace.require_exact((args, kwargs), _called_on_it(op))
+                self.trace.require_exact((args, kwargs), self.trace.engine_cause or _called_on_it(op))
             self.trace.operators += 1
             return self._record(op, args, kwargs or {})
 
     def _record(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """Does to fake tensors what `op` would do, and notes the values that they then hold."""
-        if isinstance(running_node(), AccumulateGrad) and not self.trace.captures_gradients:
+        if isinstance(running_node(), AccumulateGrad) and not self.trace.engine_cause:
             raise UnsupportedError("backward() is called inside the objective")  # before it sets a real .grad
         if op is aten.detach.default:
             alias = self._memory.fakes.view(self._fake(args[0]), Layout.of(self._fake(args[0])))
