@@ -315,3 +315,22 @@ def test_a_lost_range_names_its_cause_the_line_and_the_cure(name):
     assert name in cause
     assert f"{__file__}:" in cause
     assert "pad this axis" in cause
+
+
+def test_the_ignored_label_may_be_a_size():
+    """As in extractive question answering, where the classes are positions."""
+    scorer = nn.Linear(4, 1).double()
+
+    def loss(x, start):
+        length = x.shape[1]
+        return F.cross_entropy(scorer(x)[..., 0], start.clamp(max=length), ignore_index=length)
+
+    def batch(length, *starts):
+        return torch.randn(3, length, 4).double(), torch.tensor(starts)
+
+    trace = Ranged(loss, scorer, batch(9, 0, 4, 8), {((0, 1),): 16})
+    for length in (5, 9, 16):
+        trace.assert_follows_eager(*batch(length, 4, 9, 20))
+    for bad in (-1, -100):
+        with pytest.raises(AssertionError, match="out of"):
+            interpreted(trace.exported, batch(9, 0, 4, bad))

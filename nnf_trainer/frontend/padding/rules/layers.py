@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....onnx_io import torch_calls
 from ..axes import Axis
+from ..extents import Extent
 from ..padded import NeedsExactSizes, Padded, broadcast_axes, common_axis
 from .indexing import positions_in
 from .reductions import centred, widened
@@ -152,7 +153,7 @@ def elementwise_loss(operation: Operation, *args: Any, **kwargs: Any) -> Padded:
 
 @rule("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
-    operation: Operation, x: Padded, target: Padded, weight: Padded | None, reduction: int, ignored: int
+    operation: Operation, x: Padded, target: Padded, weight: Padded | None, reduction: int, ignored: Extent
 ) -> tuple[Padded, Padded]:
     """The padding's targets become the one that is ignored."""
     if x.rank == 1 or target.tensor.dtype != torch.int64:
@@ -160,6 +161,9 @@ def nll_loss(
     x = x.compacted(1)
     for dim in range(target.rank):
         target = target.fitted(dim, x.axes[dim + (dim > 0)])
+    if not isinstance(ignored, int):  # -1 stands for it, and labels that were negative stay out of range
+        labels = torch.where(target.tensor < 0, target.tensor.clamp(max=-2), target.tensor)
+        target, ignored = target.holding(labels.masked_fill(target.tensor == x.scalar(ignored), -1)), -1
     classes = target.masked(fill=ignored)
     if not x.axes[1].is_full:
         positions_in(x, 1, target.holding(classes.masked_fill(classes == ignored, 0)))
