@@ -17,6 +17,7 @@ from . import (
     libraries,
     library_steps,
     models,
+    ranges,
     speed,
     startup,
     steps,
@@ -40,6 +41,7 @@ def main() -> None:
         "models": lambda: models.against_eager(only(FIELD), args.rounds),
         "steps": lambda: steps.against_eager(only(steps.STEPS), args.rounds, not args.no_peers),
         "text": lambda: text.real_against_full(only(text.TEXT), args.rounds, not args.no_peers),
+        "ranges": lambda: ranges.against_exact(only(ranges.NAMES), args.rounds),
         "library-steps": lambda: library_steps.library_steps(args.rounds),
     }
     parts = usual | {
