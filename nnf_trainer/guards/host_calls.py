@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from types import FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
@@ -112,7 +113,7 @@ class _Playback:
         self._observed: set[str] = set()  # the lines that this run is the first to call
 
     def call(self, caller: FrameType, marked: _Unwatched, args: Any, kwargs: Any) -> Any:
-        line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        line = _call_site(caller)
         if self.outcomes and self.outcomes[-1].line == line:
             result = _played_back(self.outcomes.pop())
         elif (take := getattr(_this_thread, "take", None)) is not None:
@@ -137,6 +138,12 @@ class _Playback:
                 return function(*args, **kwargs)
             self._observed.add(line)
             return effects.observe(function, args, kwargs, self._results)
+
+
+def _call_site(frame: FrameType) -> str:
+    """The source line, with a column, which tells two calls on that line apart."""
+    _, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}:{(column or 0) + 1}"
 
 
 def results_to_come() -> list[Any]:

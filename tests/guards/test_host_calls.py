@@ -123,7 +123,7 @@ BEFORE = [
     "x = x + torch.as_tensor(w.twice(w.noise(3)), dtype=x.dtype)",
     "x = x + host(next)(w.loader)",
     "x = x + host(lambda: next(w.loader))()",
-    "x = x + (w.sample(1).rows if w.calls % 2 else torch.tensor(w.noise(3)).float())",
+    "x = x + (w.sample(1)[0] if w.calls % 2 else torch.tensor(w.noise(3)).float())",
     "w.calls += 1",
     "w.log(w.calls)",
 ]
@@ -182,6 +182,14 @@ def test_a_step_that_falls_back_makes_each_call_once(line, cause):
 )
 def test_a_host_function_may_use_what_the_step_does_not_meet_on_the_way(line):
     assert_like_eager(["total = x.sum().item()", *line.split("; "), "return total"], strict=True)
+
+
+def test_two_calls_on_one_line_are_told_apart():
+    choice = "x = x + (w.sample(1)[0] if w.calls % 2 else torch.tensor(w.noise(3)).float())"
+    assert_like_eager([choice, "w.calls += 1", "return w.learn(x)"], strict=True)
+    lines = ["w.calls += 1", "w.learn(x)", "w.log(1) if w.calls < 4 else w.project()", "return w.learn(x)"]
+    with pytest.warns(FallbackWarning, match="reaches a tensor by itself"):
+        assert_like_eager(lines)
 
 
 def test_a_host_function_draws_the_same_beside_a_program():
