@@ -101,7 +101,8 @@ def _dead_rows(program: BoundProgram, report: Report) -> list[str]:
     for node, is_result in list(pipeline.keepers_of_rows(program.exported, options.flags).items())[
         :KEEPERS_SHOWN
     ]:
-        reader = f"returning the {type_name(node.shape, node.dtype)}" if is_result else f"the {node.op}"
+        op = (node.inputs[0] if node.op == "get" else node).op.replace("_", " ")
+        reader = f"returning the {type_name(node.shape, node.dtype)}" if is_result else f"the {op}"
         place = f" from {node.origin}" if node.origin else ""
         lines.append(f"Rows that a mask leaves out are still computed, because of {reader}{place}.")
     return lines

@@ -56,12 +56,22 @@ def explained(twins):
     ("masking", "head"),
     cases(
         [("lowest", "next token"), ("keys", "mean"), ("window", "shifted logits"), ("pairs", "last token")],
-        [(masking, head) for masking in MASKS for head in SKIPPING_HEADS],
+        [(masking, head) for masking in MASKS for head in SKIPPING_HEADS if head != "first token"],
     ),
 )
 def test_dead_rows_are_skipped(masking, head):
     skipped, _ = explained(followed(Net(masking, head)))
-    assert skipped >= (5 if masking == "mild" or head == "first token" else 25)
+    assert skipped >= (5 if masking == "mild" else 25)
+
+
+@pytest.mark.parametrize("masking", cases([], [(x,) for x in MASKS]))
+def test_the_last_layer_computes_only_the_first_token(masking):
+    """That is known when compiling, so it does not count as skipped. A mask must hide keys to add to it."""
+    twins = followed(Net(masking, "first token"))
+    steps = twins.trainer.explain(*batch_of(right_padded())).steps
+    last = next(x for x in steps if x.kind == "matmul" and "blocks.1.mlp.1" in x.origins)
+    assert last.summary.startswith(f"{ROWS}x")
+    assert explained(twins)[0] >= (0 if masking in ("flag", "mild") else 5)
 
 
 @pytest.mark.parametrize(

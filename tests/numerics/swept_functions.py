@@ -216,7 +216,7 @@ def at_a_threshold(past):
         "upward": Operand((3, channels, 4, 4), "weight"),
     }
     functions = {
-        "attention": lambda q, k, v: attention(q, k, v, is_causal=True),
+        "causal attention": lambda q, k, v: attention(q, k, v, is_causal=True),
         "masked attention": lambda q, k, v, visible: attention(q, k, v, visible),
         "biased attention": lambda q, k, v, bias: attention(q, k, v, bias.clamp(min=-1e4)),
         "shallow product": lambda shallow, shallow_weight: F.linear(shallow, shallow_weight),
