@@ -16,7 +16,7 @@ def ordered(scope: Units, wanted: Iterable[Unit]) -> list[Unit]:
     """The units that `wanted` need, and those. Writes to state come last, and are placed by fusion.
 
     Tiny units that depend on nothing else go to the front. Costly units, checks and what is wanted run as
-    early as they can. The rest run when first needed.
+    early as they can, but for library calls that follow no other. The rest run when first needed.
     """
     # What reads nothing, such as padding, goes last, so that its buffer is not held any earlier for its sake.
     producers = {unit: sorted(scope.producers(unit), key=lambda x: not x.reads) for unit in scope.all}
@@ -42,7 +42,11 @@ def ordered(scope: Units, wanted: Iterable[Unit]) -> list[Unit]:
         goes_first = unit.kind == "check" or (feeds_nothing_costly and weight_is_read_no_more)
         return depth[unit], not goes_first, -height[unit]
 
-    urgent_in_turn = sorted((unit for unit in units if unit in urgent), key=turn)
+    def can_wait(unit: Unit) -> bool:
+        # A backward program repeats each layer's attention, and would otherwise hold all of them at once.
+        return unit.kind == "call" and not unit.node.attrs["fallible"] and depth[unit] == 0
+
+    urgent_in_turn = sorted((unit for unit in units if unit in urgent and not can_wait(unit)), key=turn)
     return postorder([*_tiny(units, producers), *urgent_in_turn, *wanted], producers.__getitem__)
 
 
