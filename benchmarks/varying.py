@@ -60,7 +60,7 @@ class Decoder(nn.Module):
         self.embed, self.cell, self.head = nn.Embedding(1000, 32), nn.GRUCell(32, 48), nn.Linear(48, 50)
 
     def forward(self, ids, lengths):
-        h, logits = torch.zeros(len(ids), 48), []
+        h, logits = torch.zeros(len(ids), 48, device=ids.device), []
         for t in range(ids.shape[1] - 1):
             h = self.cell(self.embed(ids[:, t]), h)
             logits.append(self.head(h))

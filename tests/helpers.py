@@ -44,7 +44,7 @@ class Twins:
         self.model, self.loss_func = model, loss_func
         self.twin, self.twin_loss_func = copy.deepcopy((model, loss_func))
         if device := options.get("device"):
-            self.twin.to(device)
+            nn.ModuleList(x for x in (self.twin, self.twin_loss_func) if isinstance(x, nn.Module)).to(device)
         self.optimizer = optimizer(self._parameters(model, loss_func))
         self.twin_optimizer = optimizer(self._parameters(self.twin, self.twin_loss_func))
         self.trainer = Trainer(model, loss_func, optimizer=self.optimizer, **{"strict": True, **options})

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import Twins, compilations, mlp, sgd, training_state
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from nnf_trainer import FallbackWarning, Trainer, UnsupportedError
 
@@ -185,7 +186,8 @@ def test_bookkeeping_happens_once_a_step(objective, device):
             for name, x in kept.items()
         }
 
-    pair = Twins(Net(objective, **BOOKS[objective]), device=device)
+    on_device = pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), BOOKS[objective])
+    pair = Twins(Net(objective, **on_device), device=device)
     for x in batches(6):
         pair.step(x)
         pair.trainer.check(x)

@@ -22,12 +22,13 @@ _listeners = []
 _LEFT_ALONE = re.compile(
     r"empty.*|_?resize.*|set_|record_stream|is_set_to|_local_scalar_dense|view.*|as_strided.*|_reshape_alias"
     r"|unfold|_fused_sdp_choice|_efficientzerotensor|is_pinned|_pin_memory|_assert_async|.*_attention.*"
-    r"|_?(use_)?cudnn.*"
+    r"|_?(use_)?(cudnn|miopen).*|_embedding_bag_backward"
 )
 # The host code of these reads from the device, or calls a library that is not pretended.
 _WAITING = re.compile(
     r"nonzero|masked_select|_?unique.*|bincount|histc|repeat_interleave|equal|_ctc_loss.*"
     r"|_?linalg_(?!cross|vector_norm).*|_?cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*"
+    r"|_embedding_bag.*"  # whose two passes hand each other tensors that differ from the CPU's
 )
 _SPARSE = "_coalesce", "add.Tensor", "add_.Tensor", "mul.Tensor", "sparse_mask"  # these read from it too
 _ALIGNMENT = 16  # bytes

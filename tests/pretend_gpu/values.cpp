@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
@@ -49,6 +50,9 @@ Tensor on_host(const Tensor& x) {
   alias._set_neg(x.is_neg());
   return alias;
 }
+
+// What a read gives while values are skipped, whatever was left in that memory.
+Tensor as_zeros(const Tensor& x) { return x.is_cuda() ? at::zeros(x.sizes(), x.scalar_type()) : x; }
 
 Tensor on_device(const Tensor& x) {
   Tensor copy = at::empty(x.sizes(), x.options().device(at::kCUDA), x.suggest_memory_format());
@@ -152,7 +156,11 @@ class Wrapper : public c10::OperatorKernel {
   static void run_on_cpu(const OperatorHandle& op, Stack* stack) {
     TORCH_CHECK(pretend::wait(op.schema().name().c_str()), "operation not permitted when stream is capturing");
     BelowAutograd below;
-    Stack values = for_cpu(op, torch::jit::pop(*stack, op.schema().arguments().size()));
+    Stack values = torch::jit::pop(*stack, op.schema().arguments().size());
+    if (pretend_skips_values) {
+      for (IValue& value : values) value = mapped(value, as_zeros);
+    }
+    values = for_cpu(op, values);
     op.callBoxed(&values);
     for (const IValue& value : values) stack->push_back(mapped(value, on_device));
   }
