@@ -15,6 +15,7 @@ from ..errors import UnsupportedError
 from ..onnx_io import serialize
 from ..onnx_io.data_parallel import wrappers_bypassed
 from ..support import trees
+from ..support.private.autograd import unwinding_checkpoints
 from ..support.private.dispatch import without_dispatch_modes
 from .autograd import hooks
 from .autograd.backward import BackwardPasses
@@ -195,7 +196,8 @@ class _Exporter:
         updates = optimizers.recorded_whole(trace) if self.objective.is_step else nullcontext()
         wrappers = wrappers_bypassed(self.passes.wrappers.forward)
         with updates, wrappers, self.tracer, self.padder or nullcontext(), following:
-            result = self.objective.function(*args, **kwargs)
+            with unwinding_checkpoints():
+                result = self.objective.function(*args, **kwargs)
             trace.copied_views.refresh(result)
             if not trees.is_made_of((args, kwargs), batch, given):
                 trace.causes.append("it writes to a list, dict or dataclass of the batch")

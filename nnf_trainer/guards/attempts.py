@@ -23,6 +23,7 @@ from ..frontend.scalars.formulas import Assumption, needed_exactly, with_formula
 from ..frontend.scalars.symbolic_numbers import NumberInputs, is_symbolic
 from ..frontend.tracing.tracer import current_trace
 from ..support import trees
+from ..support.private.autograd import unwinding_checkpoints
 from ..support.private.dispatch import FakeTensor, without_function_modes
 from .arguments import ArgumentGuard
 from .host_tracing import EndOfPrefix, HostCallTracer
@@ -214,7 +215,10 @@ class Attempt:
         with watch.paused():
             watch.arguments.note_batch([*args, *kwargs.values()])
         try:
-            with traced_arrays.FROM_NUMPY.on(torch) if self._objective.is_step else contextlib.nullcontext():
+            with (
+                traced_arrays.FROM_NUMPY.on(torch) if self._objective.is_step else contextlib.nullcontext(),
+                unwinding_checkpoints(),
+            ):
                 result = self._objective.function(*args, **kwargs)
             if self._objective.needs_loss and not self._objective.standalone:
                 with watch.paused(), without_function_modes(), contextlib.suppress(ValueError):

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from .lookup import lookup, require
 
@@ -92,6 +95,22 @@ class CheckpointCall:
     def wrap_recomputation(self, around: Callable[..., None]) -> None:
         """Has each recomputation go through `around(function, *args)`."""
         self._frame.recompute_fn = functools.partial(around, self._frame.recompute_fn)
+
+
+@contextlib.contextmanager
+def unwinding_checkpoints() -> Iterator[None]:
+    """Leaves the contexts of each `checkpoint` that an error passes through.
+
+    In torch 2.11 a generator holds them, so its hooks and modes would stay on for as long as the error lives.
+    """
+    try:
+        yield
+    except BaseException as error:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if frame.f_globals is vars(torch.utils.checkpoint):
+                for held in filter(inspect.isgenerator, list(frame.f_locals.values())):
+                    held.close()
+        raise
 
 
 def _free_variable(function: Any, name: str) -> Any:
