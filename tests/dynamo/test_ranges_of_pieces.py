@@ -139,6 +139,5 @@ def test_draws_do_not_depend_on_which_calls_are_compiled(specializations):
 def test_the_log_names_a_piece_that_has_no_line_of_the_users(caplog):
     with caplog.at_level(logging.INFO, "nnf_trainer"):
         model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
-        model.compile(backend="nnf")
-        model(torch.randn(16, 2))
-    assert "compiled the piece at a Linear module" in caplog.text
+        torch.compile(model, backend="nnf")(torch.randn(16, 2))
+    assert "compiled the piece at a Sequential module" in caplog.text

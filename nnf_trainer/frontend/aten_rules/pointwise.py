@@ -249,6 +249,12 @@ def trunc(site: Site, x: Value) -> Value:
     return where(x < 0, apply("Ceil", x), apply("Floor", x)) if x.dtype.is_floating_point else x
 
 
+@arithmetic("frac")
+def frac(site: Site, x: Value) -> Value:
+    """Torch 2.11's decomposition gives a zero the wrong sign."""
+    return x - stopped(trunc(site, x))
+
+
 @arithmetic("sign", "sgn", differentiable=False)
 def sign(site: Site, x: Value) -> Value:
     return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
