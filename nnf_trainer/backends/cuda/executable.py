@@ -30,7 +30,6 @@ from .status import Status
 _TIMED_RUNS = 10
 _MOST_HELD = 8 << 20  # bytes that a program's graph may hold while eager PyTorch runs
 _FEWEST_LAUNCHES = 9  # with fewer, its copies in and out take about as long as a graph saves
-_LOOPING = 4  # launches for each stage. With so many, a program needs a graph at any size
 
 
 class CudaStep(Executable):
@@ -252,5 +251,4 @@ def _suits_a_graph(layout: LaunchOrder, options: Options) -> bool:
         return False
     buffers = [x for x in layout.program.buffers if x.kind == "output" or x.name in options.fed]
     is_small = layout.arena_bytes + layout.pooled_bytes + sum(x.nbytes for x in buffers) <= _MOST_HELD
-    is_worth_it = is_small or layout.launch_count >= _LOOPING * len(layout.stages)
-    return not options.among_eager or (is_worth_it and layout.launch_count >= _FEWEST_LAUNCHES)
+    return not options.among_eager or (is_small and layout.launch_count >= _FEWEST_LAUNCHES)

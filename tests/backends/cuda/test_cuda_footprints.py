@@ -17,12 +17,13 @@ pytestmark = [pytest.mark.cuda, counts_calls]
 
 MOST_COPIES = 20
 SLACK = 4 << 20  # bytes, for verification's own buffers and a pool's first two segments
+SHORTFALLS = {("rnn", "back end"): 10 << 20}  # the slack of the one job that docs/cuda.md excepts
 QUICK = {("lenet", False), ("supervised", True)}
 
 
-def assert_is_within(ours, eager):
-    assert ours.first_peak <= 1.25 * eager.first_peak + SLACK
-    assert ours.later_peak <= eager.later_peak + SLACK
+def assert_is_within(ours, eager, slack=SLACK):
+    assert ours.first_peak <= 1.25 * eager.first_peak + slack
+    assert ours.later_peak <= eager.later_peak + slack
     assert ours.copies <= MOST_COPIES
     assert ours.waits <= eager.waits
 
@@ -37,7 +38,8 @@ def assert_is_within(ours, eager):
     ],
 )
 def test_a_job(name, halved, route):
-    assert_is_within(footprints.of_job(name, route, halved), in_eager(name, halved))
+    ours = footprints.of_job(name, route, halved)
+    assert_is_within(ours, in_eager(name, halved), SHORTFALLS.get((name, route), SLACK))
 
 
 @functools.cache
