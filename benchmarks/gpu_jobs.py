@@ -77,7 +77,7 @@ def whole_step(name: str, halved: bool, compiling: Mapping[str, Any] | None = No
     batch = tuple(x.to(DEVICE) for x in draw())
     modules = [x for owner in owners if isinstance(owner, nn.Module) for x in _networks(owner)]
     for module in modules if compiling is not None else ():
-        module.compile(**compiling)
+        module.forward = torch.compile(module.forward, **compiling)  # as `.compile` skips it on 2.11
 
     def in_half_precision(*batch: Tensor) -> Any:
         with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):  # as weights change inside

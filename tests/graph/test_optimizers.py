@@ -37,6 +37,9 @@ def reference_twins(model, optimizer, **options):
 @pytest.mark.parametrize("kind", VARIANTS)
 @pytest.mark.parametrize("engine", ["reference", "native"])
 def test_every_option_matches_torch(kind, engine, device):
+    if kind is Adagrad and device != "cpu" and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 has no fused Adagrad on CUDA")
+
     def optimizer(parameters):
         return kind([{"params": [p], **options} for p, options in zip(parameters, VARIANTS[kind])], lr=0.01)
 

@@ -68,6 +68,8 @@ def test_resizing_by_a_fifth_takes_every_fifth(engine, tmp_path):
 )
 @pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
 def test_nearest_indices_are_onnxruntimes(coordinates, rounding, tmp_path):
+    if rounding.startswith("round") and not onnxruntime.__version__.startswith("1.19."):
+        pytest.skip("we break near ties as the last onnxruntime-training does, and later versions differ")
     inputs = {f"x{size}": torch.arange(float(size)) for size in (4, 7, 20, 30)}
     scales = {f"by{s}": torch.tensor([s]) for s in (0.3, 0.4, 0.6, 0.7, 1.1, 1.2, 1.5, 2.0, 2.1, 10 / 3)}
     sizes = {f"to{n}": torch.tensor([n]) for n in (1, 3, 6, 9, 14, 22, 41)}

@@ -165,6 +165,7 @@ def _interpreting(log):
     ):
         triton.knobs.runtime.interpret = True
         language = interpreter._patch_lang(_interpreting.__wrapped__)
+        language.set_attr(tl.tensor, "__index__", lambda x: x.handle.data.item())  # for Triton 3.6
         try:
             yield
         finally:
