@@ -123,7 +123,18 @@ def _cheapest(
             parts = sorted(parts, key=lambda part: min(map(cost, _by_tiles(part, machine, _ROUGH))))
         return parts[:_PARTS_SEARCHED_THOROUGHLY]
 
-    return min(plausible(batch, left, right, machine, in_loop, promising), key=cost)
+    best = min(plausible(batch, left, right, machine, in_loop, promising), key=cost)
+    return _with_bands_of_whole_vectors(best) if best.part.a.side == epilogue.side else best
+
+
+def _with_bands_of_whole_vectors(plan: Blocking) -> Blocking:
+    """For an epilogue whose tensors lie along the rows. It would otherwise scatter, an element at a time."""
+    part, a = plan.part, plan.part.a
+    can_run_down = part.split.cuts_at_multiples(a.outer, a.lanes)
+    if plan.dots or plan.mb >= part.rows or plan.mb % a.lanes == 0 or not can_run_down:
+        return plan
+    rows = round_up(plan.mb, math.lcm(plan.strip if plan.pack_a else plan.mr, a.lanes))
+    return plan._replace(mb=rows, mc=rows)
 
 
 def plausible(
