@@ -207,13 +207,13 @@ def test_matmuls_that_need_blocking_and_packing(choosing_by):
 @pytest.mark.parametrize("choosing_by", [0], indirect=True)
 def test_any_blocking_stores_a_wide_result_by_whole_vectors(choosing_by):
     """Scattered, rows that lie a power of two apart would evict each other from the cache."""
-    x, w = (ops.placeholder(name, (n, 576), torch.float32) for name, n in (("x", 128), ("w", 49152)))
+    x, w = (ops.placeholder(name, (n, 576), torch.float32) for name, n in (("x", 192), ("w", 49152)))
     graph = Graph({"x": x, "w": w}, {"y": ops.matmul(x, ops.transpose(w)) * 2})
     (kernel,) = (step for step in cpu.lower(graph, Options(CPU)).steps if step.operands)
     machine = Machine(vector_bytes=64, registers=32, threads=2)
     for _ in range(50):
         plan = tiling.choose_tiling(kernel, machine, in_loop=False)
-        assert plan.dots or matmul._epilogue_variable(kernel, plan, machine).extent == 49152
+        assert matmul._epilogue_variable(kernel, plan, machine).extent == 49152
 
 
 def test_products_cut_along_two_axes(monkeypatch):
