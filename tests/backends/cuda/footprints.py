@@ -74,6 +74,7 @@ def footprint(make_step):
     with _without_values():
         step = make_step()
         first = _peak(step, FIRST_STEPS)
+        gc.collect()  # Dynamo's trace leaves cycles that hold the first call's tensors
         with pretend_gpu.counting() as counts:
             later = _peak(step, LATER_STEPS)
     each = (counts[name] / LATER_STEPS for name in ("copies", "waits", "copied bytes", "replays"))
