@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
-from types import FrameType, MethodType
+from types import CodeType, FrameType, MethodType
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from ..errors import UnsupportedError
@@ -58,14 +58,20 @@ def call_marked(unwatched: "_Unwatched", args: Any, kwargs: Any) -> Any:
 class _Unwatched:
     """Guards do not follow the slots of our classes, and so know nothing of what the function reads."""
 
-    __slots__ = ("function", "run")
+    __slots__ = ("function", "name", "run")
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+        self.function, self.name = function, _name_of(function)
         self.run = getattr(_this_thread, "playback", None)  # of the compiled function in which it is made
 
     def __reduce__(self) -> Any:
         return _Unwatched, (self.function,)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    code = getattr(function, "__code__", None)  # which tells lambdas apart
+    return f"{name} of line {code.co_firstlineno}" if isinstance(code, CodeType) else name
 
 
 _CODE = host(print).__code__  # of every host function
@@ -113,7 +119,7 @@ class _Playback:
         self._observed: set[str] = set()  # the lines that this run is the first to call
 
     def call(self, caller: FrameType, marked: _Unwatched, args: Any, kwargs: Any) -> Any:
-        line = _call_site(caller)
+        line = f"{_call_site(caller)}, calling {marked.name}"  # one site may call several functions
         if self.outcomes and self.outcomes[-1].line == line:
             result = _played_back(self.outcomes.pop())
         elif (take := getattr(_this_thread, "take", None)) is not None:

@@ -192,6 +192,13 @@ def test_two_calls_on_one_line_are_told_apart():
         assert_like_eager(lines)
 
 
+@pytest.mark.parametrize("later", ["project", "watch"])
+def test_a_site_that_goes_on_to_another_function_is_observed_again(later):
+    lines = ["w.calls += 1", "w.learn(x)", f"(w.flush if w.calls < 4 else w.{later})()", "return w.learn(x)"]
+    with pytest.warns(FallbackWarning, match="reaches a tensor by itself"):
+        assert_like_eager(lines, 9)
+
+
 def test_a_host_function_draws_the_same_beside_a_program():
     step = nnf_trainer.compile(lambda: host(torch.randn)(3) + 0, strict=True)
     torch.manual_seed(0)
