@@ -44,15 +44,15 @@ class Twins:
         self.model, self.loss_func = model, loss_func
         self.twin, self.twin_loss_func = copy.deepcopy((model, loss_func))
         if device := options.get("device"):
-            nn.ModuleList(x for x in (self.twin, self.twin_loss_func) if isinstance(x, nn.Module)).to(device)
-        self.optimizer = optimizer(self._parameters(model, loss_func))
-        self.twin_optimizer = optimizer(self._parameters(self.twin, self.twin_loss_func))
+            self._modules(self.twin, self.twin_loss_func).to(device)
+        self.optimizer = optimizer(list(self._modules(model, loss_func).parameters()))
+        self.twin_optimizer = optimizer(list(self._modules(self.twin, self.twin_loss_func).parameters()))
         self.trainer = Trainer(model, loss_func, optimizer=self.optimizer, **{"strict": True, **options})
         self.tolerance = {"rtol": rtol, "atol": atol, "equal_nan": True, "check_device": False}
 
     @staticmethod
-    def _parameters(*parts):
-        return list(nn.ModuleList(x for x in parts if isinstance(x, nn.Module)).parameters())
+    def _modules(*parts):
+        return nn.ModuleList(x for x in parts if isinstance(x, nn.Module))
 
     def both(self, change):
         """Calls `change(model, optimizer)` on each side."""

@@ -71,7 +71,8 @@ def test_the_last_layer_computes_only_the_first_token(masking):
     steps = twins.trainer.explain(*batch_of(right_padded())).steps
     last = next(x for x in steps if x.kind == "matmul" and "blocks.1.mlp.1" in x.origins)
     assert last.summary.startswith(f"{ROWS}x")
-    assert explained(twins)[0] >= (0 if masking in ("flag", "mild") else 5)
+    if masking not in ("flag", "mild"):
+        assert explained(twins)[0] >= 5
 
 
 @pytest.mark.parametrize(
